@@ -1,6 +1,6 @@
 # shellcheck shell=bash
-# Sourced by scripts/test and scripts/demo: finds the programs that they need,
-# and installs those that are missing.
+# Sourced by the other scripts: finds the programs that they need, installs those that are
+# missing, and keeps what needs root away from the machine's own network and processes.
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 PATH=$PATH:${CARGO_HOME:-$HOME/.cargo}/bin:/usr/local/sbin:/usr/sbin:/sbin
@@ -47,7 +47,8 @@ packages_of() {
         apk:postgres) echo postgresql postgresql-contrib ;;
         brew:postgres) echo postgresql@18 ;;
         *:postgres) echo postgresql ;;
-        apt-get:mariadbd | dnf:mariadbd) echo mariadb-server ;;
+        apt-get:mariadbd) echo mariadb-server-core mariadb-client-core ;;
+        dnf:mariadbd) echo mariadb-server ;;
         apk:mariadbd) echo mariadb mariadb-client ;;
         *:mariadbd) echo mariadb ;;
         apt-get:cc) echo gcc libc6-dev ;;
@@ -97,8 +98,7 @@ install_programs() {
     case $manager in
         apt-get)
             as_root apt-get update || say "Going on with the package lists at hand."
-            as_root env DEBIAN_FRONTEND=noninteractive \
-                apt-get install --yes --no-install-recommends "${packages[@]}"
+            as_root scripts/apt-install "${packages[@]}"
             ;;
         dnf) as_root dnf install --assumeyes "${packages[@]}" ;;
         apk) as_root apk add "${packages[@]}" ;;
@@ -126,4 +126,17 @@ require() {
     PG_BINDIR=${PG_BINDIR:-$(find_postgres)}
     export PG_BINDIR
     say "Using $("$PG_BINDIR/postgres" --version) from $PG_BINDIR"
+}
+
+can_isolate() { is_root && unshare --net --pid --fork --mount-proc true 2>/dev/null; }
+
+# Becomes the command, in network, PID and mount namespaces of its own: no packet leaves them,
+# and every process ends with the command. Nothing can be downloaded there, so build first.
+exec_isolated() {
+    # The shell stays on as process 1, to collect orphans. `ip netns` keeps its names in /run/netns.
+    exec unshare --net --pid --fork --kill-child --mount-proc bash -c '
+        ip link set lo up && mkdir -p /run/netns && mount -t tmpfs netns /run/netns || exit
+        trap "exit 130" INT TERM
+        "$@" &
+        wait $!' isolated "$@"
 }

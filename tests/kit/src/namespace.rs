@@ -11,9 +11,9 @@ use crate::programs;
 const TEST_NETWORK: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 0);
 
 /// A network namespace at the far end of a virtual cable, where packets can really be lost.
-/// Needs Linux and root.
+/// Needs Linux, root, and a network namespace around the test, as `scripts/test --root` makes.
 ///
-/// It lasts until its clones and its clusters are dropped. Drop its clients before that.
+/// It lasts until its clones and its clusters are dropped.
 #[derive(Clone)]
 pub struct Namespace(Arc<Inner>);
 
@@ -32,9 +32,10 @@ impl Namespace {
         let subnet = TEST_NETWORK.to_bits() + 4 * u32::from(ticket.number());
         let [near, far] = [subnet + 1, subnet + 2].map(Ipv4Addr::from_bits);
         let routes = ip(&format!("-4 route show table all match {far}")).await;
+        // A socket that outlives the cable goes on sending, along any route that is left.
         assert!(
-            routes.lines().all(|route| route.contains("default")),
-            "this machine already uses {far}: {routes}"
+            routes.is_empty(),
+            "packets for {far} could leave this machine ({routes}): use scripts/test --root"
         );
 
         // Also the name of our end of the cable, which allows 15 characters.

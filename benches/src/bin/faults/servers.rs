@@ -1,10 +1,8 @@
 //! The servers of one scenario.
 
-use std::net::Ipv4Addr;
-
 use anyhow::{Context, Result};
 use bench::peer::Kind;
-use testkit::{Cluster, Namespace, Shutdown, eventually};
+use testkit::{Cluster, Namespace};
 
 use crate::scenarios::Scenario;
 use crate::stage::Need;
@@ -74,25 +72,4 @@ impl Servers {
         let sql = format!("SELECT ARRAY(SELECT n FROM numbers WHERE writer = '{kind}' ORDER BY n)");
         Some(self.primary.value(&sql).await)
     }
-
-    /// A socket that outlived the cable would retransmit along the machine's default route.
-    pub async fn finish(self) {
-        if let Some(cable) = &self.cable {
-            self.primary.stop(Shutdown::Fast).await;
-            eventually("the cable's sockets close", || async {
-                !has_socket_to(cable.ip())
-            })
-            .await;
-        }
-    }
-}
-
-fn has_socket_to(ip: Ipv4Addr) -> bool {
-    const TIME_WAIT: &str = "06";
-    let remote = format!("{:08X}:", u32::from_ne_bytes(ip.octets()));
-    let sockets = std::fs::read_to_string("/proc/net/tcp").unwrap_or_default();
-    sockets.lines().any(|line| {
-        let fields: Vec<_> = line.split_whitespace().collect();
-        matches!(fields[..], [_, _, to, state, ..] if to.starts_with(&remote) && state != TIME_WAIT)
-    })
 }

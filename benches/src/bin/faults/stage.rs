@@ -130,7 +130,6 @@ pub async fn play(scenario: &Scenario, pools: &[Kind]) -> Result<(Timeline, Vec<
             outcome.audit(&stored);
         }
     }
-    servers.finish().await;
     Ok((timeline, outcomes))
 }
 
