@@ -24,8 +24,19 @@ pub enum ErrorKind {
     Closed,
     /// A statement or a transaction failed.
     Statement,
-    /// The reply was lost: the work may or may not have taken effect.
+    /// The reply was lost or cannot be trusted: the work may or may not have taken effect.
     OutcomeUnknown,
+}
+
+/// What became of the work of a call that failed. See [`Error::outcome`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Outcome {
+    /// None of it took effect, and none ever will. It is safe to try again.
+    NotApplied,
+    /// All of it took effect, though the call failed afterwards.
+    Applied,
+    /// All of it, a part or none may have taken effect. Look before you repeat it.
+    Unknown,
 }
 
 /// An error from one of the pool's own calls.
@@ -35,6 +46,7 @@ pub enum ErrorKind {
 #[derive(Clone, Debug)]
 pub struct Error {
     kind: ErrorKind,
+    outcome: Outcome,
     message: String,
     source: Option<Source>,
 }
@@ -45,9 +57,21 @@ impl Error {
         self.kind
     }
 
+    /// What became of the work.
+    ///
+    /// An error that `?` made from the driver's knows of nothing but the one statement that failed.
+    /// Earlier ones on that connection, or in the same batch, may have been committed.
+    pub fn outcome(&self) -> Outcome {
+        self.outcome
+    }
+
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         Self {
             kind,
+            outcome: match kind {
+                ErrorKind::Statement | ErrorKind::OutcomeUnknown => Outcome::Unknown,
+                _ => Outcome::NotApplied,
+            },
             message: message.into(),
             source: None,
         }
@@ -86,6 +110,7 @@ impl Error {
 
     pub(crate) fn into_unknown(mut self) -> Self {
         self.kind = ErrorKind::OutcomeUnknown;
+        self.outcome = Outcome::Unknown;
         self.message.insert_str(0, "outcome unknown: ");
         self
     }

@@ -51,7 +51,7 @@ mod verdict;
 
 pub use backend::{Backend, ConnectError};
 pub use config::PoolConfig;
-pub use error::{Error, ErrorKind};
+pub use error::{Error, ErrorKind, Outcome};
 pub use pool::{Idempotent, Pool, Pooled};
 #[cfg(feature = "postgres")]
 #[doc(inline)]
