@@ -4,7 +4,6 @@ use std::error::Error as StdError;
 use std::fmt;
 
 use crate::error::{BoxError, Error, ErrorKind, Source, describe};
-use crate::pool::{Dial, Opened};
 use crate::verdict::Verdict;
 
 /// A protocol that [`Pool`](crate::Pool) can pool: how to open a connection, how to exercise it,
@@ -12,6 +11,9 @@ use crate::verdict::Verdict;
 ///
 /// The pool puts a deadline on every call, and may drop the future at any await. It never uses a
 /// connection again after dropping a future that held it.
+///
+/// A backend that wraps one of this crate's is as safe as that one, if it forwards `connect`,
+/// `exercise` and `classify`.
 pub trait Backend: Send + Sync + Sized + 'static {
     /// What a borrower gets.
     type Connection: Send + 'static;
@@ -42,21 +44,6 @@ pub trait Backend: Send + Sync + Sized + 'static {
     /// Closes a connection politely. Cancelling it drops the connection.
     fn disconnect(&self, connection: Self::Connection) -> impl Future<Output = ()> + Send {
         async move { drop(connection) }
-    }
-
-    /// Lets this crate's backends watch their connections. Nobody else can name its types.
-    #[doc(hidden)]
-    fn connect_observed(
-        &self,
-        dial: Dial,
-    ) -> impl Future<Output = Result<Opened<Self::Connection>, ConnectError>> + Send {
-        async {
-            Ok(Opened {
-                connection: self.connect().await?,
-                link: dial.link.into(),
-                observer: None,
-            })
-        }
     }
 }
 

@@ -93,7 +93,7 @@ impl Default for PoolConfig {
             close_timeout: Duration::from_secs(10),
             warn_held_after: None,
             cancel_abandoned_after: Duration::from_millis(250),
-            writable_timeout: Duration::from_secs(30),
+            writable_timeout: Duration::from_secs(40),
             check_after_silence: Duration::from_secs(3),
             silence_timeout: Duration::from_secs(30),
             statement_cache_size: 512,
@@ -149,8 +149,8 @@ impl PoolConfig {
         /// PostgreSQL: a statement that has delivered nothing this long after its connection was
         /// returned is cancelled. Default: 250 ms.
         cancel_abandoned_after: Duration,
-        /// PostgreSQL: how long a pool that lost its writable server refuses read-only ones.
-        /// Default: 30 s.
+        /// PostgreSQL: how long a pool that lost its writable server refuses read-only ones, and
+        /// how long one that has met a promoted server refuses its predecessor. Default: 40 s.
         writable_timeout: Duration,
         /// PostgreSQL: how long a request goes unanswered before the pool asks the server about
         /// it. This is no statement timeout. Default: 3 s.
@@ -159,6 +159,7 @@ impl PoolConfig {
         /// before the calls that wait on it are ended. Default: 30 s.
         silence_timeout: Duration,
         /// PostgreSQL: how many statements a connection caches before its cache starts afresh.
+        /// It also does so past 1 KiB of SQL for each of them, or 256 KiB if that is more.
         /// Default: 512.
         statement_cache_size: usize,
     }

@@ -41,8 +41,9 @@ pub enum Outcome {
 
 /// An error from one of the pool's own calls.
 ///
-/// The message names the cause. [`source`](StdError::source) is the last real error, unchanged,
-/// so it can be downcast to the driver's type.
+/// The message names the cause, on one line, without the server's DETAIL, which can hold users'
+/// values. [`source`](StdError::source) is the last real error, unchanged, so it can be downcast
+/// to the driver's type.
 #[derive(Clone, Debug)]
 pub struct Error {
     kind: ErrorKind,
@@ -96,8 +97,14 @@ impl Error {
         self
     }
 
+    pub(crate) fn with_outcome(mut self, outcome: Outcome) -> Self {
+        self.outcome = outcome;
+        self
+    }
+
     /// Adds a detail to the message, unless it says so already.
     pub(crate) fn adding(mut self, detail: Option<String>) -> Self {
+        let detail = detail.as_deref().map(one_line);
         if let Some(detail) = detail.filter(|detail| !self.message.contains(detail)) {
             self.message = format!("{}: {detail}", self.message);
         }
@@ -130,12 +137,18 @@ impl StdError for Error {
 
 /// An error and its causes on one line: a driver's own message may be no more than "db error".
 pub(crate) fn describe(error: &(dyn StdError + 'static)) -> String {
-    let mut text = error.to_string();
+    let mut text = one_line(&error.to_string());
     for cause in std::iter::successors(error.source(), |&cause| cause.source()) {
-        let cause = cause.to_string();
+        let cause = one_line(&cause.to_string());
         if !text.contains(&cause) {
             text = format!("{text}: {cause}");
         }
     }
     text
+}
+
+/// Cuts the text off at a server's DETAIL. Doing so by type would miss an error that quotes it.
+fn one_line(text: &str) -> String {
+    let shown = text.split("\nDETAIL: ").next().unwrap_or_default();
+    shown.replace(char::is_control, " ")
 }

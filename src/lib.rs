@@ -31,7 +31,7 @@
 //! | `prometheus` | on | an exporter for the metrics |
 //! | `serde` | off | settings from files and the environment |
 #![warn(missing_docs, missing_debug_implementations)]
-// The engine's private seam for observed connections has no user without a backend.
+// Without a backend of ours, nothing observes its connections.
 #![cfg_attr(not(feature = "postgres"), allow(dead_code))]
 
 mod backend;
@@ -45,6 +45,7 @@ mod pool;
 pub mod postgres;
 #[cfg(feature = "prometheus")]
 pub mod prometheus;
+mod shield;
 mod status;
 mod telemetry;
 mod verdict;

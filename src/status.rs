@@ -32,6 +32,8 @@ pub struct Status {
     pub acquire_timeouts: u64,
     /// Repeated statements and transactions so far.
     pub retries: u64,
+    /// Calls that ended in [`OutcomeUnknown`](crate::ErrorKind::OutcomeUnknown) so far.
+    pub unknown_outcomes: u64,
 }
 
 pub(crate) fn mean(durations: impl Iterator<Item = Duration>) -> Duration {

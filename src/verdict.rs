@@ -1,5 +1,7 @@
 //! What an error means, for the request and for the pool.
 
+use crate::error::Outcome;
+
 /// What the pool does about an error.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -28,6 +30,8 @@ pub struct Verdict {
     pub(crate) effect: Effect,
     pub(crate) action: Action,
     pub(crate) reason: &'static str,
+    /// For a cause that is likely to come again: how often the work is repeated at most.
+    pub(crate) reruns: Option<usize>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,10 +43,12 @@ pub(crate) enum Effect {
     Conflict,
     /// Not run, because of something cached that has now been forgotten.
     Stale,
+    /// Not run, because it writes. Repeated if the connection is at fault, and not the work.
+    ReadOnly,
 }
 
 impl Verdict {
-    /// The request failed for good. The caller gets the error.
+    /// The request failed for good. The caller gets the error, whose [`Outcome`] is unknown.
     pub const fn failed() -> Self {
         Self::new(Effect::Failed, "error")
     }
@@ -69,6 +75,20 @@ impl Verdict {
             effect,
             action: Action::Keep,
             reason,
+            reruns: None,
+        }
+    }
+
+    pub(crate) const fn at_most(mut self, reruns: usize) -> Self {
+        self.reruns = Some(reruns);
+        self
+    }
+
+    /// What the verdict proves by itself.
+    pub(crate) fn outcome(self) -> Outcome {
+        match self.effect {
+            Effect::Failed | Effect::Unknown => Outcome::Unknown,
+            _ => Outcome::NotApplied,
         }
     }
 }

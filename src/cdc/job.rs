@@ -10,6 +10,7 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::backend::Backend;
 use crate::error::{Error, ErrorKind};
 use crate::pool::{Pool, Pooled};
+use crate::shield::shield;
 use crate::verdict::Action;
 
 pub(super) struct Job<B: Backend> {
@@ -120,6 +121,8 @@ impl<B: Backend> Drop for Round<B> {
 
 /// Keeps no handle: one made before the recorder is installed would stay dead.
 pub(super) fn set_gauge(name: &'static str, help: &'static str, labels: &[Label], value: f64) {
-    describe_gauge!(name, help);
-    gauge!(name, labels.iter()).set(value);
+    shield(|| {
+        describe_gauge!(name, help);
+        gauge!(name, labels.iter()).set(value);
+    });
 }

@@ -1,19 +1,26 @@
-//! The task that settles and exercises one connection while it is out of circulation.
+//! The task that checks one connection while it is out of circulation.
 
 use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::time::{Instant, timeout};
-use tracing::debug;
 
 use super::entry::Entry;
 use super::link::Link;
+use super::observer::Condition;
 use super::patience::patiently;
 use super::shared::{Duty, Shared};
 use super::state::{Job, State};
 use crate::backend::Backend;
 use crate::error::describe;
+use crate::shield::debug;
 use crate::verdict::{Action, reason};
+
+/// Exercising an untidy connection may roll back, clean and ask the server's role, each within
+/// `check_timeout`. One more leaves room for a backend that wraps it.
+const TIDYING_STEPS: u32 = 4;
+const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
 
 pub(super) fn task<B: Backend>(
     shared: &Arc<Shared<B>>,
@@ -28,15 +35,17 @@ pub(super) fn task<B: Backend>(
     async move {
         let shared = &slot.shared;
         {
+            let observer = entry.observer.clone();
             let mut check = pin!(check(shared, &mut entry));
-            if timeout(shared.config.overdue_after(), &mut check)
-                .await
-                .is_err()
-            {
+            let mut pause = shared.config.overdue_after();
+            while timeout(pause, &mut check).await.is_err() {
                 if let Some(mut promise) = promise.take() {
                     promise.finish(|state| state.check_overdue(Instant::now()));
                 }
-                check.await;
+                if let Some(observer) = &observer {
+                    observer.catch_up();
+                }
+                pause = pause.max(SHORTEST_PAUSE);
             }
         }
         let shared = slot.keep();
@@ -53,13 +62,28 @@ pub(super) fn task<B: Backend>(
 async fn check<B: Backend>(shared: &Shared<B>, entry: &mut Entry<B::Connection>) {
     // Even a connection that is about to be closed may have a statement to finish or cancel.
     if let Some(observer) = &entry.observer {
-        observer.settle(&mut entry.connection).await;
+        observer.finish_work(&entry.connection).await;
     }
-    let Some(suspicions) = shared.state.lock().worth_checking(entry, Instant::now()) else {
-        return;
+    let suspicions = shared.state.lock().worth_checking(entry, Instant::now());
+    if let Some(suspicions) = suspicions {
+        exercise(shared, entry, suspicions).await;
+    }
+    if let Some(observer) = &entry.observer {
+        observer.end_check(suspicions.is_some()).await;
+    }
+}
+
+async fn exercise<B: Backend>(
+    shared: &Shared<B>,
+    entry: &mut Entry<B::Connection>,
+    suspicions: u64,
+) {
+    let steps = match entry.observer.as_ref().map(|observer| observer.condition()) {
+        Some(Condition::Untidy) => TIDYING_STEPS,
+        _ => 1,
     };
     let exercise = shared.backend.exercise(&mut entry.connection);
-    match patiently(shared.config.check_timeout, exercise).await {
+    match patiently(shared.config.check_timeout * steps, exercise).await {
         Some(Ok(())) => entry.cleared_of = suspicions,
         Some(Err(error)) => {
             debug!(

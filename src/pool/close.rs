@@ -4,16 +4,16 @@ use std::sync::Arc;
 
 use futures_util::future::join_all;
 use tokio::time::{Instant, timeout};
-use tracing::warn;
 
 use super::shared::Shared;
 use super::state::State;
 use crate::backend::Backend;
+use crate::shield::warn;
 
 impl<B: Backend> Shared<B> {
     pub(super) fn begin_close(self: &Arc<Self>) {
         self.update(|state| state.close(Instant::now()));
-        self.telemetry.retire();
+        self.telemetry.leave();
         for companion in self.companions() {
             companion.begin_close();
         }

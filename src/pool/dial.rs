@@ -1,13 +1,16 @@
 //! The task that opens one connection. It belongs to the pool, so no caller can abort it.
 
 use std::panic::AssertUnwindSafe;
-use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures_util::FutureExt;
 use tokio::time::{Instant, sleep_until, timeout_at};
 
-use super::link::{Dial, Link, Listener, Opened};
+use super::context::Dial;
+use super::entry::Opened;
+use super::link::{Link, Listener};
 use super::shared::{Duty, Shared};
 use super::state::{State, Ticket};
 use crate::backend::{Backend, ConnectError, DialFailure};
@@ -23,12 +26,14 @@ pub(super) fn task<B: Backend>(
     async move {
         let shared = duty.shared.clone();
         let pool = Arc::downgrade(&(shared.clone() as Arc<dyn Listener>));
-        let link = Link::new(
-            Some(pool),
-            shared.config.clone(),
-            ticket.id,
-            ticket.generation,
-        );
+        let link = Link {
+            pool: Some(pool),
+            config: shared.config.clone(),
+            id: ticket.id,
+            generation: ticket.generation,
+            era: shared.era.load(Relaxed),
+            doom: OnceLock::new(),
+        };
         let over = ticket.generation_over;
         let outcome = over
             .run_until_cancelled(attempt(&*shared.backend, link))
@@ -51,9 +56,14 @@ async fn attempt<B: Backend>(
     link: Link,
 ) -> Result<Opened<B::Connection>, ConnectError> {
     let limit = link.config.connect_timeout;
-    let deadline = Instant::now() + limit;
-    let connect = async { backend.connect_observed(Dial { link, deadline }).await };
-    match timeout_at(deadline + GRACE, AssertUnwindSafe(connect).catch_unwind()).await {
+    let dial = Dial::new(link);
+    let deadline = dial.deadline + GRACE;
+    match timeout_at(
+        deadline,
+        AssertUnwindSafe(dial.connect(backend)).catch_unwind(),
+    )
+    .await
+    {
         Ok(Ok(outcome)) => outcome,
         Ok(Err(_)) => Err(ConnectError::new(
             DialFailure::Unreachable,

@@ -4,12 +4,23 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
-use super::link::{Condition, Link, Observer, Opened};
+use super::link::Link;
+use super::observer::{Condition, Observer};
+
+/// What a dial comes back with.
+pub(super) struct Opened<C> {
+    pub(super) connection: C,
+    pub(super) observer: Option<Arc<dyn Observer>>,
+    /// The observer's probe does all that `exercise` would. That of a wrapper may do more.
+    pub(super) observer_probes: bool,
+    pub(super) link: Arc<Link>,
+}
 
 /// Whoever owns an entry owns its slot, and must hand it back to the state.
 pub(super) struct Entry<C> {
     pub(super) connection: C,
-    pub(super) observer: Option<Arc<dyn Observer<C>>>,
+    pub(super) observer: Option<Arc<dyn Observer>>,
+    pub(super) observer_probes: bool,
     pub(super) link: Arc<Link>,
     pub(super) expires_at: Instant,
     /// The last return. The pool's own checks do not move it.
@@ -28,6 +39,15 @@ pub(super) enum Fitness {
     Close(&'static str),
 }
 
+/// How a connection comes back from its borrower.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Returned {
+    Ready,
+    Unexercised,
+    /// Its check can take any time, so nobody should wait for it.
+    Untidy,
+}
+
 impl<C: 'static> Entry<C> {
     pub(super) fn new(opened: Opened<C>, suspicions: u64, now: Instant) -> Self {
         let link = opened.link;
@@ -36,6 +56,7 @@ impl<C: 'static> Entry<C> {
         Self {
             connection: opened.connection,
             observer: opened.observer,
+            observer_probes: opened.observer_probes,
             link,
             expires_at: now + lifetime,
             idle_since: now,
@@ -56,7 +77,7 @@ impl<C: 'static> Entry<C> {
         }
         let quiet_for = now - self.exercised_at;
         match self.observer.as_ref().map(|observer| observer.condition()) {
-            Some(Condition::Unsettled) => Fitness::CheckNow,
+            Some(Condition::Untidy) => Fitness::CheckNow,
             Some(Condition::Probing) if quiet_for > config.overdue_after() => Fitness::CheckNow,
             _ if quiet_for > config.check_after_idle || self.cleared_of != suspicions => {
                 Fitness::CheckBeforeUse

@@ -1,14 +1,14 @@
 //! A borrowed connection.
 
-use std::any::Any;
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
 use tokio::time::Instant;
 
-use super::entry::Entry;
+use super::entry::{Entry, Returned};
 use super::link::Link;
+use super::observer::Observer;
 use super::shared::Shared;
 use crate::backend::Backend;
 use crate::telemetry::Timing;
@@ -74,10 +74,8 @@ impl<B: Backend> Pooled<B> {
         &self.entry().link
     }
 
-    /// The connection's observer, if it has one of this type.
-    pub(crate) fn observer<T: Any + Send + Sync>(&self) -> Option<Arc<T>> {
-        let observer: Arc<dyn Any + Send + Sync> = self.entry().observer.clone()?;
-        observer.downcast().ok()
+    pub(crate) fn observer(&self) -> Option<&Arc<dyn Observer>> {
+        self.entry().observer.as_ref()
     }
 
     fn entry(&self) -> &Entry<B::Connection> {
@@ -105,13 +103,16 @@ impl<B: Backend> Drop for Pooled<B> {
             return;
         };
         let exercise = self.shared.config.exercise_on_return;
-        let clean = match &entry.observer {
-            Some(observer) => observer.release(&entry.connection, exercise),
-            None => !exercise,
+        let observer = entry.observer.as_deref();
+        let probe = exercise && entry.observer_probes;
+        let returned = match observer.is_none_or(|o| o.release(&entry.connection, probe)) {
+            false => Returned::Untidy,
+            true if exercise && !probe => Returned::Unexercised,
+            true => Returned::Ready,
         };
         let now = Instant::now();
         self.shared
-            .update(|state| state.take_back(entry, clean, now));
+            .update(|state| state.take_back(entry, returned, now));
         self.shared.telemetry.time(Timing::Hold, now - self.lent_at);
     }
 }

@@ -3,12 +3,14 @@
 pub(crate) mod backoff;
 mod check;
 mod close;
+mod context;
 mod dial;
 mod disconnect;
 mod entry;
 mod get;
 mod handle;
 mod link;
+mod observer;
 mod pacer;
 mod patience;
 mod reaper;
@@ -20,6 +22,7 @@ mod state;
 use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use tokio::runtime::Handle;
@@ -32,12 +35,13 @@ use crate::status::Status;
 use crate::telemetry::Telemetry;
 use crate::verdict::reason;
 pub use handle::Pooled;
-pub(crate) use link::{Dial, Opened};
 pub use run::Idempotent;
 use shared::Shared;
 #[cfg(feature = "postgres")]
 pub(crate) use {
-    link::{Condition, Link, Observer},
+    context::{Dial, observed_verdict},
+    link::Link,
+    observer::{Condition, Judgement, Observer},
     patience::patiently,
     retry::{Call, Failure},
 };
@@ -65,7 +69,7 @@ impl<B: Backend> Pool<B> {
     pub fn with_backend(backend: B, config: PoolConfig) -> Result<Self, Error> {
         config.validate()?;
         let telemetry = Telemetry::labelled(&config.name, &backend.endpoint());
-        let shared = Shared::new(Arc::new(backend), config, telemetry);
+        let shared = Shared::new(Arc::new(backend), config, telemetry, Arc::default());
         if Handle::try_current().is_ok() {
             shared.update(|state| state.ensure_reaper());
         }
@@ -107,8 +111,10 @@ impl<B: Backend> Pool<B> {
         self.shared().state.lock().is_up(Instant::now())
     }
 
-    /// Replaces every connection: idle ones now, borrowed ones when they are returned.
+    /// Replaces every connection: idle ones now, borrowed ones when they are returned. On
+    /// PostgreSQL it also forgets the promotions that the pool has seen.
     pub fn reset(&self) {
+        self.shared().era.fetch_add(1, Relaxed);
         self.shared()
             .update(|state| state.reset(reason::MANUAL, Instant::now()));
     }
@@ -127,6 +133,7 @@ impl<B: Backend> Pool<B> {
 
     /// Closes the pool, for every clone. Waiters fail at once, and borrowers get `close_timeout`
     /// to finish. On PostgreSQL, their statements are then cancelled and their connections cut.
+    /// A commit that waits for a synchronous standby is left to wait, and its outcome is unknown.
     ///
     /// If it is cancelled the pool stays closed, and borrowed connections close on return.
     pub async fn close(&self) {
@@ -143,7 +150,8 @@ impl<B: Backend> Pool<B> {
     pub(crate) fn companion(&self, job: &str) -> Self {
         let name = format!("{}/{job}", self.config().name);
         let config = self.config().clone().name(name).max_size(1).min_idle(0);
-        let shared = Shared::new(self.shared().backend.clone(), config, Telemetry::default());
+        let (backend, era) = (self.shared().backend.clone(), self.shared().era.clone());
+        let shared = Shared::new(backend, config, Telemetry::default(), era);
         let mut companions = self.shared().companions.lock();
         companions.retain(|companion| companion.strong_count() > 0);
         companions.push(Arc::downgrade(&shared));

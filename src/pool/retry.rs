@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
-use tracing::{info, warn};
 
 use super::state::Caller;
 use super::{Pool, Pooled, backoff};
 use crate::backend::Backend;
+use crate::config::PoolConfig;
 use crate::error::{Error, ErrorKind};
+use crate::shield::{info, warn};
 use crate::telemetry::{Count, Timing};
 use crate::verdict::{Effect, Verdict};
 
@@ -19,13 +20,13 @@ const STALE_RETRIES: usize = 4;
 
 pub(crate) struct Failure<E> {
     pub(crate) verdict: Verdict,
-    /// What went wrong, as far as the pool can tell.
+    /// What went wrong and what became of the work, as far as the pool can tell.
     pub(crate) error: Error,
     /// The app's own error, which the caller gets instead unless the outcome is unknown.
     pub(crate) own: Option<E>,
 }
 
-impl<E: From<Error>> Failure<E> {
+impl<E> Failure<E> {
     pub(crate) fn new(verdict: Verdict, error: Error) -> Self {
         Self {
             verdict,
@@ -33,14 +34,43 @@ impl<E: From<Error>> Failure<E> {
             own: None,
         }
     }
+}
 
-    /// `in_doubt`: this attempt or an earlier one may have taken effect.
-    fn into_error(self, in_doubt: bool) -> E {
-        match self.own {
-            _ if in_doubt => self.error.into_unknown().into(),
-            Some(own) => own,
-            None => self.error.into(),
-        }
+/// What the failed attempts of one call add up to.
+#[derive(Default)]
+struct History {
+    retries: usize,
+    stale: usize,
+    /// Failures whose verdict limits the reruns.
+    limited: usize,
+    /// The reply to one of them was lost, so it may have taken effect.
+    in_doubt: bool,
+}
+
+impl History {
+    /// Takes in a failure, and returns the delay before the next attempt, if there is to be one.
+    fn add(
+        &mut self,
+        verdict: Verdict,
+        call: Call,
+        stale_limit: usize,
+        config: &PoolConfig,
+    ) -> Option<Duration> {
+        self.in_doubt |= verdict.effect == Effect::Unknown;
+        self.stale += usize::from(verdict.effect == Effect::Stale);
+        self.limited += usize::from(verdict.reruns.is_some());
+        let delay = match verdict.effect {
+            _ if verdict.reruns.is_some_and(|most| self.limited > most) => return None,
+            Effect::Failed => return None,
+            Effect::Unknown if !call.idempotent => return None,
+            Effect::Stale if self.stale > stale_limit => return None,
+            Effect::Conflict | Effect::Stale => backoff::after_conflict(self.retries),
+            Effect::NotRun | Effect::ReadOnly | Effect::Unknown => {
+                backoff::delay(config, self.retries)
+            }
+        };
+        self.retries += 1;
+        Some(delay)
     }
 }
 
@@ -76,50 +106,60 @@ impl<B: Backend> Pool<B> {
         let limit = shared.config.acquire_timeout;
         let mut connection = shared.get(limit, call.caller).await?;
         let mut deadline = None;
-        let mut in_doubt = false;
-        let (mut retries, mut stale) = (0, 0);
-        loop {
-            let failure = match attempt.clone()(&mut connection).await {
-                Ok(output) => return Ok(output),
+        let mut history = History::default();
+        let failure = loop {
+            if let Some(observer) = connection.observer() {
+                // Other calls may have filled the cache since, with statements as stale for this one.
+                observer.begin_attempt(history.stale > 0);
+            }
+            let mut failure = match attempt.clone()(&mut connection).await {
+                Ok(output) => {
+                    connection
+                        .observer()
+                        .inspect(|observer| observer.attempt_succeeded());
+                    return Ok(output);
+                }
                 Err(failure) => failure,
             };
             // Staleness that only closing cures may be met once on every connection.
-            let stale_limit = STALE_RETRIES
-                + connection
-                    .link()
-                    .doomed()
-                    .map_or(0, |_| shared.status().max_size);
+            let doomed = connection.link().doomed();
+            let stale_limit = STALE_RETRIES + doomed.map_or(0, |_| shared.status().max_size);
+            let refused_by_role = (connection.observer())
+                .filter(|_| failure.verdict.effect == Effect::ReadOnly)
+                .map(|observer| observer.refused_by_role());
             drop(connection);
+            if let Some(refused_by_role) = refused_by_role
+                && !refused_by_role.await
+            {
+                failure.verdict = Verdict::failed();
+            }
 
-            in_doubt |= failure.verdict.effect == Effect::Unknown;
-            stale += usize::from(failure.verdict.effect == Effect::Stale);
-            let delay = match failure.verdict.effect {
-                Effect::Failed => return Err(failure.into_error(in_doubt)),
-                Effect::Unknown if !call.idempotent => return Err(failure.into_error(in_doubt)),
-                Effect::Stale if stale > stale_limit => return Err(failure.into_error(in_doubt)),
-                Effect::Conflict | Effect::Stale => backoff::after_conflict(retries),
-                Effect::NotRun | Effect::Unknown => backoff::delay(&shared.config, retries),
+            let Some(delay) = history.add(failure.verdict, call, stale_limit, &shared.config)
+            else {
+                break failure;
             };
             let now = Instant::now();
             let deadline = *deadline.get_or_insert(now + limit);
             if now + delay >= deadline {
-                return Err(failure.into_error(in_doubt));
+                break failure;
             }
             self.announce_retry(call.method, failure.verdict, &failure.error, delay);
-            retries += 1;
 
             shared.until_closed(sleep(delay)).await;
             connection = match shared.get(deadline - Instant::now(), call.caller).await {
                 Ok(connection) => connection,
                 // An error with no source says less than the one that started the retries.
                 Err(error) if error.kind() != ErrorKind::Closed && !error.has_source() => {
-                    return Err(failure.into_error(in_doubt));
+                    break failure;
                 }
-                Err(error) => {
-                    return Err(Failure::new(Verdict::failed(), error).into_error(in_doubt));
-                }
+                Err(error) => break Failure::new(Verdict::failed(), error),
             };
+        };
+        if history.in_doubt {
+            shared.telemetry.count(Count::UnknownOutcome);
+            return Err(failure.error.into_unknown().into());
         }
+        Err(failure.own.unwrap_or_else(|| failure.error.into()))
     }
 
     fn announce_retry(&self, method: &str, verdict: Verdict, error: &Error, delay: Duration) {

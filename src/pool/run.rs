@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use super::context::with_observed;
 use super::link::Link;
 use super::retry::{Call, Failure};
 use super::{Pool, Pooled};
@@ -13,6 +14,9 @@ impl<B: Backend> Pool<B> {
     /// Runs `request` on a connection, and again while [`Backend::classify`] says that it took no
     /// effect, for up to `acquire_timeout`. The verdict covers the whole closure, so it should
     /// make one request. `method` labels the metrics and logs.
+    ///
+    /// On PostgreSQL the verdict and the [`Outcome`](crate::Outcome) are those of the requests that
+    /// the closure made, by the same rules as for `execute`.
     ///
     /// Cancelling it closes the connection in use; the request may still take effect.
     ///
@@ -75,13 +79,25 @@ async fn attempt<B: Backend, T>(
     let mut interrupted = DoomOnDrop(Some(connection.link().clone()));
     let result = request(connection).await;
     interrupted.0 = None;
-    result.map_err(|error| {
-        let verdict = connection.act_on(&error);
-        Failure::new(
-            verdict,
-            Error::caused(ErrorKind::Statement, "request failed", error),
-        )
-    })
+    let error = match result {
+        Ok(output) => return Ok(output),
+        Err(error) => error,
+    };
+    let observed = match connection.observer().cloned() {
+        Some(observer) => Some(observer.judge().await),
+        None => None,
+    };
+    // The backend has the last word, since it may know errors or effects that its observer does not.
+    let verdict = match &observed {
+        Some(observed) => with_observed(observed.verdict, || connection.act_on(&error)),
+        None => connection.act_on(&error),
+    };
+    let outcome = (observed.as_ref())
+        .filter(|observed| observed.verdict.effect == verdict.effect)
+        .map_or(verdict.outcome(), |observed| observed.outcome);
+    let error = Error::caused(ErrorKind::Statement, "request failed", error)
+        .adding(observed.and_then(|observed| observed.cause_of_end));
+    Err(Failure::new(verdict, error.with_outcome(outcome)))
 }
 
 /// Half a request leaves a connection in a state that nobody knows.

@@ -1,18 +1,19 @@
 //! The shell around the state: it holds the lock, and runs the jobs that the state leaves.
 
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
 use tokio::time::Instant;
-use tracing::{debug, info, warn};
 
 use super::link::{Link, Listener};
 use super::state::{Event, Job, Queue, State};
 use super::{check, dial, disconnect, reaper};
 use crate::backend::Backend;
 use crate::config::PoolConfig;
+use crate::shield::{debug, info, warn};
 use crate::status::Status;
 use crate::telemetry::{Count, Telemetry};
 use crate::verdict::{Action, reason};
@@ -27,12 +28,19 @@ pub(super) struct Shared<B: Backend> {
     pub(super) telemetry: Telemetry,
     pub(super) last_retry: Mutex<Option<Instant>>,
     pub(super) companions: Mutex<Vec<Weak<Self>>>,
+    /// How often the app has called `reset()`. Companions share it.
+    pub(super) era: Arc<AtomicU64>,
     /// For a handle that is dropped on a plain thread.
     home: Mutex<Option<Handle>>,
 }
 
 impl<B: Backend> Shared<B> {
-    pub(super) fn new(backend: Arc<B>, config: PoolConfig, telemetry: Telemetry) -> Arc<Self> {
+    pub(super) fn new(
+        backend: Arc<B>,
+        config: PoolConfig,
+        telemetry: Telemetry,
+        era: Arc<AtomicU64>,
+    ) -> Arc<Self> {
         let config = Arc::new(config);
         let state = State::new(config.clone());
         Arc::new(Self {
@@ -44,6 +52,7 @@ impl<B: Backend> Shared<B> {
             telemetry,
             last_retry: Mutex::default(),
             companions: Mutex::default(),
+            era,
             home: Mutex::default(),
         })
     }

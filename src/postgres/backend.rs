@@ -1,31 +1,22 @@
-//! What only PostgreSQL needs to be told, and its side of the engine's contract.
+//! What only PostgreSQL needs to be told.
 
 use std::error::Error as StdError;
 use std::fmt;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{Arc, OnceLock};
 
 use deadpool_postgres::Client;
 use futures_util::future::BoxFuture;
-use parking_lot::Mutex;
-use tokio::time::Instant;
 use tokio_postgres::tls::{MakeTlsConnect, TlsConnect};
 
 use super::credentials::Credentials;
-use super::role::Role;
+use super::dial::Dialer;
+use super::options::Options;
 use super::settings::Settings;
 use super::transport::{Socket, Transport};
-use super::watchdog::Sessions;
-use super::wire::{ServerError, ends_session};
-use crate::backend::{Backend, ConnectError};
-use crate::config::PoolConfig;
-use crate::error::{BoxError, Error};
-use crate::pool::{Dial, Link, Opened};
-use crate::verdict::{Action, Verdict, reason};
-
-type Provider = dyn Fn() -> BoxFuture<'static, Result<Credentials, BoxError>> + Send + Sync;
-type Hook = dyn Fn(&mut Client) -> BoxFuture<'_, Result<(), BoxError>> + Send + Sync;
-type Classifier = dyn Fn(&ServerError) -> Option<Action> + Send + Sync;
+use super::watchdog::Watchdog;
+use super::wire::ServerError;
+use crate::error::Error;
+use crate::verdict::Action;
 
 /// How to reach a PostgreSQL server, for [`Pool::with_backend`](crate::Pool::with_backend).
 ///
@@ -40,32 +31,10 @@ type Classifier = dyn Fn(&ServerError) -> Option<Action> + Send + Sync;
 /// ```
 #[must_use]
 pub struct Postgres {
-    pub(super) options: Arc<Options>,
-    pub(super) memory: Arc<Memory>,
-}
-
-#[derive(Clone)]
-pub(super) struct Options {
-    pub(super) settings: Arc<Settings>,
-    pub(super) transport: Transport,
-    pub(super) credentials: Option<Arc<Provider>>,
-    pub(super) on_connect: Option<Arc<Hook>>,
-    pub(super) classify: Option<Arc<Classifier>>,
-    pub(super) clean_on_return: bool,
-    pub(super) pooler_prepares: bool,
-}
-
-/// What a pool has learnt about its servers.
-#[derive(Default)]
-pub(super) struct Memory {
-    pub(super) role: Role,
-    pub(super) sessions: Mutex<Sessions>,
-    pub(super) last_good_host: AtomicUsize,
-    /// For each host, how many dials it has answered in any way.
-    pub(super) answers: Vec<AtomicU64>,
-    pub(super) lineage_withheld: AtomicBool,
-    /// Other clients leave prepared statements on the pooler's backends.
-    pub(super) foreign_statements: AtomicBool,
+    options: Arc<Options>,
+    /// Made at the first dial. This is why `Postgres` is not `Clone`: two pools must not share
+    /// what they learn.
+    watchdog: OnceLock<Arc<Watchdog>>,
 }
 
 impl Postgres {
@@ -161,19 +130,17 @@ impl Postgres {
         self
     }
 
-    /// Not `Clone`: two pools must not share what they learn.
-    pub(super) fn share(&self) -> Self {
-        Self {
-            options: self.options.clone(),
-            memory: self.memory.clone(),
-        }
+    pub(super) fn watchdog(&self) -> &Arc<Watchdog> {
+        self.watchdog
+            .get_or_init(|| Watchdog::new(Dialer::new(self.options.clone())))
+    }
+
+    pub(super) fn hosts(&self) -> String {
+        let hosts = self.options.settings.hosts.iter().map(ToString::to_string);
+        hosts.collect::<Vec<_>>().join(",")
     }
 
     fn with_settings(settings: Settings) -> Result<Self, Error> {
-        let memory = Memory {
-            answers: settings.hosts.iter().map(|_| AtomicU64::new(0)).collect(),
-            ..Memory::default()
-        };
         let options = Options {
             transport: Transport::new(&settings)?,
             settings: Arc::new(settings),
@@ -185,65 +152,20 @@ impl Postgres {
         };
         Ok(Self {
             options: Arc::new(options),
-            memory: Arc::new(memory),
+            watchdog: OnceLock::new(),
         })
     }
 
     fn options_mut(&mut self) -> &mut Options {
+        self.watchdog.take();
         Arc::make_mut(&mut self.options)
-    }
-}
-
-impl Backend for Postgres {
-    type Connection = Client;
-    type Error = tokio_postgres::Error;
-
-    /// Opens a connection that belongs to no pool, with the default timeouts.
-    async fn connect(&self) -> Result<Client, ConnectError> {
-        let config = Arc::new(PoolConfig::default());
-        let deadline = Instant::now() + config.connect_timeout;
-        let link = Link::unpooled(config);
-        Ok(self.open(&Dial { link, deadline }).await?.client)
-    }
-
-    async fn connect_observed(&self, dial: Dial) -> Result<Opened<Client>, ConnectError> {
-        let connected = self.open(&dial).await?;
-        Ok(Opened {
-            connection: connected.client,
-            link: connected.session.link.clone(),
-            observer: Some(connected.session),
-        })
-    }
-
-    async fn exercise(&self, client: &mut Client) -> Result<(), Self::Error> {
-        client.check_connection().await
-    }
-
-    /// The pool has already acted on what it saw on the wire. An error alone proves nothing about
-    /// the statements before it, so nothing counts as not run.
-    fn classify(&self, error: &Self::Error) -> Verdict {
-        let fatal = error.as_db_error().is_some_and(|error| {
-            let parsed = error.parsed_severity().map(|severity| severity.to_string());
-            let severity = parsed.as_deref().unwrap_or(error.severity());
-            ends_session(severity, error.code(), error.routine().is_some())
-        });
-        if error.is_closed() || fatal {
-            Verdict::unknown(reason::CONNECTION_LOST)
-        } else {
-            Verdict::failed()
-        }
-    }
-
-    fn endpoint(&self) -> String {
-        let hosts = self.options.settings.hosts.iter().map(ToString::to_string);
-        hosts.collect::<Vec<_>>().join(",")
     }
 }
 
 impl fmt::Debug for Postgres {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Postgres")
-            .field("endpoint", &self.endpoint())
+            .field("endpoint", &self.hosts())
             .finish_non_exhaustive()
     }
 }

@@ -4,13 +4,17 @@ use std::fmt;
 use std::panic::AssertUnwindSafe;
 
 use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 use tokio::time::{Instant, timeout_at};
 use tokio_postgres::Config;
 
-use super::Postgres;
 use crate::backend::{ConnectError, DialFailure};
+use crate::error::BoxError;
 
-/// What a provider gives for one dial. See [`Postgres::credentials`].
+pub(super) type Provider =
+    dyn Fn() -> BoxFuture<'static, Result<Credentials, BoxError>> + Send + Sync;
+
+/// What a provider gives for one dial. See [`Postgres::credentials`](crate::Postgres::credentials).
 #[derive(Clone)]
 #[must_use]
 pub struct Credentials {
@@ -42,26 +46,25 @@ impl fmt::Debug for Credentials {
     }
 }
 
-impl Postgres {
-    pub(super) async fn login(&self, deadline: Instant) -> Result<Config, ConnectError> {
-        let mut login = self.options.settings.login.clone();
-        let Some(provider) = &self.options.credentials else {
-            return Ok(login);
-        };
-        let asked = AssertUnwindSafe(async { provider().await }).catch_unwind();
-        let answer = match timeout_at(deadline, asked).await {
-            Ok(Ok(answer)) => answer,
-            Ok(Err(_)) => Err("it panicked".into()),
-            Err(_) => Err("it timed out".into()),
-        };
-        let credentials = answer.map_err(|error| {
-            ConnectError::new(DialFailure::Credentials, error)
-                .context("the credentials provider failed")
-        })?;
-        login.password(credentials.password);
-        if let Some(user) = credentials.user {
-            login.user(user);
-        }
-        Ok(login)
+/// Puts what the provider gives into `login`.
+pub(super) async fn provide(
+    provider: &Provider,
+    login: &mut Config,
+    deadline: Instant,
+) -> Result<(), ConnectError> {
+    let asked = AssertUnwindSafe(async { provider().await }).catch_unwind();
+    let answer = match timeout_at(deadline, asked).await {
+        Ok(Ok(answer)) => answer,
+        Ok(Err(_)) => Err("it panicked".into()),
+        Err(_) => Err("it timed out".into()),
+    };
+    let credentials = answer.map_err(|error| {
+        ConnectError::new(DialFailure::Credentials, error)
+            .context("the credentials provider failed")
+    })?;
+    login.password(credentials.password);
+    if let Some(user) = credentials.user {
+        login.user(user);
     }
+    Ok(())
 }

@@ -12,6 +12,7 @@ use std::time::Duration;
 use metrics::Histogram;
 use parking_lot::RwLock;
 
+use crate::shield::shield;
 use crate::status::Status;
 use series::Membership;
 
@@ -23,6 +24,7 @@ pub(crate) enum Count {
     ConnectError(&'static str),
     AcquireTimeout,
     Retry(&'static str),
+    UnknownOutcome,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -43,6 +45,7 @@ pub(crate) struct Telemetry {
     connect_errors: AtomicU64,
     acquire_timeouts: AtomicU64,
     retries: AtomicU64,
+    unknown_outcomes: AtomicU64,
 }
 
 impl Telemetry {
@@ -61,21 +64,22 @@ impl Telemetry {
             Count::ConnectError(_) => &self.connect_errors,
             Count::AcquireTimeout => &self.acquire_timeouts,
             Count::Retry(_) => &self.retries,
+            Count::UnknownOutcome => &self.unknown_outcomes,
         };
         total.fetch_add(1, Relaxed);
-        if let Some(series) = &self.series {
-            series.count(count);
-        }
+        self.record(|series| series.count(count));
     }
 
     pub(crate) fn time(&self, timing: Timing, elapsed: Duration) {
-        let Some(series) = &self.series else { return };
-        if let Some((_, histogram)) = self.histograms.read().iter().find(|(t, _)| *t == timing) {
-            return histogram.record(elapsed);
-        }
-        let histogram = series.histogram(timing);
-        histogram.record(elapsed);
-        self.histograms.write().push((timing, histogram));
+        self.record(|series| {
+            if let Some((_, histogram)) = self.histograms.read().iter().find(|(t, _)| *t == timing)
+            {
+                return histogram.record(elapsed);
+            }
+            let histogram = series.histogram(timing);
+            histogram.record(elapsed);
+            self.histograms.write().push((timing, histogram));
+        });
     }
 
     pub(crate) fn with_totals(&self, gauges: Status) -> Status {
@@ -86,21 +90,26 @@ impl Telemetry {
             connect_errors: self.connect_errors.load(Relaxed),
             acquire_timeouts: self.acquire_timeouts.load(Relaxed),
             retries: self.retries.load(Relaxed),
+            unknown_outcomes: self.unknown_outcomes.load(Relaxed),
             ..gauges
         }
     }
 
     pub(crate) fn publish(&self, status: Status) {
-        self.histograms.write().clear();
-        if let Some(series) = &self.series {
+        self.record(|series| {
+            self.histograms.write().clear();
             series.publish(status);
-        }
+        });
     }
 
     /// Takes this pool out of the gauges for good.
-    pub(crate) fn retire(&self) {
+    pub(crate) fn leave(&self) {
+        self.record(Membership::leave);
+    }
+
+    fn record(&self, call_recorder: impl FnOnce(&Membership)) {
         if let Some(series) = &self.series {
-            series.leave();
+            shield(|| call_recorder(series));
         }
     }
 }

@@ -118,6 +118,11 @@ impl Membership {
                 "Statements and transactions repeated.",
                 Some(reason),
             ),
+            Count::UnknownOutcome => (
+                "mendpool_unknown_outcomes_total",
+                "Calls whose reply was lost or could not be trusted.",
+                None,
+            ),
         };
         describe_counter!(name, help);
         counter!(name, self.labels_with("reason", reason)).absolute(total);
@@ -180,7 +185,7 @@ impl Series {
     fn add_pool(&mut self) -> u64 {
         let resets = reason::RESETS.map(Count::Reset);
         let errors = DialFailure::ALL.map(|failure| Count::ConnectError(failure.label()));
-        let plain = [Count::Opened, Count::AcquireTimeout];
+        let plain = [Count::Opened, Count::AcquireTimeout, Count::UnknownOutcome];
         let retries = reason::RETRIES.map(Count::Retry);
         for count in resets.into_iter().chain(errors).chain(retries).chain(plain) {
             self.totals.entry(count).or_default();

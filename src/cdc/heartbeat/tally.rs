@@ -7,6 +7,7 @@ use metrics::{Label, counter, describe_counter};
 use parking_lot::Mutex;
 
 use crate::cdc::job::set_gauge;
+use crate::shield::shield;
 
 /// Totals outlive a heartbeat, because a recorder cannot lower a counter for its successor.
 static TOTALS: Mutex<BTreeMap<Vec<Label>, Totals>> = Mutex::new(BTreeMap::new());
@@ -43,8 +44,10 @@ impl Tally {
         let totals = all.entry(self.0.clone()).or_default();
         change(totals);
         let set_counter = |name: &'static str, help: &'static str, total| {
-            describe_counter!(name, help);
-            counter!(name, self.0.iter()).absolute(total);
+            shield(|| {
+                describe_counter!(name, help);
+                counter!(name, self.0.iter()).absolute(total);
+            });
         };
         set_counter(
             "mendpool_heartbeat_beats_total",

@@ -5,12 +5,12 @@ use std::mem::{replace, take};
 
 use metrics::Label;
 use tokio::time::sleep;
-use tracing::{debug, info, warn};
 
 use super::tally::Tally;
 use super::{HeartbeatBackend, HeartbeatConfig, HeartbeatFault, HeartbeatTable};
 use crate::cdc::job::{Job, Round};
 use crate::error::Error;
+use crate::shield::{debug, info, warn};
 
 /// Publications seldom change, and listing their tables is not cheap.
 const BEATS_PER_PUBLICATION_CHECK: u64 = 20;

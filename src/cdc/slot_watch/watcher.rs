@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::mem::{replace, take};
 
 use tokio::time::{Instant, sleep};
-use tracing::{debug, info, warn};
 
 use super::SlotWatchConfig;
 use super::gauges::Gauges;
@@ -13,6 +12,7 @@ use super::reading::{Reading, read};
 use crate::cdc::job::Job;
 use crate::error::Error;
 use crate::postgres::Postgres;
+use crate::shield::{debug, info, warn};
 
 pub(super) struct Watcher {
     job: Job<Postgres>,

@@ -64,7 +64,7 @@ mod tests {
 
     use super::*;
     use crate::config::PoolConfig;
-    use crate::pool::link::Opened;
+    use crate::pool::entry::Opened;
 
     #[test]
     fn only_the_attempt_that_won_its_dial_is_heard() {
@@ -76,6 +76,7 @@ mod tests {
             connection: (),
             link: winner.clone(),
             observer: None,
+            observer_probes: false,
         };
         state.dial_succeeded(opened, now);
 

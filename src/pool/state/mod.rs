@@ -15,8 +15,9 @@ use deadpool::unmanaged;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::entry::{Entry, Fitness};
-use super::link::{Link, Observer};
+use super::entry::{Entry, Fitness, Returned};
+use super::link::Link;
+use super::observer::Observer;
 use super::pacer::Pacer;
 use crate::backend::ConnectError;
 use crate::config::{MAX_SIZE, PoolConfig};
@@ -51,10 +52,10 @@ pub(super) enum Event {
 }
 
 /// What the pool remembers of an open connection, wherever its entry is.
-struct Record<C> {
+struct Record {
     opened_at: Instant,
     link: Arc<Link>,
-    observer: Option<Arc<dyn Observer<C>>>,
+    observer: Option<Arc<dyn Observer>>,
     /// Kept only with `warn_held_after`, and until the warning.
     borrower: Option<(Caller, Instant)>,
 }
@@ -67,7 +68,7 @@ pub(super) struct State<C> {
 
     /// No dial starts unless `open`, `closing` and the dials in flight add up to less.
     max_size: usize,
-    open: HashMap<u64, Record<C>>,
+    open: HashMap<u64, Record>,
     closing: usize,
     pacer: Pacer,
     dials: u64,
@@ -121,17 +122,15 @@ impl<C: 'static> State<C> {
         self.queue.clone()
     }
 
-    /// Takes a connection back from its borrower. Unless it is `clean`, it is checked first.
-    pub(super) fn take_back(&mut self, mut entry: Box<Entry<C>>, clean: bool, now: Instant) {
+    /// Takes a connection back from its borrower. Unless it is ready, it is checked first.
+    pub(super) fn take_back(&mut self, mut entry: Box<Entry<C>>, returned: Returned, now: Instant) {
         self.set_borrower(&entry, None);
         entry.idle_since = now;
         entry.exercised_at = now;
-        if clean {
-            self.offer(entry, now);
-        } else {
-            // Settling can take any time, so nobody should wait for an observed connection.
-            let promised = entry.observer.is_none();
-            self.check(entry, promised);
+        match returned {
+            Returned::Ready => self.offer(entry, now),
+            Returned::Unexercised => self.check(entry, true),
+            Returned::Untidy => self.check(entry, false),
         }
     }
 

@@ -5,7 +5,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Entry, Event, Job, Record, State};
 use crate::backend::{ConnectError, DialFailure};
-use crate::pool::link::Opened;
+use crate::pool::entry::Opened;
 
 /// The right to one dial. It holds a slot until `dial_ended`.
 pub(in crate::pool) struct Ticket {

@@ -75,7 +75,7 @@ impl<C: 'static> State<C> {
         }
     }
 
-    pub(in crate::pool) fn observers(&self) -> Vec<Arc<dyn Observer<C>>> {
+    pub(in crate::pool) fn observers(&self) -> Vec<Arc<dyn Observer>> {
         self.open
             .values()
             .filter_map(|record| record.observer.clone())

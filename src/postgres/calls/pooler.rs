@@ -4,25 +4,15 @@
 //! statements s0, s1, and so on. Binding a name outside the transaction that prepared it could
 //! run some other client's statement.
 
-use std::sync::atomic::Ordering::Relaxed;
-
 use tokio_postgres::{Client, Error};
 
-use crate::postgres::session::Session;
+use crate::postgres::member::Member;
 
-impl Session {
-    pub(in crate::postgres) fn shares_statement_names(&self) -> bool {
-        self.is_behind_pooler() && !self.backend.options.pooler_prepares
-    }
-
-    /// Forgets what earlier transactions prepared. Returns whether names may be left over all the
-    /// same: the driver's own, for looking up types, or those of other clients.
-    pub(super) fn forget_names(&self) -> bool {
-        self.clear_statements();
-        self.poll_now();
-        self.wire.lock().scanner.tally().statements > 0
-            || self.backend.memory.foreign_statements.load(Relaxed)
-    }
+/// Forgets what earlier transactions prepared. Returns whether names may be left over all the
+/// same: the driver's own, for looking up types, or those of other clients.
+pub(super) async fn forget_names(Member { session, watchdog }: &Member) -> bool {
+    session.clear_statements();
+    session.has_statements().await || watchdog.dialer.expects_foreign_names()
 }
 
 /// Inside a transaction, makes sure that a name means what this client prepared, or nothing.

@@ -6,10 +6,13 @@ use deadpool_postgres::Client;
 use tokio_postgres::types::{ToSql, Type, WrongType};
 use tokio_postgres::{Row, Statement};
 
-use super::judge::{Trial, Work};
-use super::pooler::clear_names;
+use super::failure::failure;
+use super::pooler::{clear_names, forget_names};
 use crate::error::Error;
 use crate::pool::{Call, Failure, Idempotent, Pooled};
+use crate::postgres::meaning::Work;
+use crate::postgres::member::Member;
+use crate::postgres::session::Session;
 use crate::postgres::{PgPool, Postgres};
 
 type Params<'a> = &'a [&'a (dyn ToSql + Sync)];
@@ -45,12 +48,12 @@ macro_rules! statements {
             $(#[$doc])*
             ///
             /// The statement is cached, and repeated whenever it provably took no effect.
-            /// If the future is dropped, the statement may still take effect.
+            /// If the future is dropped, the statement is cancelled, and may still take effect.
             ///
             /// # Errors
             /// Those of [`get`](Self::get); [`Statement`](crate::ErrorKind::Statement), with the
             /// driver's error as its source; [`OutcomeUnknown`](crate::ErrorKind::OutcomeUnknown)
-            /// if the reply was lost.
+            /// if the reply was lost. [`Error::outcome`] says what became of the statement.
             #[track_caller]
             pub fn $method<'a>(
                 &'a self,
@@ -93,31 +96,33 @@ async fn attempt<T: Output>(
     sql: &str,
     params: Params<'_>,
 ) -> Result<T, Failure<Error>> {
-    let mut trial = Trial::open(connection.session());
-    let result = if trial.session.shares_statement_names() {
-        Box::pin(run_unnamed(connection, &mut trial, sql, params)).await
+    let member = connection.member();
+    let result = if member.session.shares_names() {
+        Box::pin(run_unnamed(connection, member, sql, params)).await
     } else {
-        run_cached(connection, &mut trial, sql, params).await
+        run_cached(connection, &member.session, sql, params).await
     };
     match result {
         Ok(output) => Ok(output),
         Err(error) => {
-            let failure = trial.fail("statement failed", Some(error.into()));
-            Err(Box::pin(trial.confirm(failure, connection)).await)
+            let account = Box::pin(member.session.account(Work::Statement)).await;
+            Err(failure(account, "statement failed", Some(error)))
         }
     }
 }
 
 async fn run_cached<T: Output>(
     client: &Client,
-    trial: &mut Trial,
+    session: &Session,
     sql: &str,
     params: Params<'_>,
 ) -> DriverResult<T> {
     let mut may_be_stale = true;
     loop {
-        let statement = client.prepare_cached(sql).await?;
-        trial.run(Work::of(sql));
+        let statement = match session.is_worth_caching(sql) {
+            true => client.prepare_cached(sql).await?,
+            false => Box::pin(client.prepare(sql)).await?,
+        };
         match T::prepared(client, &statement, params).await {
             // A retyped column can stop a statement in the driver, before anything is sent.
             Err(error) if is_wrong_type(&error) && std::mem::take(&mut may_be_stale) => {
@@ -136,11 +141,11 @@ fn is_wrong_type(error: &tokio_postgres::Error) -> bool {
 /// Learns the types inside a transaction, then runs the statement outside it, without a name.
 async fn run_unnamed<T: Output>(
     client: &Client,
-    trial: &mut Trial,
+    member: &Member,
     sql: &str,
     params: Params<'_>,
 ) -> DriverResult<T> {
-    let left_over = trial.session.forget_names();
+    let left_over = forget_names(member).await;
     let (begun, cleared, statement) = tokio::join!(biased; client.batch_execute("BEGIN"), clear_names(client, left_over), client.prepare(sql));
     let statement = begun.and(cleared).and(statement)?;
     if statement.params().len() != params.len() {
@@ -155,6 +160,6 @@ async fn run_unnamed<T: Output>(
     drop(statement);
     // Awaited: were the ROLLBACK to fail, the statement would run in a transaction and be lost.
     client.batch_execute("ROLLBACK").await?;
-    trial.run(Work::of(sql));
+    member.session.begin_work();
     T::unnamed(client, sql, &params).await
 }

@@ -3,11 +3,16 @@
 use deadpool_postgres::{Client, Transaction};
 use tokio_postgres::IsolationLevel;
 
-use super::judge::{Trial, Work};
-use super::pooler::clear_names;
-use crate::error::Error;
+use super::failure::failure;
+use super::pooler::{clear_names, forget_names};
+use crate::error::{Error, Outcome};
 use crate::pool::{Call, Failure, Idempotent, Pooled};
+use crate::postgres::meaning::Work;
+use crate::postgres::member::Member;
+use crate::postgres::session::Session;
+use crate::postgres::wire::Fate;
 use crate::postgres::{PgPool, Postgres};
+use crate::verdict::Effect;
 
 impl PgPool {
     /// Runs `work` in a transaction: commits on `Ok`, rolls back on `Err`.
@@ -31,9 +36,11 @@ impl PgPool {
     /// ```
     ///
     /// # Errors
-    /// The closure's own error, or an [`Error`] converted to its type: those of
-    /// [`get`](Self::get); [`Statement`](crate::ErrorKind::Statement) if COMMIT failed or rolled
-    /// back; [`OutcomeUnknown`](crate::ErrorKind::OutcomeUnknown) if its reply was lost.
+    /// The closure's own error, after which nothing has been committed. Or an [`Error`] converted
+    /// to its type: those of [`get`](Self::get); [`Statement`](crate::ErrorKind::Statement) if
+    /// COMMIT failed or rolled back, the connection was lost before it, or the closure failed after
+    /// a commit of its own; [`OutcomeUnknown`](crate::ErrorKind::OutcomeUnknown) if the reply to
+    /// COMMIT was lost.
     #[track_caller]
     pub fn transaction<T, E, F>(&self, work: F) -> impl Future<Output = Result<T, E>>
     where
@@ -116,19 +123,52 @@ impl TransactionBuilder<'_> {
         connection: &mut Pooled<Postgres>,
         work: impl AsyncFnOnce(&Transaction<'_>) -> Result<T, E>,
     ) -> Result<T, Failure<E>> {
-        let mut trial = Trial::open(connection.session());
-        match self.once(connection, &mut trial, work).await {
-            Ok(output) => Ok(output),
-            Err(failure) => Err(Box::pin(trial.confirm(failure, connection)).await),
+        let member = connection.member().clone();
+        let session = &*member.session;
+        let transaction = match self.begin(connection, &member).await {
+            Ok(transaction) => transaction,
+            Err(error) => {
+                return Err(fail(session, "cannot begin a transaction", Some(error)).await);
+            }
+        };
+        let result = work(&transaction).await;
+        if session.shares_names() {
+            session.clear_statements();
         }
+        let output = match result {
+            Ok(output) => output,
+            Err(own) => {
+                let failure = fail(session, "transaction failed", None).await;
+                // The closure's error could not tell of a commit, nor why its connection ended.
+                let tells_all = failure.error.outcome() == Outcome::NotApplied
+                    && failure.verdict.effect != Effect::NotRun;
+                let own = Some(own).filter(|_| tells_all);
+                return Err(Failure { own, ..failure });
+            }
+        };
+        let mut cause = None;
+        if session.may_commit().await {
+            // The wire decides. The driver takes a COMMIT that is answered with ROLLBACK for a
+            // success, and one that is acknowledged just before a FATAL for a failure.
+            cause = transaction.commit().await.err();
+            if session.has_committed_all() {
+                return Ok(output);
+            }
+        }
+        let context = if cause.is_some() {
+            "cannot commit"
+        } else {
+            "the transaction was rolled back"
+        };
+        Err(fail(session, context, cause).await)
     }
 
     async fn begin<'c>(
         self,
         client: &'c mut Client,
-        trial: &Trial,
+        member: &Member,
     ) -> Result<Transaction<'c>, tokio_postgres::Error> {
-        let left_over = trial.session.shares_statement_names() && trial.session.forget_names();
+        let left_over = member.session.shares_names() && forget_names(member).await;
         let mut builder = client.build_transaction();
         if let Some(level) = self.isolation_level {
             builder = builder.isolation_level(level);
@@ -140,37 +180,21 @@ impl TransactionBuilder<'_> {
         clear_names(transaction.client(), left_over).await?;
         Ok(transaction)
     }
+}
 
-    async fn once<T, E: From<Error>>(
-        self,
-        client: &mut Client,
-        trial: &mut Trial,
-        work: impl AsyncFnOnce(&Transaction<'_>) -> Result<T, E>,
-    ) -> Result<T, Failure<E>> {
-        let transaction = self.begin(client, trial).await;
-        let transaction = transaction
-            .map_err(|error| trial.fail("cannot begin a transaction", Some(error.into())))?;
-        trial.run(Work::Transaction);
-        let result = work(&transaction).await;
-        if trial.session.shares_statement_names() {
-            trial.session.clear_statements();
-        }
-        let output = result.map_err(|own| Failure {
-            own: Some(own),
-            ..trial.fail("transaction failed", None)
-        })?;
-        // A COPY that the closure dropped has not failed until the driver has run.
-        trial.session.poll_now();
-        // Committing what came after the closure's own ROLLBACK would store half of its work.
-        if !trial.is_rolled_back()
-            && let Err(error) = transaction.commit().await
-        {
-            return Err(trial.fail("cannot commit", Some(error.into())));
-        }
-        // The driver takes a COMMIT that is answered with ROLLBACK for a success.
-        if trial.is_rolled_back() {
-            return Err(trial.fail("the transaction was rolled back", None));
-        }
-        Ok(output)
-    }
+/// `context` is for a transaction that the closure has left to the pool to commit.
+async fn fail<E>(
+    session: &Session,
+    context: &str,
+    cause: Option<tokio_postgres::Error>,
+) -> Failure<E> {
+    let account = Box::pin(session.account(Work::Transaction)).await;
+    let context = match account.fates.first_commit_or_rollback {
+        _ if account.decision.outcome == Outcome::NotApplied => context,
+        Some(Fate::Committed) => "the closure committed a part of its work, and the rest failed",
+        Some(_) => "the transaction was rolled back, but what ran after that may be committed",
+        None if cause.is_some() => context,
+        None => "the transaction failed, and may have committed a part of its work",
+    };
+    failure(account, context, cause)
 }

@@ -1,20 +1,18 @@
 //! Reaching one host.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use tokio::time::{Instant, timeout_at};
 use tokio_postgres::Config;
 use tokio_postgres::error::SqlState;
 
 use super::race::race;
-use super::{Connected, Route, Search, combine};
+use super::{Connected, Search, combine};
 use crate::backend::{ConnectError, DialFailure};
-use crate::postgres::Postgres;
-use crate::postgres::classify::dial_failure;
-use crate::postgres::identity::Identity;
+use crate::postgres::meaning::dial_failure;
+use crate::postgres::options::Route;
 use crate::postgres::session::Session;
-use crate::postgres::transport::{self, Address, Encryption, OpenError, SocketControl, Stream};
+use crate::postgres::transport::{self, Address, Encryption, SocketControl, Stream};
 
 impl Search<'_> {
     pub(super) async fn try_host(
@@ -22,7 +20,7 @@ impl Search<'_> {
         host: usize,
         login: &Config,
     ) -> Result<Connected, ConnectError> {
-        let settings = &self.backend.options.settings;
+        let settings = &self.dialer.options.settings;
         let own_deadline = settings
             .connect_timeout
             .and_then(|limit| Instant::now().checked_add(limit));
@@ -58,7 +56,7 @@ impl Search<'_> {
         let control = Arc::<SocketControl>::default();
         let outcome = timeout_at(deadline, self.try_plans(host, address, login, &control)).await;
         if outcome.is_ok() || control.heard() {
-            self.backend.memory.answers[host].fetch_add(1, Relaxed);
+            self.dialer.memory.lock().answers[host] += 1;
         }
         outcome.unwrap_or_else(|_| Err(ConnectError::timed_out("timed out")))
     }
@@ -73,7 +71,7 @@ impl Search<'_> {
     ) -> Result<Connected, ConnectError> {
         let mut errors = Vec::new();
         let mut last_tried = None;
-        for &encryption in self.backend.options.transport.plans(address) {
+        for &encryption in self.dialer.options.transport.plans(address) {
             if last_tried == Some(encryption) {
                 break;
             }
@@ -82,29 +80,33 @@ impl Search<'_> {
                 address: address.clone(),
                 encryption,
             };
-            let (error, may_fall_back) =
-                match self.backend.open_stream(&route, control.clone()).await {
-                    Ok(stream) => {
-                        // A CancelRequest takes the same route, and must be no weaker.
-                        route.encryption = if stream.is_encrypted() {
-                            Encryption::Required
-                        } else {
-                            Encryption::Off
-                        };
-                        last_tried = Some(route.encryption);
-                        match self.try_login(route, stream, control, login).await {
-                            Ok(connected) => return Ok(connected),
-                            Err(error) => {
-                                let by_rule = is_refused_by_rule(&error);
-                                (error, by_rule)
-                            }
+            let (error, may_fall_back) = match self
+                .dialer
+                .options
+                .open_stream(&route, control.clone())
+                .await
+            {
+                Ok(stream) => {
+                    // A CancelRequest takes the same route, and must be no weaker.
+                    route.encryption = if stream.is_encrypted() {
+                        Encryption::Required
+                    } else {
+                        Encryption::Off
+                    };
+                    last_tried = Some(route.encryption);
+                    match self.try_login(route, stream, control, login).await {
+                        Ok(connected) => return Ok(connected),
+                        Err(error) => {
+                            let by_rule = is_refused_by_rule(&error);
+                            (error, by_rule)
                         }
                     }
-                    Err(error) => {
-                        let tls_failed = error.reason == DialFailure::LoginRefused;
-                        (error, tls_failed)
-                    }
-                };
+                }
+                Err(error) => {
+                    let tls_failed = error.reason == DialFailure::LoginRefused;
+                    (error, tls_failed)
+                }
+            };
             errors.push(error);
             if !may_fall_back {
                 break;
@@ -122,35 +124,19 @@ impl Search<'_> {
         control: &Arc<SocketControl>,
         login: &Config,
     ) -> Result<Connected, ConnectError> {
-        let session = Session::new(self.backend.share(), self.link.sibling(), route);
-        let client = session
-            .log_in(stream, control.clone(), login.clone())
-            .await?;
-        let server = Identity::ask(&session, &client).await;
-        let server = server.map_err(|error| ConnectError::new(dial_failure(&error), error))?;
-        if let Some(objection) = (self.objection)(&server) {
-            return Err(ConnectError::new(DialFailure::WrongRole, objection));
+        let session = Session::new(
+            self.dialer.options.clone(),
+            self.link.sibling(),
+            route,
+            control.clone(),
+        );
+        let client = session.log_in(stream, login.clone()).await?;
+        let identified = self.dialer.identify(&session, &client).await;
+        identified.map_err(|error| ConnectError::new(dial_failure(&error), error))?;
+        match (self.objection)(session.server()) {
+            Some(objection) => Err(ConnectError::new(DialFailure::WrongRole, objection)),
+            None => Ok(Connected { client, session }),
         }
-        let _ = session.identity.set(server);
-        Ok(Connected { client, session })
-    }
-}
-
-impl Postgres {
-    pub(in crate::postgres) async fn open_stream(
-        &self,
-        route: &Route,
-        control: Arc<SocketControl>,
-    ) -> Result<Stream, ConnectError> {
-        let host = &self.options.settings.hosts[route.host];
-        let opened = self
-            .options
-            .transport
-            .open(host, &route.address, route.encryption, control);
-        opened.await.map_err(|error| match error {
-            OpenError::Io(error) => error.into(),
-            OpenError::Tls(error) => ConnectError::login_refused(error),
-        })
     }
 }
 

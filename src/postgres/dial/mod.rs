@@ -1,52 +1,62 @@
 //! Opening a connection: choosing among hosts, logging in, and checking the server's role.
 
 mod attempt;
+mod identify;
+mod memory;
 mod race;
+mod role;
+mod timelines;
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use deadpool_postgres::Client;
-use tokio::time::{Instant, timeout_at};
+use parking_lot::Mutex;
+use tokio::time::{Instant, timeout};
 
-use super::Postgres;
-use super::classify::dial_failure;
-use super::identity::Identity;
+use super::credentials;
+use super::meaning::Identity;
+use super::options::Options;
 use super::session::Session;
 use super::settings::Target;
-use super::transport::{Address, Encryption};
 use crate::backend::{ConnectError, DialFailure};
-use crate::pool::{Dial, Link};
+use crate::pool::Link;
+use memory::Memory;
 use race::race;
 
-/// How a connection reached its server.
-pub(super) struct Route {
-    /// An index into the connection string's hosts.
-    pub(super) host: usize,
-    address: Address,
-    encryption: Encryption,
+pub(crate) struct Dialer {
+    options: Arc<Options>,
+    /// Never held across an await, or while logging.
+    memory: Mutex<Memory>,
 }
 
-pub(super) struct Connected {
-    pub(super) client: Client,
-    pub(super) session: Arc<Session>,
+pub(crate) struct Connected {
+    pub client: Client,
+    pub session: Arc<Session>,
 }
 
 /// A search for a server that meets no objection.
-pub(super) struct Search<'a> {
-    pub(super) backend: &'a Postgres,
-    pub(super) link: &'a Link,
-    pub(super) deadline: Instant,
-    pub(super) objection: &'a (dyn Fn(&Identity) -> Option<&'static str> + Sync),
+pub(crate) struct Search<'a> {
+    pub dialer: &'a Dialer,
+    pub link: &'a Link,
+    pub deadline: Instant,
+    pub objection: &'a (dyn Fn(&Identity) -> Option<&'static str> + Sync),
+}
+
+impl Connected {
+    /// Waits a moment for the server to let go, so that it never sees this one beside the next.
+    pub async fn close(self) {
+        drop(self.client);
+        let _ = timeout(self.session.config().overdue_after(), self.session.ended()).await;
+    }
 }
 
 impl Search<'_> {
-    pub(super) async fn among(&self, hosts: &[usize]) -> Result<Connected, ConnectError> {
+    pub async fn among(&self, hosts: &[usize]) -> Result<Connected, ConnectError> {
         match self.once(hosts).await {
             // The secret may have been rotated between being fetched and being used.
             Err(error)
                 if error.reason == DialFailure::LoginRefused
-                    && self.backend.options.credentials.is_some() =>
+                    && self.dialer.options.credentials.is_some() =>
             {
                 self.once(hosts).await
             }
@@ -55,77 +65,94 @@ impl Search<'_> {
     }
 
     async fn once(&self, hosts: &[usize]) -> Result<Connected, ConnectError> {
-        let login = self.backend.login(self.deadline).await?;
+        let options = &self.dialer.options;
+        let mut login = options.settings.login.clone();
+        if let Some(provider) = &options.credentials {
+            credentials::provide(&**provider, &mut login, self.deadline).await?;
+        }
         let outcome = race(hosts, self.deadline, |&host| self.try_host(host, &login)).await;
         // The login counts as refused only if every host says so.
         outcome.map_err(|errors| combine(errors, |error| error.reason != DialFailure::LoginRefused))
     }
 }
 
-impl Postgres {
-    /// A connection for borrowers.
-    pub(super) async fn open(&self, dial: &Dial) -> Result<Connected, ConnectError> {
-        let Connected {
-            mut client,
-            session,
-        } = self.find_server(dial).await?;
-        self.memory
-            .last_good_host
-            .store(session.route.host, Relaxed);
-        let hooked = timeout_at(dial.deadline, session.run_hook(&mut client)).await;
-        hooked
-            .unwrap_or_else(|_| Err("it timed out".into()))
-            .map_err(|error| {
-                let reason = error
-                    .downcast_ref()
-                    .map_or(DialFailure::Unreachable, dial_failure);
-                ConnectError::new(reason, error).context("the on-connect hook failed")
-            })?;
-        if let Some(reason) = session.link.doomed() {
-            let message = format!("the connection was lost as it opened ({reason})");
-            return Err(ConnectError::new(DialFailure::Unreachable, message));
+impl Dialer {
+    pub fn new(options: Arc<Options>) -> Self {
+        let memory = Memory {
+            answers: vec![0; options.settings.hosts.len()],
+            ..Memory::default()
+        };
+        Self {
+            options,
+            memory: Mutex::new(memory),
         }
-        self.watch(&session);
-        Ok(Connected { client, session })
     }
 
-    async fn find_server(&self, dial: &Dial) -> Result<Connected, ConnectError> {
-        let hosts = self.hosts_in_order();
-        let target = self.options.settings.target;
+    /// Logs in to a server that is fit for borrowers.
+    pub async fn find_server(
+        &self,
+        link: &Link,
+        deadline: Instant,
+    ) -> Result<Connected, ConnectError> {
+        let (config, target) = (&*link.config, self.options.settings.target);
+        let any_role = |server: &Identity| self.timeline_objection(server, config);
         let mut search = Search {
-            backend: self,
-            link: &dial.link,
-            deadline: dial.deadline,
+            dialer: self,
+            link,
+            deadline,
             objection: &|server| match target {
-                Some(target) => target.objection(server),
-                None => self
-                    .memory
-                    .role
-                    .objection(server, &dial.link.config, Instant::now()),
+                Some(target) => target.objection(server).or_else(|| any_role(server)),
+                None => any_role(server).or_else(|| self.role_objection(server, config)),
             },
         };
         if target == Some(Target::PreferStandby) {
             // A silent standby must leave time for the second choice.
-            search.deadline -= (dial.deadline - Instant::now()) / 2;
-            if let Ok(standby) = search.among(&hosts).await {
+            search.deadline -= (deadline - Instant::now()) / 2;
+            if let Ok(standby) = self.choose(&search).await {
                 return Ok(standby);
             }
-            search.deadline = dial.deadline;
-            search.objection = &|_| None;
+            search.deadline = deadline;
+            search.objection = &any_role;
         }
-        search.among(&hosts).await
+        self.choose(&search).await
     }
 
-    pub(super) fn hosts_in_order(&self) -> Vec<usize> {
+    /// Looks for a writable server. If there is one, the pool is a writer's from now on.
+    pub async fn find_writable(&self, link: &Link) -> bool {
+        let search = Search {
+            dialer: self,
+            link,
+            deadline: Instant::now() + link.config.connect_timeout,
+            objection: &|server| {
+                Target::ReadWrite
+                    .objection(server)
+                    .or_else(|| self.timeline_objection(server, &link.config))
+            },
+        };
+        let Ok(found) = self.choose(&search).await else {
+            return false;
+        };
+        self.memory.lock().role.found_writable();
+        found.close().await;
+        true
+    }
+
+    pub fn hosts_in_order(&self) -> Vec<usize> {
         let settings = &self.options.settings;
         let mut hosts: Vec<usize> = (0..settings.hosts.len()).collect();
         if settings.shuffle_hosts {
             fastrand::shuffle(&mut hosts);
         } else {
-            let last_good = self.memory.last_good_host.load(Relaxed);
+            let last_good = self.memory.lock().last_good_host;
             hosts.sort_by_key(|&host| host != last_good);
         }
         hosts
+    }
+
+    async fn choose(&self, search: &Search<'_>) -> Result<Connected, ConnectError> {
+        let chosen = search.among(&self.hosts_in_order()).await?;
+        self.memory.lock().last_good_host = chosen.session.host();
+        Ok(chosen)
     }
 }
 

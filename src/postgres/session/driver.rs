@@ -1,51 +1,103 @@
 //! Running tokio-postgres's `Connection`.
 //!
 //! A request waits in a channel until the `Connection` is polled, and until then the scanner
-//! cannot see it. So the `Connection` lives behind a lock, where whoever needs the truth can poll
-//! it on the spot, and its task polls it the rest of the time.
+//! cannot see it. So whoever needs the truth takes a turn at polling it, and its task polls it the
+//! rest of the time. No lock is held during a turn, since the app's code runs in it.
 
 use std::future::poll_fn;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, Waker};
+use std::time::Duration;
 
-use bytes::{BufMut, Bytes};
+use parking_lot::MutexGuard;
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use tokio::time::sleep;
-use tokio_postgres::{AsyncMessage, Connection};
-use tracing::info;
+use tokio_postgres::AsyncMessage;
 
+use super::Session;
+use super::phase::Phase;
+use super::state::State;
 use super::tap::Tap;
-use super::{Session, Wire};
 use crate::error::describe;
+use crate::pool::patiently;
+use crate::postgres::wire::Stake;
+use crate::shield::{info, shield};
 use crate::verdict::{Action, reason};
 
+type Connection = tokio_postgres::Connection<Tap, Tap>;
+
 pub(super) struct Driver {
-    connection: Connection<Tap, Tap>,
+    /// `None` while someone takes a turn, and before and after the connection's life.
+    connection: Option<Box<Connection>>,
     /// The task's, whoever polls.
     waker: Waker,
+    /// Someone found the turn taken, so the task must poll again.
+    missed: bool,
+    /// The next turn is the last.
+    stopping: bool,
+    ended: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Turn {
+    /// All that was queued has been offered to the socket.
+    Had,
+    Missed,
+    Ended,
+}
+
+impl Driver {
+    pub(super) fn new() -> Self {
+        Self {
+            connection: None,
+            waker: Waker::noop().clone(),
+            missed: false,
+            stopping: false,
+            ended: false,
+        }
+    }
 }
 
 impl Session {
+    /// Ends the connection now: nothing more is sent. Calls in progress fail with `why`.
+    pub fn abort(&self, why: &str) {
+        self.update(|state| state.abort(why));
+        self.driver.lock().stopping = true;
+        self.take_turn();
+    }
+
+    /// Reads what has arrived, even if the runtime that the socket belongs to is blocked.
+    pub fn catch_up(&self) {
+        self.turn(true);
+        self.progressed.notify_waiters();
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.driver.lock().ended
+    }
+
+    /// Resolves when the socket is closed. The caller sets the deadline.
+    pub async fn ended(&self) {
+        self.wait_until(|_| false).await;
+    }
+
     /// Returns a task for deadpool's client to abort when it is dropped. Were that the
     /// connection's own task, no Terminate would be sent.
-    pub(super) fn spawn(self: &Arc<Self>, connection: Connection<Tap, Tap>) -> JoinHandle<()> {
-        *self.driver.lock() = Some(Driver {
-            connection,
-            waker: Waker::noop().clone(),
-        });
+    pub(super) fn spawn(self: &Arc<Self>, connection: Connection) -> JoinHandle<()> {
+        self.driver.lock().connection = Some(Box::new(connection));
         let (client_alive, client_gone) = oneshot::channel::<()>();
-        let task = EndOnDrop(self.clone());
+        let task = AbortOnDrop(self.clone());
         tokio::spawn(async move {
             let session = &task.0;
             let grace = async {
                 let _ = client_gone.await;
-                // A blocked backend outlives its socket, and each new dial would add another.
-                if session.in_hook.load(Relaxed) {
-                    Box::pin(session.cancel_work()).await;
+                let limit = session.config().check_timeout;
+                // A hook's blocked backend would outlive its socket, and each dial would add another.
+                if session.state.lock().phase() == Phase::SettingUp && session.is_working() {
+                    let _ = Box::pin(session.cancel_unseen(Stake::Write, limit)).await;
                 }
-                Box::pin(sleep(session.link.config.check_timeout)).await;
+                Box::pin(sleep(limit)).await;
             };
             tokio::select! {
                 biased;
@@ -59,116 +111,127 @@ impl Session {
         })
     }
 
-    /// False if the connection has ended, or is being polled on another thread.
-    pub(super) fn try_poll_now(&self) -> bool {
-        self.driver
-            .try_lock()
-            .is_some_and(|mut driver| self.poll(&mut driver))
-    }
-
-    /// False if the connection has ended.
-    pub(in crate::postgres) fn poll_now(&self) -> bool {
-        self.poll(&mut self.driver.lock())
-    }
-
-    pub(in crate::postgres) fn has_ended(&self) -> bool {
-        self.driver
-            .try_lock()
-            .is_some_and(|driver| driver.is_none())
-    }
-
     /// Waits until `condition` holds with nothing queued in the driver, or the connection ends.
-    pub(super) async fn wait_until(&self, condition: impl Fn(&Wire) -> bool) {
+    pub(super) async fn wait_until(&self, condition: impl Fn(&State) -> bool) {
         loop {
             let progressed = self.progressed.notified();
-            if !self.poll_now() || condition(&self.wire.lock()) {
-                return;
+            match self.take_turn() {
+                Turn::Had if condition(&self.state.lock()) => return,
+                Turn::Ended => return,
+                Turn::Had | Turn::Missed => progressed.await,
             }
-            progressed.await;
         }
     }
 
-    /// Ends the connection now: nothing more is sent. Calls in progress fail with `why`.
-    pub(in crate::postgres) fn abort(&self, why: &str) {
-        let mut driver = self.driver.lock();
-        let mut wire = self.wire.lock();
-        wire.cause_of_end.get_or_insert_with(|| why.to_owned());
-        // The driver tells its callers nothing but "connection closed", unless the server speaks.
-        let callers = if wire.scanner.is_between_replies() {
-            wire.scanner.outstanding() + 1
-        } else {
-            0
-        };
-        wire.farewell = Some(Bytes::from(fatal_reply(why).repeat(callers)));
-        drop(wire);
-        self.poll(&mut driver);
-        self.end(&mut driver);
+    /// The same for up to `limit`. False if the time ran out.
+    pub(super) async fn wait_within(
+        &self,
+        limit: Duration,
+        condition: impl Fn(&State) -> bool,
+    ) -> bool {
+        if patiently(limit, self.wait_until(&condition))
+            .await
+            .is_some()
+        {
+            return true;
+        }
+        self.catch_up();
+        condition(&self.state.lock())
+    }
+
+    pub(super) fn take_turn(&self) -> Turn {
+        self.turn(false)
     }
 
     fn poll_in_task(&self, cx: &mut Context<'_>) -> Poll<()> {
-        let mut driver = self.driver.lock();
-        if let Some(driver) = &mut *driver {
-            driver.waker.clone_from(cx.waker());
-        }
-        let open = self.poll(&mut driver);
-        drop(driver);
+        self.driver.lock().waker.clone_from(cx.waker());
+        let turn = self.take_turn();
         self.progressed.notify_waiters();
-        if open { Poll::Pending } else { Poll::Ready(()) }
+        if turn == Turn::Ended {
+            Poll::Ready(())
+        } else {
+            Poll::Pending
+        }
     }
 
-    fn poll(&self, slot: &mut Option<Driver>) -> bool {
-        let Some(driver) = slot else { return false };
-        let mut cx = Context::from_waker(&driver.waker);
+    fn turn(&self, forced: bool) -> Turn {
+        let mut driver = self.driver.lock();
+        let Some(mut connection) = driver.connection.take() else {
+            driver.missed = true;
+            return if driver.ended {
+                Turn::Ended
+            } else {
+                Turn::Missed
+            };
+        };
+        let waker = driver.waker.clone();
+        let cause = loop {
+            let last = driver.stopping;
+            let polled = MutexGuard::unlocked(&mut driver, || {
+                self.socket.set_forced(forced);
+                // The driver logs to the app's logger, and this can run inside a handle's `Drop`.
+                let polled = shield(|| self.poll(&mut connection, &waker));
+                self.socket.set_forced(false);
+                polled.unwrap_or_else(|| Poll::Ready("the driver panicked".to_owned()))
+            });
+            match polled {
+                Poll::Ready(cause) => break cause,
+                Poll::Pending if last => break String::new(),
+                Poll::Pending if driver.stopping => {}
+                Poll::Pending => {
+                    driver.connection = Some(connection);
+                    let waker = std::mem::take(&mut driver.missed).then(|| driver.waker.clone());
+                    drop(driver);
+                    waker.into_iter().for_each(Waker::wake);
+                    return Turn::Had;
+                }
+            }
+        };
+        drop(driver);
+        self.finish(connection, &cause);
+        Turn::Ended
+    }
+
+    /// Ready, with the cause, once the driver has ended.
+    fn poll(&self, connection: &mut Connection, waker: &Waker) -> Poll<String> {
+        let mut cx = Context::from_waker(waker);
         loop {
-            match driver.connection.poll_message(&mut cx) {
-                Poll::Pending => return true,
-                Poll::Ready(Some(Ok(AsyncMessage::Notice(notice)))) => info!(
-                    pool = self.link.config.name,
+            match std::task::ready!(connection.poll_message(&mut cx)) {
+                Some(Ok(AsyncMessage::Notice(notice))) => info!(
+                    pool = self.config().name,
                     severity = notice.severity(),
                     code = notice.code().code(),
                     notice = notice.message(),
                     "the server sent a notice",
                 ),
-                Poll::Ready(Some(Ok(_))) => {}
-                Poll::Ready(Some(Err(error))) => {
-                    self.wire
-                        .lock()
-                        .cause_of_end
-                        .get_or_insert_with(|| describe(&error));
-                    break;
-                }
-                Poll::Ready(None) => break,
+                Some(Ok(_)) => {}
+                Some(Err(error)) => return Poll::Ready(describe(&error)),
+                None => return Poll::Ready(String::new()),
             }
         }
-        self.end(slot);
-        false
     }
 
-    fn end(&self, slot: &mut Option<Driver>) {
-        let Some(driver) = slot.take() else { return };
+    fn finish(&self, connection: Box<Connection>, cause: &str) {
+        self.update(|state| state.abort(cause));
         if self.link.doomed().is_none() {
             self.link.report(Action::Close, reason::CONNECTION_LOST);
         }
-        driver.waker.wake();
+        // This also breaks the cycle through the tap.
+        drop(connection);
+        let mut driver = self.driver.lock();
+        driver.ended = true;
+        let waker = driver.waker.clone();
+        drop(driver);
+        waker.wake();
         self.progressed.notify_waiters();
     }
 }
 
-/// Ends the connection with its task, which also breaks the cycle through the tap.
-struct EndOnDrop(Arc<Session>);
+/// Ends the connection with its task.
+struct AbortOnDrop(Arc<Session>);
 
-impl Drop for EndOnDrop {
+impl Drop for AbortOnDrop {
     fn drop(&mut self) {
-        self.0.end(&mut self.0.driver.lock());
+        self.0.abort("its client or its runtime is gone");
     }
-}
-
-/// An ErrorResponse with 08007, "transaction resolution unknown", and a ReadyForQuery.
-fn fatal_reply(why: &str) -> Vec<u8> {
-    let fields = format!("SFATAL\0VFATAL\0C08007\0Mmendpool ended the connection: {why}\0\0");
-    let mut reply = vec![b'E'];
-    reply.put_u32(fields.len() as u32 + 4);
-    reply.put_slice(fields.as_bytes());
-    reply.put_slice(b"Z\0\0\0\x05I");
-    reply
 }

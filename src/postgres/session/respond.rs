@@ -1,101 +1,109 @@
-//! Carrying out the classifier's decisions.
+//! The jobs that the state leaves. No lock is held here, so the app's code may run.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Weak;
-use std::sync::atomic::Ordering::Relaxed;
 
 use tokio_postgres::error::SqlState;
-use tracing::info;
 
-use super::{LastError, Session};
-use crate::postgres::classify::{Response, respond};
-use crate::postgres::wire::{Seen, ServerError};
-use crate::verdict::Action;
+use super::state::Job;
+use super::{News, Session};
+use crate::postgres::meaning::{Facts, Response, decide};
+use crate::postgres::wire::{ServerError, Trouble};
+use crate::shield::{debug, info, shield};
+use crate::verdict::{Action, reason};
 
 impl Session {
-    pub(super) fn respond_to(&self, seen: Seen) {
-        // While logging in, an error is the dial's to report.
-        if self.identity.get().is_none() {
-            return;
-        }
-        // The hook may lift a read-only default. That is no promotion.
-        if seen == Seen::ReadOnly(false) && self.in_hook.load(Relaxed) {
-            return;
-        }
-        let mut response = respond(&seen, self.is_writable());
-        if let Seen::Error { error, .. } = seen {
-            let stale = response == Response::ClearCaches;
-            if stale && *error.code() == SqlState::INVALID_SQL_STATEMENT_NAME {
-                self.link.doom(STATEMENTS_LOST);
-                // Routine there. Were the others to forget their types, each would fail in turn.
-                if self.shares_statement_names() {
-                    response = Response::Nothing;
-                }
-            }
-            response = self.overridden(&error).unwrap_or(response);
-            self.remember(error, stale);
-        }
-        match response {
-            Response::Nothing => {}
-            Response::Report(action, reason) => self.link.report(action, reason),
-            Response::Retire(reason) => self.link.doom(reason),
-            Response::AskRole => {
-                self.wire.lock().role_in_doubt = true;
-                self.link.report(Action::Keep, "");
-            }
-            Response::SeekWritable => self.backend.memory.role.write_refused(),
-            Response::ClearCaches => {
-                info!(
-                    pool = self.link.config.name,
-                    "a statement is stale: clearing every cache"
+    pub(super) fn run(&self, job: Job) {
+        match job {
+            Job::Respond(trouble) => self.respond(&trouble),
+            Job::ReadOnlyChanged(now) => match (self.server().read_only, now) {
+                (false, true) => self.carry_out(Response::AskRole),
+                // Promoted in place. A new connection learns its role afresh.
+                (true, false) => self.link.doom(reason::ROLE_CHANGE),
+                _ => {}
+            },
+            Job::Doom(reason) => self.link.doom(reason),
+            Job::ForgetStatements => self.forget_statements(),
+            Job::SchemaChanged { committed: false } => self.clear_caches(),
+            Job::SchemaChanged { committed: true } => {
+                debug!(
+                    pool = self.config().name,
+                    "the schema changed: clearing every cache"
                 );
-                self.clear_statements();
-                self.backend.clear_caches();
+                self.tell(News::CachesAreStale);
             }
-            Response::ForgetStatements => self.forget_statements(),
+            Job::WeighCache => self.weigh_cache(),
         }
     }
 
-    /// The types go at the next checkout, since that takes the client.
-    pub(in crate::postgres) fn clear_caches(&self) {
-        self.clear_statements();
-        self.types_are_stale.store(true, Relaxed);
+    /// What a decision needs to know about this connection.
+    pub(super) fn facts<'a>(&self, trouble: Option<&'a Trouble>) -> Facts<'a> {
+        Facts {
+            writable: !self.server().read_only,
+            shares_names: self.shares_names(),
+            ..Facts::of(trouble)
+        }
     }
 
-    fn overridden(&self, error: &ServerError) -> Option<Response> {
-        let classify = self.backend.options.classify.as_ref()?;
-        // This can run inside a handle's `Drop`, which must not panic.
-        let action = catch_unwind(AssertUnwindSafe(|| classify(error))).ok()??;
-        Some(match action {
-            Action::Keep if error.is_fatal() => Response::Retire("fatal_error"),
-            Action::Keep => Response::Nothing,
-            action => Response::Report(action, "custom"),
+    fn respond(&self, trouble: &Trouble) {
+        let mut response = decide(&self.facts(Some(trouble))).response;
+        let Some(error) = trouble.server_error() else {
+            return self.carry_out(response);
+        };
+        if error.is_fatal() {
+            info!(pool = self.config().name, %error, "the server ended a session");
+        }
+        if response == Response::ClearCaches
+            && *error.code() == SqlState::INVALID_SQL_STATEMENT_NAME
+        {
+            self.lose_statements();
+            // Routine there. Were the others to forget their types, each would fail in turn.
+            if self.shares_names() {
+                response = Response::Nothing;
+            }
+        }
+        self.carry_out(self.overridden(error, response).unwrap_or(response));
+    }
+
+    fn overridden(&self, error: &ServerError, ours: Response) -> Option<Response> {
+        let classify = self.options.classify.as_ref()?;
+        Some(match (shield(|| classify(error))??, ours) {
+            (Action::Keep, _) if error.is_fatal() => Response::Doom("fatal_error"),
+            // Nothing that the connection says from here on could be believed.
+            (Action::Keep, Response::Doom(_)) => ours,
+            (Action::Keep, _) => Response::Nothing,
+            (action, _) => {
+                if ours == Response::AskRole {
+                    self.update(|state| state.resolve_role(true));
+                }
+                Response::Report(action, "custom")
+            }
         })
     }
 
-    fn remember(&self, error: ServerError, stale: bool) {
-        if error.is_fatal() {
-            info!(pool = self.link.config.name, %error, "the server ended a session");
-            self.wire.lock().cause_of_end = Some(error.message().to_owned());
-        } else if *error.code() != SqlState::IN_FAILED_SQL_TRANSACTION {
-            self.wire.lock().last_error = Some(LastError { error, stale });
+    fn carry_out(&self, response: Response) {
+        match response {
+            Response::Nothing => {}
+            Response::Report(action, reason) => self.link.report(action, reason),
+            Response::Doom(reason) => self.link.doom(reason),
+            Response::AskRole => {
+                self.update(|state| state.doubt_role());
+                self.link.report(Action::Keep, "");
+            }
+            Response::SeekWritable => self.tell(News::WriteRefused),
+            Response::ClearCaches => {
+                info!(
+                    pool = self.config().name,
+                    "a statement is stale: clearing every cache"
+                );
+                self.tell(News::CachesAreStale);
+            }
+            Response::ExpectForeignNames => self.tell(News::ForeignNames),
         }
     }
 
-    fn forget_statements(&self) {
-        let cached = self
-            .statements
-            .get()
-            .and_then(Weak::upgrade)
-            .map_or(0, |cache| cache.size());
-        let prepared = self.wire.lock().scanner.tally().statements;
-        // Behind a pooler the pool deallocates on purpose, and never counts on a statement.
-        if prepared > cached && !self.is_behind_pooler() {
-            self.link.doom(STATEMENTS_LOST);
+    fn tell(&self, news: News) {
+        if let Some(owner) = self.owner.get().and_then(Weak::upgrade) {
+            owner.hear(news);
         }
-        self.clear_statements();
     }
 }
-
-/// The driver keeps private statements for looking up types, and cannot be made to forget them.
-const STATEMENTS_LOST: &str = "statements_lost";

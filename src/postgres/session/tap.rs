@@ -10,61 +10,39 @@ use std::task::{Context, Poll, ready};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_postgres::tls::{ChannelBinding, TlsConnect, TlsStream};
 
-use super::{Session, Wire};
-use crate::postgres::transport::{SocketControl, Stream};
-
-/// More unanswered bytes than this may not fit in the server's receive window.
-pub(in crate::postgres) const BULK: usize = 32 * 1024;
+use super::Session;
+use super::state::State;
+use crate::postgres::transport::Stream;
 
 pub(super) struct Tap {
-    pub(super) stream: Stream,
-    pub(super) control: Arc<SocketControl>,
-    pub(super) session: Arc<Session>,
-    pub(super) shut_down: bool,
+    stream: Stream,
+    session: Arc<Session>,
+    shut_down: bool,
 }
 
 impl Tap {
+    pub(super) fn new(stream: Stream, session: Arc<Session>) -> Self {
+        Self {
+            stream,
+            session,
+            shut_down: false,
+        }
+    }
+
     /// Faults are acted on here, before the driver can pass the error to its caller.
-    fn update(&self, change: impl FnOnce(&mut Wire)) {
-        let mut wire = self.session.wire.lock();
-        change(&mut wire);
-        if wire.unanswered_bytes > 0 && !wire.scanner.is_working() {
-            wire.unanswered_bytes = 0;
-        }
-        self.control.set_bulk(wire.unanswered_bytes > BULK);
-        let seen = wire.scanner.take_seen();
-        let overfull = wire.take_cache_overflow(self.session.link.config.statement_cache_size);
-        drop(wire);
-        for seen in seen {
-            self.session.respond_to(seen);
-        }
-        if overfull {
-            self.session.clear_statements();
-        }
-    }
-}
-
-impl Wire {
-    fn sent(&mut self, bytes: &[u8]) {
-        self.unanswered_bytes = self.unanswered_bytes.saturating_add(bytes.len());
-        // Small requests pipelined behind a silent one are no sign of life.
-        self.writes += u64::from(self.scanner.outstanding() == 0 || self.unanswered_bytes > BULK);
-        self.scanner.sent(bytes);
+    fn update<R>(&self, change: impl FnOnce(&mut State) -> R) -> R {
+        self.session.update(|state| {
+            let result = change(state);
+            self.session.socket.set_bulk(state.bulk_bytes() > 0);
+            result
+        })
     }
 
-    fn lost(&mut self, cause: &dyn std::fmt::Display) {
-        self.cause_of_end.get_or_insert_with(|| cause.to_string());
-        self.scanner.lost();
-    }
-
-    /// Counts attempts, because a statement that failed to prepare also leaves a trace in the cache.
-    fn take_cache_overflow(&mut self, capacity: usize) -> bool {
-        let parses = self.scanner.tally().parses;
-        let overfull = parses - self.parses_at_last_clear > capacity as u64;
-        if overfull {
-            self.parses_at_last_clear = parses;
-        }
-        overfull
+    /// Keeps the error from the driver, which would end at once. It must first read the server's
+    /// last words, which may acknowledge a commit, or say that nothing ran.
+    fn write_failed(&self, error: &io::Error, cx: &Context<'_>) {
+        self.update(|state| state.traffic.write_failure = Some(error.to_string()));
+        cx.waker().wake_by_ref();
     }
 }
 
@@ -74,28 +52,38 @@ impl AsyncRead for Tap {
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        if let Some(farewell) = &mut self.session.wire.lock().farewell {
+        let mut state = self.session.state.lock();
+        if state.end.is_some() {
+            let farewell = &mut state.traffic.farewell;
             buf.put_slice(&farewell.split_to(farewell.len().min(buf.remaining())));
             return Poll::Ready(Ok(()));
         }
+        let write_failed = state.traffic.write_failure.is_some();
+        drop(state);
+        if write_failed {
+            self.session.socket.set_forced(true);
+        }
         let before = buf.filled().len();
         let poll = Pin::new(&mut self.stream).poll_read(cx, buf);
-        let Poll::Ready(result) = &poll else {
-            self.session.wire.lock().reading = true;
-            return poll;
-        };
-        self.update(|wire| {
-            wire.reading = false;
-            match (result, &buf.filled()[before..]) {
-                (Err(error), _) => wire.lost(error),
-                (Ok(()), []) => wire.lost(&"the server closed the connection"),
-                (Ok(()), bytes) => {
-                    wire.reads += 1;
-                    wire.scanner.received(bytes);
-                }
+        match (poll, &buf.filled()[before..]) {
+            (Poll::Pending, _) if !write_failed => {
+                self.session.state.lock().traffic.reading = true;
+                Poll::Pending
             }
-        });
-        poll
+            (Poll::Ready(Err(error)), _) => {
+                self.update(|state| state.lost(&error.to_string()));
+                Poll::Ready(Err(error))
+            }
+            (_, []) => {
+                self.update(|state| state.lost("the server closed the connection"));
+                Poll::Ready(Ok(()))
+            }
+            (_, bytes) if self.update(|state| state.received(bytes)) => Poll::Ready(Ok(())),
+            _ => {
+                buf.set_filled(before);
+                self.poll_read(cx, buf)
+            }
+        }
     }
 }
 
@@ -105,29 +93,38 @@ impl AsyncWrite for Tap {
         cx: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        let poll = Pin::new(&mut self.stream).poll_write(cx, bytes);
-        self.update(|wire| {
-            wire.write_blocked = true;
-            match &poll {
-                Poll::Pending => {}
-                Poll::Ready(Ok(written)) => wire.sent(bytes.get(..*written).unwrap_or(bytes)),
-                Poll::Ready(Err(error)) => {
-                    // TLS may have got some of it out before it failed.
-                    wire.sent(bytes);
-                    wire.lost(error);
-                }
+        if !self.session.state.lock().may_send() {
+            return Poll::Ready(Ok(bytes.len()));
+        }
+        let poll = Pin::new(&mut self.stream)
+            .poll_write(cx, bytes)
+            .map(|result| {
+                result.unwrap_or_else(|error| {
+                    self.write_failed(&error, cx);
+                    // They count as sent, since TLS may have got some of them out before it failed.
+                    bytes.len()
+                })
+            });
+        self.update(|state| {
+            state.traffic.write_blocked = true;
+            if let Poll::Ready(written) = poll {
+                state.sent(bytes.get(..written).unwrap_or(bytes));
             }
         });
-        poll
+        poll.map(Ok)
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let poll = Pin::new(&mut self.stream).poll_flush(cx);
-        match &poll {
-            Poll::Ready(Err(error)) => self.update(|wire| wire.lost(error)),
-            _ => self.session.wire.lock().write_blocked = poll.is_pending(),
+        let state = self.session.state.lock();
+        if !state.may_send() || !state.traffic.write_blocked {
+            return Poll::Ready(Ok(()));
         }
-        poll
+        drop(state);
+        match ready!(Pin::new(&mut self.stream).poll_flush(cx)) {
+            Ok(()) => self.session.state.lock().traffic.write_blocked = false,
+            Err(error) => self.write_failed(&error, cx),
+        }
+        Poll::Ready(Ok(()))
     }
 
     /// Waits for the server to close its side, which it does when the backend is gone.
@@ -136,7 +133,9 @@ impl AsyncWrite for Tap {
             ready!(Pin::new(&mut self.stream).poll_shutdown(cx))?;
             self.shut_down = true;
         }
-        Pin::new(&mut self.stream).poll_read(cx, &mut ReadBuf::new(&mut [0]))
+        let closed = ready!(Pin::new(&mut self.stream).poll_read(cx, &mut ReadBuf::new(&mut [0])));
+        self.session.state.lock().traffic.closed_politely = closed.is_ok();
+        Poll::Ready(closed)
     }
 }
 

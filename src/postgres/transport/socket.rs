@@ -1,10 +1,10 @@
 //! The TCP or Unix socket beneath TLS, and its options.
 
-use std::io;
+use std::io::{self, Read};
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU8};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -14,12 +14,16 @@ use tokio::net::TcpStream;
 
 use super::{Address, TcpSettings};
 
+/// Enough to get a whole TLS record, and few enough that an endless stream does not hold us.
+const FORCED_READS: u8 = 16;
+
 /// Reaches a socket after TLS and the driver have taken it.
 #[derive(Debug, Default)]
 pub(crate) struct SocketControl {
     bulk: AtomicBool,
     heard: AtomicBool,
     cut: AtomicBool,
+    forced_reads: AtomicU8,
 }
 
 impl SocketControl {
@@ -27,6 +31,13 @@ impl SocketControl {
     /// counts a full window against it, and a COPY blocked on a lock must survive.
     pub fn set_bulk(&self, bulk: bool) {
         self.bulk.store(bulk, Relaxed);
+    }
+
+    /// While set, a few reads go to the kernel even if tokio says that there is nothing to read.
+    /// tokio knows only what the socket's own runtime last saw, and that one may be blocked.
+    pub fn set_forced(&self, forced: bool) {
+        self.forced_reads
+            .store(if forced { FORCED_READS } else { 0 }, Relaxed);
     }
 
     /// Whether any byte, or EOF, has arrived.
@@ -59,15 +70,12 @@ enum Io {
 
 macro_rules! forward {
     ($socket:ident.$method:ident($($argument:expr),*)) => {{
-        let result = ready!(match &mut $socket.io {
+        let poll = match &mut $socket.io {
             Io::Tcp(io) => Pin::new(io).$method($($argument),*),
             #[cfg(unix)]
             Io::Unix(io) => Pin::new(io).$method($($argument),*),
-        });
-        if result.is_err() {
-            $socket.control.cut.store(true, Relaxed);
-        }
-        result
+        };
+        $socket.note_failure(poll)
     }};
 }
 
@@ -113,15 +121,33 @@ impl Socket {
         if let Io::Tcp(stream) = &self.io
             && let Err(error) = set_user_timeout(stream, self.user_timeout.filter(|_| !self.bulk))
         {
-            tracing::debug!(%error, "could not set TCP_USER_TIMEOUT");
+            crate::shield::debug!(%error, "could not set TCP_USER_TIMEOUT");
         }
     }
 
-    #[cfg(all(test, target_os = "linux"))]
-    pub(super) fn options(&self) -> SockRef<'_> {
+    pub(super) fn raw(&self) -> SockRef<'_> {
         match &self.io {
             Io::Tcp(io) => io.into(),
+            #[cfg(unix)]
             Io::Unix(io) => io.into(),
+        }
+    }
+
+    fn note_failure<T>(&self, poll: Poll<io::Result<T>>) -> Poll<io::Result<T>> {
+        if let Poll::Ready(Err(_)) = poll {
+            self.control.cut.store(true, Relaxed);
+        }
+        poll
+    }
+
+    fn read_if_forced(&self, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        let Some(left) = self.control.forced_reads.load(Relaxed).checked_sub(1) else {
+            return Poll::Pending;
+        };
+        self.control.forced_reads.store(left, Relaxed);
+        match (&*self.raw()).read(buf.initialize_unfilled()) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Poll::Pending,
+            result => self.note_failure(Poll::Ready(result.map(|read| buf.advance(read)))),
         }
     }
 }
@@ -170,7 +196,9 @@ impl AsyncRead for Socket {
     ) -> Poll<io::Result<()>> {
         self.follow_control();
         let room = buf.remaining();
-        forward!(self.poll_read(cx, buf))?;
+        if forward!(self.poll_read(cx, buf))?.is_pending() {
+            ready!(self.read_if_forced(buf))?;
+        }
         if room > 0 {
             self.control.heard.store(true, Relaxed);
             if buf.remaining() == room {
@@ -188,15 +216,15 @@ impl AsyncWrite for Socket {
         buf: &[u8],
     ) -> Poll<io::Result<usize>> {
         self.follow_control();
-        Poll::Ready(forward!(self.poll_write(cx, buf)))
+        forward!(self.poll_write(cx, buf))
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         self.follow_control();
-        Poll::Ready(forward!(self.poll_flush(cx)))
+        forward!(self.poll_flush(cx))
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(forward!(self.poll_shutdown(cx)))
+        forward!(self.poll_shutdown(cx))
     }
 }

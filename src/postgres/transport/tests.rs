@@ -90,16 +90,16 @@ async fn the_control_reaches_the_socket() {
     let mut socket = Socket::connect(&address, &tcp, control.clone())
         .await
         .unwrap();
-    assert!(socket.options().keepalive().unwrap() && socket.options().tcp_nodelay().unwrap());
+    assert!(socket.raw().keepalive().unwrap() && socket.raw().tcp_nodelay().unwrap());
     assert_eq!(
-        socket.options().tcp_keepalive_time().unwrap(),
+        socket.raw().tcp_keepalive_time().unwrap(),
         Duration::from_secs(6)
     );
     for bulk in [false, true, false] {
         control.set_bulk(bulk);
         socket.flush().await.unwrap();
         let expected = (!bulk).then_some(Duration::from_secs(15));
-        assert_eq!(socket.options().tcp_user_timeout().unwrap(), expected);
+        assert_eq!(socket.raw().tcp_user_timeout().unwrap(), expected);
     }
     assert!(!control.heard());
     drop(listener.accept().await.unwrap());

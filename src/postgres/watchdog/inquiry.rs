@@ -1,22 +1,23 @@
-//! Asking about silent connections, over one fresh connection.
+//! Asking about silent connections.
 
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use tokio::time::{Instant, timeout_at};
-use tracing::warn;
+use tokio::time::{Instant, sleep, timeout_at};
 
-use super::Watchdog;
-use super::evidence::{Activity, Evidence, weigh};
+use super::patrol::Patrol;
+use super::watch::SECOND_LOOK;
 use crate::backend::{ConnectError, DialFailure};
-use crate::pool::{Link, backoff};
-use crate::postgres::dial::Search;
-use crate::postgres::identity::{Identity, rows};
+use crate::pool::backoff;
+use crate::postgres::meaning::{Activity, Evidence, Identity, weigh};
+use crate::postgres::rows::rows;
 use crate::postgres::session::Session;
+use crate::shield::warn;
 use crate::verdict::{Action, reason};
 
-const ACTIVITY: &str = "SELECT pid, wait_event IN ('ClientRead', 'ClientWrite'), \
-    EXTRACT(epoch FROM state_change) FROM pg_catalog.pg_stat_activity";
+/// After `ALTER ROLE … SET role`, a login may not see even its own user's backends.
+const ACTIVITY: &str = "SET LOCAL ROLE NONE; \
+    SELECT pid, wait_event IN ('ClientRead', 'ClientWrite'), EXTRACT(epoch FROM state_change), \
+    (EXTRACT(epoch FROM backend_start) * 1000000)::int8 FROM pg_catalog.pg_stat_activity";
 const UNANSWERED_DIALS: usize = 3;
 
 struct Answer {
@@ -24,37 +25,28 @@ struct Answer {
     activity: Option<Vec<Activity>>,
 }
 
-impl Watchdog {
-    /// Asks `host` about its silent connections, and failing that, the other hosts.
+impl Patrol {
+    /// Asks every host about the silent connections to `host`, and ends those that are dead.
     pub(super) async fn inquire(&mut self, host: usize) {
+        let config = self.link.config.clone();
         // Short at first, so that one dial lost in a failover does not hold up the next.
         let limit = backoff::doubling(
-            self.config.check_timeout,
-            self.config.connect_timeout,
+            config.check_timeout,
+            config.connect_timeout,
             self.hosts[host].failures,
         );
         let began = Instant::now();
-        let answers_before = self.backend.memory.answers[host].load(Relaxed);
-        let mut answer = self.ask(&[host], limit).await;
+        let answers_before = self.watchdog.dialer.answers(host);
+        let answer = self.ask_every_host(host, limit).await;
         let timed_out = answer
             .as_ref()
             .is_err_and(|error| error.reason == DialFailure::Timeout);
-        let unanswered =
-            timed_out && self.backend.memory.answers[host].load(Relaxed) == answers_before;
-        self.hosts[host].failures = if timed_out {
-            self.hosts[host].failures + 1
-        } else {
-            0
-        };
-        self.hosts[host].unanswered += usize::from(unanswered);
+        let unanswered = timed_out && self.watchdog.dialer.answers(host) == answers_before;
+        let contact = &mut self.hosts[host];
+        contact.failures = if timed_out { contact.failures + 1 } else { 0 };
+        contact.unanswered += usize::from(unanswered);
 
-        let mut others = self.backend.hosts_in_order();
-        others.retain(|&other| other != host);
-        if answer.is_err() && !others.is_empty() {
-            answer = self.ask(&others, limit).await;
-        }
-
-        // Whatever spoke up meanwhile is off the hook.
+        // A connection that has had a reply meanwhile is no longer suspect.
         let now = Instant::now();
         self.look(now);
         let contact = &self.hosts[host];
@@ -63,14 +55,18 @@ impl Watchdog {
         } else {
             Duration::ZERO
         };
-        let suspects = self
+        let on_host = self
             .watches
             .iter_mut()
-            .filter(|watch| watch.session.route.host == host);
-        for watch in suspects.filter(|watch| watch.is_suspect(began)) {
-            let evidence = (answer.as_ref().ok())
-                .zip(watch.session.identity.get())
-                .and_then(|(answer, ours)| weigh(ours, &answer.server, answer.activity.as_deref()));
+            .filter(|watch| watch.session.host() == host);
+        for watch in on_host.filter(|watch| watch.is_suspect(began)) {
+            let evidence = (answer.as_ref().ok()).and_then(|answer| {
+                weigh(
+                    watch.session.server(),
+                    &answer.server,
+                    answer.activity.as_deref(),
+                )
+            });
             let silent_for = watch.silent_for(now);
             let (reason, finding) = match watch.consider(evidence, now) {
                 Some(Evidence::Superseded) => {
@@ -83,7 +79,7 @@ impl Watchdog {
                     reason::SILENT,
                     "the server is waiting for us: something between is dropping data",
                 ),
-                None if dead_for.min(silent_for) >= self.config.silence_timeout => (
+                None if dead_for.min(silent_for) >= config.silence_timeout => (
                     reason::SILENT,
                     "the server answers nothing, not even new connections",
                 ),
@@ -102,25 +98,68 @@ impl Watchdog {
         }
     }
 
-    async fn ask(&self, hosts: &[usize], limit: Duration) -> Result<Answer, ConnectError> {
-        let deadline = Instant::now() + limit;
-        let search = Search {
-            backend: &self.backend,
-            link: &Link::unpooled(self.config.clone()),
-            deadline,
-            objection: &|_| None,
+    /// The answer of another host where that knows better, and else that of `host`.
+    async fn ask_every_host(&self, host: usize, limit: Duration) -> Result<Answer, ConnectError> {
+        // A frozen host takes the whole limit, and a promotion may come at any time during it.
+        let others_meanwhile = async {
+            loop {
+                sleep(SECOND_LOOK).await;
+                if let Some(answer) = self.ask_others(host).await {
+                    return answer;
+                }
+            }
         };
-        let spare = search.among(hosts).await?;
-        let server = spare.session.identity.get().cloned().unwrap_or_default();
-        let activity = timeout_at(deadline, rows(&spare.client, ACTIVITY)).await;
-        let activity = activity.ok().and_then(Result::ok).map(|rows| {
+        let hosts = [host];
+        let own = tokio::select! {
+            own = self.ask(&hosts, limit, &|_| None) => own,
+            answer = others_meanwhile => return Ok(answer),
+        };
+        self.ask_others(host).await.map_or(own, Ok)
+    }
+
+    /// Another host can tell if it was promoted, or is another way to the same server.
+    async fn ask_others(&self, host: usize) -> Option<Answer> {
+        let mut others = self.watchdog.dialer.hosts_in_order();
+        others.retain(|&other| other != host);
+        if others.is_empty() {
+            return None;
+        }
+        let objection = |other: &Identity| {
+            let sessions = self.watches.iter().map(|watch| &watch.session);
+            let mut ours = sessions
+                .filter(|session| session.host() == host)
+                .map(|session| session.server());
+            let can_tell =
+                ours.any(|ours| other.supersedes(ours) || other.started() == ours.started());
+            (!can_tell).then_some("it knows nothing of these connections")
+        };
+        self.ask(&others, self.link.config.check_timeout, &objection)
+            .await
+            .ok()
+    }
+
+    async fn ask(
+        &self,
+        hosts: &[usize],
+        limit: Duration,
+        objection: &(dyn Fn(&Identity) -> Option<&'static str> + Sync),
+    ) -> Result<Answer, ConnectError> {
+        let deadline = Instant::now() + limit;
+        let own = self.dial(hosts, deadline, objection).await?;
+        let server = own.session.server().clone();
+        let mut activity = None;
+        if server.is_traceable()
+            && let Ok(Ok(rows)) = timeout_at(deadline, rows(&own.client, ACTIVITY)).await
+        {
             let backends = rows.iter().map(|row| Activity {
                 pid: row.parse(0).unwrap_or_default(),
                 waits_for_client: row.is("t", 1),
                 state_change: row.parse(2).unwrap_or_default(),
+                started: row.parse(3),
             });
-            backends.collect::<Vec<_>>()
-        });
+            activity = Some(backends.collect::<Vec<_>>());
+        }
+        own.close().await;
         // A list that lacks the one backend known to exist proves nothing by lacking ours.
         let activity = activity.filter(|all| all.iter().any(|backend| backend.pid == server.pid));
         Ok(Answer { server, activity })
@@ -129,9 +168,9 @@ impl Watchdog {
 
 fn abort(session: &Session, reason: &'static str, why: &str) {
     warn!(
-        pool = session.link.config.name,
+        pool = session.config().name,
         reason, why, "ending a silent connection"
     );
-    session.link.report(Action::Reset, reason);
+    session.link().report(Action::Reset, reason);
     session.abort(why);
 }

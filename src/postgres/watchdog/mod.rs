@@ -1,187 +1,111 @@
-//! The task that looks after open connections from outside: it finds out whether a silent one is
-//! dead or only slow, and looks for a writable server while writes are being refused.
+//! Looks after a backend's open connections from outside. It finds out whether a silent one is dead
+//! or only slow, cancels and ends backends, and looks for a server that would serve better.
 //!
-//! It runs while any connection is open, and holds at most one of its own at a time.
+//! Its task runs while any connection is open, and holds at most one of its own to each host.
 
-mod evidence;
+mod cancel;
+mod errands;
 mod inquiry;
+mod patrol;
+mod signal;
 mod watch;
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::collections::HashMap;
 use std::sync::{Arc, Weak};
-use std::time::Duration;
 
+use deadpool_postgres::Client;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
 use tokio::task::JoinHandle;
-use tokio::time::{Instant, sleep};
 
-use super::Postgres;
-use super::dial::Search;
-use super::session::Session;
-use super::settings::Target;
-use crate::config::PoolConfig;
-use crate::pool::{Link, backoff};
+use super::dial::Dialer;
+use super::session::{News, Owner, Session};
 use crate::verdict::{Action, reason};
-use watch::{SECOND_LOOK, Watch};
+use errands::{Errand, Orphan};
+use patrol::Patrol;
 
-const TICK: Duration = Duration::from_millis(250);
+pub(crate) struct Watchdog {
+    pub dialer: Dialer,
+    /// No session is called under it.
+    roster: Mutex<Roster>,
+    /// Cuts the patrol's pause short.
+    errand_added: Notify,
+}
 
-/// The open connections of one backend.
 #[derive(Default)]
-pub(super) struct Sessions {
-    all: Vec<Weak<Session>>,
+struct Roster {
+    /// By `Session::key`.
+    sessions: HashMap<usize, Weak<Session>>,
+    /// Those that the patrol has not taken over yet.
     unwatched: Vec<Weak<Session>>,
-    watchdog: Option<JoinHandle<()>>,
-}
-
-impl Postgres {
-    pub(super) fn watch(&self, session: &Arc<Session>) {
-        let mut sessions = self.memory.sessions.lock();
-        sessions.all.retain(|session| session.strong_count() > 0);
-        sessions.all.push(Arc::downgrade(session));
-        sessions.unwatched.push(Arc::downgrade(session));
-        if sessions
-            .watchdog
-            .as_ref()
-            .is_none_or(JoinHandle::is_finished)
-        {
-            // A watchdog that ended with its runtime leaves connections behind.
-            sessions.unwatched = sessions.all.clone();
-            let watchdog = Watchdog::new(self.share(), session.link.config.clone());
-            sessions.watchdog = Some(tokio::spawn(watchdog.run()));
-        }
-    }
-
-    pub(super) fn clear_caches(&self) {
-        let sessions = self.memory.sessions.lock().all.clone();
-        sessions
-            .iter()
-            .filter_map(Weak::upgrade)
-            .for_each(|session| session.clear_caches());
-    }
-}
-
-struct Watchdog {
-    backend: Postgres,
-    config: Arc<PoolConfig>,
-    watches: Vec<Watch>,
-    hosts: Vec<Contact>,
-    searches: usize,
-    next_search: Instant,
-    next_inquiry: Instant,
-}
-
-/// Signs of life from one host.
-#[derive(Clone)]
-struct Contact {
-    answers: u64,
-    last_heard: Instant,
-    /// Dials since then that got no answer at all.
-    unanswered: usize,
-    /// Inquiries in a row that ran out of time.
-    failures: usize,
+    errands: Vec<Errand>,
+    orphans: Vec<Orphan>,
+    patrol: Option<JoinHandle<()>>,
 }
 
 impl Watchdog {
-    fn new(backend: Postgres, config: Arc<PoolConfig>) -> Self {
-        let now = Instant::now();
-        let contact = Contact {
-            answers: 0,
-            last_heard: now,
-            unanswered: 0,
-            failures: 0,
-        };
-        Self {
-            hosts: vec![contact; backend.memory.answers.len()],
-            backend,
-            config,
-            watches: Vec::new(),
-            searches: 0,
-            next_search: now,
-            next_inquiry: now,
+    pub fn new(dialer: Dialer) -> Arc<Self> {
+        Arc::new(Self {
+            dialer,
+            roster: Mutex::default(),
+            errand_added: Notify::new(),
+        })
+    }
+
+    pub fn watch(self: &Arc<Self>, session: &Arc<Session>) {
+        let key = session.key();
+        let mut roster = self.roster.lock();
+        roster
+            .sessions
+            .retain(|_, session| session.strong_count() > 0);
+        roster.sessions.insert(key, Arc::downgrade(session));
+        roster.unwatched.push(Arc::downgrade(session));
+        self.ensure_patrol(&mut roster, session);
+        drop(roster);
+        self.reset_if_superseded();
+    }
+
+    pub fn session_of(&self, client: &Client) -> Option<Arc<Session>> {
+        self.roster
+            .lock()
+            .sessions
+            .get(&Session::key_of(client))?
+            .upgrade()
+    }
+
+    fn ensure_patrol(self: &Arc<Self>, roster: &mut Roster, session: &Session) {
+        if roster.patrol.as_ref().is_none_or(JoinHandle::is_finished) {
+            // A patrol that ended with its runtime leaves connections behind.
+            roster.unwatched = roster.sessions.values().cloned().collect();
+            let patrol = Patrol::new(self.clone(), session.link().clone());
+            roster.patrol = Some(tokio::spawn(patrol.run()));
         }
     }
 
-    async fn run(mut self) {
-        while self.take_over_sessions() {
-            let now = Instant::now();
-            self.look(now);
-            let due = self.watches.iter().find(|watch| watch.is_due(now));
-            if let Some(host) = due
-                .map(|watch| watch.session.route.host)
-                .filter(|_| now >= self.next_inquiry)
-            {
-                Box::pin(self.inquire(host)).await;
-                self.next_inquiry = Instant::now() + SECOND_LOOK;
-            }
-            if self.backend.options.settings.target.is_some()
-                || !self.backend.memory.role.wants_writable(now)
-            {
-                self.searches = 0;
-            } else if now >= self.next_search {
-                Box::pin(self.seek_writable()).await;
-            }
-            sleep(TICK).await;
-        }
+    fn sessions(&self) -> Vec<Arc<Session>> {
+        let roster = self.roster.lock();
+        roster.sessions.values().filter_map(Weak::upgrade).collect()
     }
 
-    /// False when no connection is left.
-    fn take_over_sessions(&mut self) -> bool {
-        self.watches.retain(|watch| !watch.session.has_ended());
-        let mut sessions = self.backend.memory.sessions.lock();
-        let new = sessions.unwatched.drain(..).filter_map(|new| new.upgrade());
-        self.watches.extend(new.map(Watch::new));
-        if self.watches.is_empty() {
-            sessions.watchdog = None;
-        }
-        !self.watches.is_empty()
-    }
-
-    fn look(&mut self, now: Instant) {
-        for (contact, answers) in self.hosts.iter_mut().zip(&self.backend.memory.answers) {
-            let answers = answers.load(Relaxed);
-            if std::mem::replace(&mut contact.answers, answers) != answers {
-                contact.heard(now);
+    /// The pool ignores a report on a connection that an earlier reset has already replaced.
+    fn reset_if_superseded(&self) {
+        for session in self.sessions() {
+            if session.link().doomed().is_none() && self.dialer.is_superseded(session.server()) {
+                session.link().report(Action::Reset, reason::ROLE_CHANGE);
             }
-        }
-        for watch in &mut self.watches {
-            if watch.look(now) {
-                self.hosts[watch.session.route.host].heard(now);
-            }
-        }
-    }
-
-    async fn seek_writable(&mut self) {
-        let search = Search {
-            backend: &self.backend,
-            link: &Link::unpooled(self.config.clone()),
-            deadline: Instant::now() + self.config.connect_timeout,
-            objection: &|server| Target::ReadWrite.objection(server),
-        };
-        let Ok(found) = search.among(&self.backend.hosts_in_order()).await else {
-            self.next_search = Instant::now() + backoff::delay(&self.config, self.searches);
-            self.searches += 1;
-            return;
-        };
-        self.backend
-            .memory
-            .last_good_host
-            .store(found.session.route.host, Relaxed);
-        self.backend.memory.role.found_writable();
-        for watch in self
-            .watches
-            .iter()
-            .filter(|watch| !watch.session.is_writable())
-        {
-            watch
-                .session
-                .link
-                .report(Action::Reset, reason::ROLE_CHANGE);
         }
     }
 }
 
-impl Contact {
-    fn heard(&mut self, now: Instant) {
-        (self.last_heard, self.unanswered) = (now, 0);
+impl Owner for Watchdog {
+    fn hear(&self, news: News) {
+        match news {
+            News::CachesAreStale => self
+                .sessions()
+                .iter()
+                .for_each(|session| session.clear_caches()),
+            News::WriteRefused => self.dialer.note_refused_write(),
+            News::ForeignNames => self.dialer.note_foreign_names(),
+        }
     }
 }

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::evidence::Evidence;
-use crate::postgres::session::{BULK, Session};
+use crate::postgres::meaning::Evidence;
+use crate::postgres::session::Session;
 
 /// Evidence that could be a passing state must be seen again after this long.
 pub(super) const SECOND_LOOK: Duration = Duration::from_secs(1);
@@ -41,21 +41,21 @@ impl Watch {
 
     /// Returns whether the server has sent anything since the last look.
     pub(super) fn look(&mut self, now: Instant) -> bool {
-        let wire = self.session.wire.lock();
-        let heard = std::mem::replace(&mut self.reads, wire.reads) != wire.reads;
-        let wrote = std::mem::replace(&mut self.writes, wire.writes) != wire.writes;
-        let awaits_server = wire.reading && wire.awaits_server();
-        if heard || wrote || !awaits_server {
+        // A client that does not read is not a silent server.
+        if self.silence.is_some() {
+            self.session.catch_up();
+        }
+        let pulse = self.session.pulse();
+        let heard = std::mem::replace(&mut self.reads, pulse.reads) != pulse.reads;
+        let wrote = std::mem::replace(&mut self.writes, pulse.writes) != pulse.writes;
+        if heard || wrote || !pulse.awaits_server {
             self.silence = None;
         }
-        if awaits_server {
-            let buffered = wire
-                .unanswered_bytes
-                .saturating_sub(BULK)
-                .min(BUFFERED_BYTES);
+        if pulse.awaits_server {
+            let buffered = pulse.bulk_bytes.min(BUFFERED_BYTES);
             self.silence.get_or_insert(Silence {
                 since: now,
-                ask_at: now + self.session.link.config.check_after_silence,
+                ask_at: now + self.session.config().check_after_silence,
                 in_transit_for: Duration::from_secs((buffered / SLOWEST_BYTES_PER_SECOND) as u64),
                 first_sighting: None,
             });
@@ -70,7 +70,7 @@ impl Watch {
     }
 
     pub(super) fn is_suspect(&self, now: Instant) -> bool {
-        self.silent_for(now) >= self.session.link.config.check_after_silence
+        self.silent_for(now) >= self.session.config().check_after_silence
     }
 
     pub(super) fn is_due(&self, now: Instant) -> bool {

@@ -9,7 +9,14 @@ pub(super) struct Frame<'a> {
     pub(super) tag: u8,
     /// The start of the body; only meaningful if it was asked for.
     pub(super) body: &'a [u8],
-    pub(super) truncated: bool,
+    /// Of the whole body.
+    pub(super) length: usize,
+}
+
+impl Frame<'_> {
+    pub(super) fn is_truncated(&self) -> bool {
+        self.length > KEPT
+    }
 }
 
 #[derive(Debug, Default, PartialEq)]
@@ -50,7 +57,7 @@ impl Frames {
             complete(Frame {
                 tag: header[0],
                 body: &body[..body.len().min(KEPT)],
-                truncated: body.len() > KEPT,
+                length: body.len(),
             });
             bytes = rest;
         }
@@ -83,7 +90,7 @@ impl Frames {
             complete(Frame {
                 tag,
                 body: &std::mem::take(self).kept,
-                truncated: len > KEPT,
+                length: len,
             });
         }
         rest

@@ -1,13 +1,18 @@
-//! A passive reader of the PostgreSQL protocol. It does no I/O.
+//! A passive reader of the PostgreSQL protocol: bytes in, facts and fates out. It does no I/O.
 
 mod conversation;
+mod fate;
 mod frames;
+mod request;
 mod scanner;
+mod seen;
 mod server_error;
+mod sql;
+mod statements;
 #[cfg(test)]
 mod tests;
 
-pub(super) use conversation::{Seen, Tally};
-pub(super) use scanner::Scanner;
+pub(crate) use fate::{Fate, Fates, Stake};
+pub(crate) use scanner::Scanner;
+pub(crate) use seen::{Seen, Trouble};
 pub use server_error::ServerError;
-pub(super) use server_error::ends_session;

@@ -1,18 +1,19 @@
-//! Takes in the bytes of both directions, and answers the pool's questions about them.
+//! Takes in the bytes of both directions, and answers the session's questions about them.
 
-use super::conversation::{Conversation, Seen, Tally};
+use super::conversation::Conversation;
+use super::fate::{Fate, Stake};
 use super::frames::Frames;
-use crate::postgres::sql::Ending;
+use super::seen::{Seen, Trouble};
 
 #[derive(Debug, PartialEq)]
-pub(in crate::postgres) struct Scanner {
+pub(crate) struct Scanner {
     sent: Frames,
     received: Frames,
     talk: Conversation,
 }
 
 impl Scanner {
-    pub(in crate::postgres) fn new() -> Self {
+    pub fn new() -> Self {
         Self {
             sent: Frames::after_missing_tag(),
             received: Frames::default(),
@@ -20,13 +21,13 @@ impl Scanner {
         }
     }
 
-    pub(in crate::postgres) fn sent(&mut self, bytes: &[u8]) {
+    pub fn sent(&mut self, bytes: &[u8]) {
         let wanted = |tag| matches!(tag, b'Q' | b'P' | b'B' | b'C');
         self.sent
             .feed(bytes, wanted, |frame| self.talk.sent(&frame));
     }
 
-    pub(in crate::postgres) fn received(&mut self, bytes: &[u8]) {
+    pub fn received(&mut self, bytes: &[u8]) {
         let wanted = |tag| matches!(tag, b'Z' | b'C' | b'E' | b'N' | b'S' | b'K');
         self.received.feed(bytes, wanted, |frame| match frame.tag {
             b'D' | b'd' => self.talk.reply.has_rows = true,
@@ -34,78 +35,115 @@ impl Scanner {
         });
     }
 
-    pub(in crate::postgres) fn lost(&mut self) {
-        if !std::mem::replace(&mut self.talk.over, true) {
-            self.talk.seen.push(Seen::Lost {
-                outstanding: self.outstanding() > 0 || self.talk.copying_in,
-                forewarned: self.talk.forewarned,
-            });
+    pub fn lost(&mut self) {
+        self.talk.lost();
+    }
+
+    pub fn abort(&mut self) {
+        self.talk.end(Trouble::Aborted);
+    }
+
+    /// A proxy may have refused one of the login's questions. That says nothing of later replies.
+    pub fn forget_login(&mut self) {
+        self.talk.out_of_step = false;
+    }
+
+    /// A signal sets out for a backend whose commits wait for a standby.
+    pub fn signal_leaves(&mut self) {
+        self.talk.signals.on_their_way += 1;
+    }
+
+    /// That signal was not sent after all, or has been delivered and `may_have_hit`.
+    pub fn signal_ends(&mut self, may_have_hit: bool) {
+        self.talk.signals.on_their_way -= 1;
+        if may_have_hit {
+            self.talk.signals.reach = self.talk.unfinished.number;
         }
     }
 
-    pub(in crate::postgres) fn take_seen(&mut self) -> Vec<Seen> {
-        std::mem::take(&mut self.talk.seen)
+    /// Oldest first.
+    pub fn next_seen(&mut self) -> Option<Seen> {
+        self.talk.seen.pop_front()
+    }
+
+    /// The fates still to be given, as they would be if the connection ended now.
+    pub fn fates_if_cut(&self) -> impl Iterator<Item = Fate> {
+        self.talk.fates_if_cut().map(|(_, fate)| fate)
+    }
+
+    pub fn stake(&self) -> Stake {
+        self.talk.stake()
     }
 
     /// Requests without a complete answer, even if they are only partly sent.
-    pub(in crate::postgres) fn outstanding(&self) -> usize {
+    pub fn outstanding(&self) -> usize {
         let unfinished = self.talk.unfinished.works || !self.sent.is_between_frames();
         self.talk.outstanding.len() + usize::from(unfinished)
     }
 
-    pub(in crate::postgres) fn awaits_reply(&self) -> bool {
+    pub fn awaits_reply(&self) -> bool {
         !self.talk.outstanding.is_empty()
     }
 
     /// Whether anything but probes is outstanding.
-    pub(in crate::postgres) fn is_working(&self) -> bool {
+    pub fn is_working(&self) -> bool {
         self.talk.copying_in
             || !self.sent.is_between_frames()
             || self.talk.requests().any(|request| request.works)
     }
 
-    /// Whether a COPY or a result is under way, which may have a reader that outlived the handle.
-    pub(in crate::postgres) fn is_flowing(&self) -> bool {
-        self.talk.copying_in || self.talk.reply.has_rows
+    /// Whether the server is waiting for more of a COPY's data.
+    pub fn awaits_copy_data(&self) -> bool {
+        self.talk.copying_in && !self.awaits_reply()
     }
 
-    pub(in crate::postgres) fn in_transaction(&self) -> bool {
+    pub fn is_copying_in(&self) -> bool {
+        self.talk.copying_in
+    }
+
+    /// Whether the reply under way has brought rows, or COPY data.
+    pub fn has_rows(&self) -> bool {
+        self.talk.reply.has_rows
+    }
+
+    pub fn in_transaction(&self) -> bool {
         self.talk.in_transaction
     }
 
-    pub(in crate::postgres) fn is_over(&self) -> bool {
-        self.talk.over
+    pub fn is_out_of_step(&self) -> bool {
+        self.talk.out_of_step
     }
 
-    pub(in crate::postgres) fn is_between_replies(&self) -> bool {
+    pub fn is_between_replies(&self) -> bool {
         self.received.is_between_frames()
     }
 
     /// The process id and the secret that a CancelRequest must name.
-    pub(in crate::postgres) fn key(&self) -> Option<(i32, i32)> {
+    pub fn key(&self) -> Option<(i32, i32)> {
         self.talk.key
     }
 
-    pub(in crate::postgres) fn tally(&self) -> Tally {
-        self.talk.tally
+    /// How many named statements the client has prepared and not closed.
+    pub fn statements(&self) -> usize {
+        self.talk.statements.count()
     }
 
-    /// Whether anything was committed since `mark`, or has been sent that could still commit.
-    pub(in crate::postgres) fn may_have_committed(&self, mark: Tally) -> bool {
-        let mut open = self.talk.in_transaction;
-        // An error with nothing after it may be a pooler's, which cannot know what the server did.
-        let refused = self.talk.reply.failed && !self.talk.over;
-        let mut unanswered = self.talk.requests().skip(usize::from(refused));
-        self.talk.tally.commits != mark.commits
-            || unanswered.any(|request| {
-                let commits = request.executes && (!open || request.ending == Ending::Maybe);
-                open &= request.ending != Ending::Rollback;
-                commits
-            })
+    /// The bytes of SQL in those that have been prepared since `tare_statements`.
+    pub fn statements_weight(&self) -> usize {
+        self.talk.statements.weight()
+    }
+
+    pub fn tare_statements(&mut self) {
+        self.talk.statements.tare();
     }
 
     #[cfg(test)]
     pub(super) fn heap_bytes(&self) -> usize {
         self.sent.heap_bytes() + self.received.heap_bytes()
+    }
+
+    #[cfg(test)]
+    pub(super) fn numbered_fates_if_cut(&self) -> impl Iterator<Item = (u64, Fate)> {
+        self.talk.fates_if_cut()
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use tokio_postgres::error::SqlState;
+use tokio_postgres::error::{DbError, SqlState};
 
 use super::frames::strings;
 
@@ -13,6 +13,7 @@ pub struct ServerError {
     fatal: bool,
     message: String,
     routine: String,
+    from_server: bool,
 }
 
 impl ServerError {
@@ -32,33 +33,58 @@ impl ServerError {
     }
 
     /// The function in the server's source that raised it. Unlike the message, never translated.
-    pub(in crate::postgres) fn routine(&self) -> &str {
+    pub(crate) fn routine(&self) -> &str {
         &self.routine
+    }
+
+    /// The server names the file, line and routine of every error. A proxy's own lack them, and
+    /// prove nothing about what the server did.
+    pub(crate) fn is_from_server(&self) -> bool {
+        self.from_server
+    }
+
+    /// Whether it proves that the statement which it answers was undone.
+    pub(crate) fn is_refusal(&self) -> bool {
+        self.from_server && !self.fatal && !matches!(self.code.code(), "08007" | "40003")
     }
 
     pub(super) fn parse(body: &[u8]) -> Self {
         let field = |tag: u8| strings(body).find_map(|field| field.strip_prefix(&[tag]));
         let text = |tag| String::from_utf8_lossy(field(tag).unwrap_or_default());
-        let code = SqlState::from_code(&text(b'C'));
         // `S` is translated, but poolers send no `V`.
         let severity = text(if field(b'V').is_some() { b'V' } else { b'S' });
+        let located = field(b'F').is_some() && field(b'L').is_some();
+        Self::new(&severity, &text(b'C'), &text(b'M'), &text(b'R'), located)
+    }
+
+    pub(crate) fn from_driver(error: &DbError) -> Self {
+        let parsed = error.parsed_severity().map(|severity| severity.to_string());
+        Self::new(
+            parsed.as_deref().unwrap_or(error.severity()),
+            error.code().code(),
+            error.message(),
+            error.routine().unwrap_or_default(),
+            error.file().is_some() && error.line().is_some(),
+        )
+    }
+
+    pub(crate) fn new(
+        severity: &str,
+        code: &str,
+        message: &str,
+        routine: &str,
+        located: bool,
+    ) -> Self {
+        let from_server = located && !routine.is_empty();
         Self {
-            fatal: ends_session(&severity, &code, field(b'R').is_some()),
-            code,
-            message: text(b'M').into_owned(),
-            routine: text(b'R').into_owned(),
+            code: SqlState::from_code(code),
+            // An old PgBouncer says no more than ERROR as it hangs up.
+            fatal: matches!(severity, "FATAL" | "PANIC") || code == "08P01" && !from_server,
+            message: message.to_owned(),
+            routine: routine.to_owned(),
+            from_server,
         }
     }
-}
-
-/// An old PgBouncer says no more than ERROR as it hangs up, even on a statement that has committed.
-/// Unlike the server, it names no routine.
-pub(in crate::postgres) fn ends_session(
-    severity: &str,
-    code: &SqlState,
-    has_routine: bool,
-) -> bool {
-    matches!(severity, "FATAL" | "PANIC") || *code == SqlState::PROTOCOL_VIOLATION && !has_routine
 }
 
 impl fmt::Display for ServerError {

@@ -1,6 +1,9 @@
+mod fates;
+mod model;
+
 use fastrand::Rng;
 
-use super::{Scanner, Seen};
+use super::{Fate, Scanner, Seen, Trouble};
 
 fn frame(tag: u8, body: &[u8]) -> Vec<u8> {
     [&[tag][..], &(body.len() as u32 + 4).to_be_bytes(), body].concat()
@@ -11,6 +14,7 @@ fn logged_in() -> Scanner {
     scanner.sent(&frame(0, b"\0\x03\0\0user\0app\0\0")[1..]);
     scanner.sent(&frame(b'p', b"secret\0"));
     scanner.received(&[frame(b'K', b"\0\0\0\x07\0\0\0\x09"), frame(b'Z', b"I")].concat());
+    assert_eq!(scanner.next_seen(), None);
     scanner
 }
 
@@ -124,7 +128,14 @@ fn copy_in_swallows_one_sync() {
     assert!(scanner.is_working() && !scanner.awaits_reply());
     scanner.sent(&[frame(b'd', b"1\n"), frame(b'c', b""), frame(b'S', b"")].concat());
     scanner.received(&[frame(b'C', b"COPY 1\0"), frame(b'Z', b"I")].concat());
-    assert_eq!((scanner.outstanding(), scanner.take_seen()), (0, vec![]));
+    let committed = Seen::Fate {
+        request: 2,
+        fate: Fate::Committed,
+    };
+    assert_eq!(
+        (scanner.outstanding(), scanner.next_seen()),
+        (0, Some(committed))
+    );
     scanner.received(&frame(b'Z', b"I"));
-    assert_eq!(scanner.take_seen(), [Seen::OutOfStep]);
+    assert_eq!(scanner.next_seen(), Some(Seen::Trouble(Trouble::OutOfStep)));
 }

@@ -1,25 +1,49 @@
 //! Logging in, and making a real `deadpool_postgres::Client` of the result.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use deadpool_postgres::{Client, Connect, Manager, ManagerConfig};
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
+use tokio::sync::Notify;
 use tokio::task::JoinHandle;
 use tokio_postgres::Config;
 use tokio_postgres::config::{SslMode, SslNegotiation};
 
 use super::Session;
+use super::driver::Driver;
+use super::state::State;
 use super::tap::{AlreadyEncrypted, Tap};
 use crate::backend::ConnectError;
-use crate::postgres::classify::dial_failure;
+use crate::pool::Link;
+use crate::postgres::meaning::{Identity, dial_failure};
+use crate::postgres::options::{Options, Route};
 use crate::postgres::transport::{SocketControl, Stream};
 
 impl Session {
-    pub(in crate::postgres) async fn log_in(
+    pub fn new(
+        options: Arc<Options>,
+        link: Arc<Link>,
+        route: Route,
+        socket: Arc<SocketControl>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            link,
+            route,
+            socket,
+            cache: OnceLock::new(),
+            server: OnceLock::new(),
+            owner: OnceLock::new(),
+            state: Mutex::new(State::new(options.clone())),
+            driver: Mutex::new(Driver::new()),
+            progressed: Notify::new(),
+            options,
+        })
+    }
+
+    pub async fn log_in(
         self: &Arc<Self>,
         stream: Stream,
-        control: Arc<SocketControl>,
         mut login: Config,
     ) -> Result<Client, ConnectError> {
         if stream.is_encrypted() {
@@ -29,12 +53,7 @@ impl Session {
         } else {
             login.ssl_mode(SslMode::Disable);
         }
-        let tap = Tap {
-            stream,
-            control,
-            session: self.clone(),
-            shut_down: false,
-        };
+        let tap = Tap::new(stream, self.clone());
         let connected = login.connect_raw(tap, AlreadyEncrypted).await;
         let (client, connection) =
             connected.map_err(|error| ConnectError::new(dial_failure(&error), error))?;
@@ -47,8 +66,19 @@ impl Session {
             .build()?
             .get()
             .await?;
-        let _ = self.statements.set(Arc::downgrade(&client.statement_cache));
+        let _ = self.cache.set(Arc::downgrade(&client.statement_cache));
         Ok(client)
+    }
+
+    /// The process id that came with the login. A pooler makes one up.
+    pub fn announced_pid(&self) -> Option<i32> {
+        self.state.lock().scanner.key().map(|(pid, _)| pid)
+    }
+
+    /// Ends the login with what its questions have found out.
+    pub fn identify(&self, server: Identity) {
+        let _ = self.server.set(server);
+        self.update(|state| state.scanner.forget_login());
     }
 }
 

@@ -2,13 +2,10 @@
 
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use tokio::time::Instant;
-use tracing::warn;
 
-use super::identity::Identity;
-use super::settings::Target;
-use crate::config::PoolConfig;
+use crate::postgres::meaning::Identity;
+use crate::postgres::settings::Target;
 
 /// The search for a writable server goes on this long after the last refused write.
 const SEEK_FOR: Duration = Duration::from_secs(10);
@@ -31,8 +28,15 @@ impl Target {
 /// The role of a pool that was given no `target_session_attrs`, learnt from what it has met.
 #[derive(Default)]
 pub(super) struct Role {
-    history: Mutex<History>,
-    last_refusal: Mutex<Option<Instant>>,
+    history: History,
+    last_refusal: Option<Instant>,
+}
+
+pub(super) enum Admission {
+    Yes,
+    NotYet,
+    /// The pool has held out for a writable server this long, and now gives in.
+    After(Duration),
 }
 
 #[derive(Clone, Copy, Default)]
@@ -49,42 +53,38 @@ enum History {
 }
 
 impl Role {
-    pub(super) fn objection(
-        &self,
+    pub(super) fn admit(
+        &mut self,
         server: &Identity,
-        config: &PoolConfig,
+        patience: Duration,
         now: Instant,
-    ) -> Option<&'static str> {
-        let mut history = self.history.lock();
-        *history = match (*history, server.read_only) {
+    ) -> Admission {
+        self.history = match (self.history, server.read_only) {
             (History::Reader, _) | (History::New, true) => History::Reader,
             (_, false) => History::Writer,
             (History::Writer, true) => History::HoldingOut(now),
             (unchanged, true) => unchanged,
         };
-        let History::HoldingOut(since) = *history else {
-            return None;
+        let History::HoldingOut(since) = self.history else {
+            return Admission::Yes;
         };
-        if now - since < config.writable_timeout {
-            return Some("the server is read-only; waiting for a writable one");
+        if now - since < patience {
+            return Admission::NotYet;
         }
-        *history = History::Degraded;
-        warn!(pool = config.name, waited = ?now - since, "no writable server: serving read-only connections");
-        None
+        self.history = History::Degraded;
+        Admission::After(now - since)
     }
 
-    pub(super) fn write_refused(&self) {
-        *self.last_refusal.lock() = Some(Instant::now());
+    pub(super) fn write_refused(&mut self, now: Instant) {
+        self.last_refusal = Some(now);
     }
 
     pub(super) fn wants_writable(&self, now: Instant) -> bool {
-        self.last_refusal
-            .lock()
-            .is_some_and(|at| now - at < SEEK_FOR)
+        self.last_refusal.is_some_and(|at| now - at < SEEK_FOR)
     }
 
-    pub(super) fn found_writable(&self) {
-        *self.history.lock() = History::Writer;
-        *self.last_refusal.lock() = None;
+    pub(super) fn found_writable(&mut self) {
+        self.history = History::Writer;
+        self.last_refusal = None;
     }
 }

@@ -1,0 +1,51 @@
+//! Cancelling a running statement.
+
+use std::fmt;
+
+use super::member::Member;
+use super::wire::Stake;
+use crate::error::{Error, ErrorKind};
+
+/// Cancels what one borrower is running, from any task.
+/// See [`PgConnection::cancel_handle`](crate::Pooled::cancel_handle).
+#[derive(Clone)]
+pub struct CancelHandle {
+    member: Member,
+    loan: u64,
+}
+
+impl CancelHandle {
+    pub(super) fn new(member: Member) -> Self {
+        let loan = member.session.loan();
+        Self { member, loan }
+    }
+
+    /// Asks the server to cancel the running statement, which then fails with 57014. It does
+    /// nothing once the connection has been returned.
+    ///
+    /// A commit that waits for a synchronous standby is left to wait, since a cancel would have it
+    /// report success without its copy. One that the request may have hit fails with 08007.
+    ///
+    /// A request can land late, on a later statement, so the connection is closed on return. If
+    /// this future is dropped, the request may or may not have been sent.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Unreachable`] if the request was not delivered within `connect_timeout`.
+    pub async fn cancel(&self) -> Result<(), Error> {
+        let Member { session, watchdog } = &self.member;
+        if !session.doom_during(self.loan, "cancelled") {
+            return Ok(());
+        }
+        let limit = session.config().connect_timeout;
+        match watchdog.cancel(session, Stake::Commit, limit).await {
+            Ok(_) => Ok(()),
+            Err(error) => Err(error.to_error(ErrorKind::Unreachable, "cannot cancel")),
+        }
+    }
+}
+
+impl fmt::Debug for CancelHandle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CancelHandle").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,111 @@
+//! What a backend has learnt about its servers, and what it tells others of that.
+
+use tokio::time::Instant;
+
+use super::Dialer;
+use super::role::{Admission, Role};
+use super::timelines::Timelines;
+use crate::config::PoolConfig;
+use crate::postgres::meaning::Identity;
+use crate::postgres::session::Session;
+use crate::shield::warn;
+
+/// The dialer's alone.
+#[derive(Default)]
+pub(super) struct Memory {
+    pub(super) role: Role,
+    pub(super) timelines: Timelines,
+    pub(super) last_good_host: usize,
+    /// For each host, how many dials it has answered in any way.
+    pub(super) answers: Vec<u64>,
+    pub(super) lineage_withheld: bool,
+    pub(super) foreign_names: bool,
+}
+
+impl Dialer {
+    pub fn answers(&self, host: usize) -> u64 {
+        self.memory.lock().answers[host]
+    }
+
+    pub fn note_refused_write(&self) {
+        self.memory.lock().role.write_refused(Instant::now());
+    }
+
+    /// Whether a pool that may choose has had a write refused lately.
+    pub fn wants_writable(&self) -> bool {
+        self.options.settings.target.is_none()
+            && self.memory.lock().role.wants_writable(Instant::now())
+    }
+
+    pub fn note_foreign_names(&self) {
+        self.memory.lock().foreign_names = true;
+    }
+
+    /// Whether other clients leave prepared statements on the pooler's backends.
+    pub fn expects_foreign_names(&self) -> bool {
+        self.memory.lock().foreign_names
+    }
+
+    /// This session's server has just answered.
+    pub fn note_reached(&self, session: &Session) {
+        if let Some(lineage) = session.server().lineage {
+            self.memory
+                .lock()
+                .timelines
+                .reached(lineage, session.link().era, Instant::now());
+        }
+    }
+
+    pub fn is_superseded(&self, server: &Identity) -> bool {
+        let superseded = |lineage| self.memory.lock().timelines.superseded_as_of(lineage);
+        server.lineage.and_then(superseded).is_some()
+    }
+
+    /// What is wrong with a primary whose successor the pool has met.
+    pub(super) fn timeline_objection(
+        &self,
+        server: &Identity,
+        config: &PoolConfig,
+    ) -> Option<&'static str> {
+        let (lineage, patience) = (server.lineage?, config.writable_timeout);
+        if self
+            .memory
+            .lock()
+            .timelines
+            .go_back(lineage, patience, Instant::now())
+        {
+            warn!(
+                pool = config.name,
+                timeline = lineage.timeline,
+                "the promoted server is out of reach: going back to an earlier timeline"
+            );
+        }
+        self.is_superseded(server)
+            .then_some("another server has been promoted in this one's place")
+    }
+
+    /// What is wrong with a server, for a pool that was given no `target_session_attrs`.
+    pub(super) fn role_objection(
+        &self,
+        server: &Identity,
+        config: &PoolConfig,
+    ) -> Option<&'static str> {
+        let admission =
+            self.memory
+                .lock()
+                .role
+                .admit(server, config.writable_timeout, Instant::now());
+        match admission {
+            Admission::Yes => None,
+            Admission::NotYet => Some("the server is read-only; waiting for a writable one"),
+            Admission::After(waited) => {
+                warn!(
+                    pool = config.name,
+                    ?waited,
+                    "no writable server: serving read-only connections"
+                );
+                None
+            }
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! The pool's error, where the driver's is behind it.
+
+use std::error::Error as _;
+
+use tokio_postgres::error::{DbError, SqlState};
+
+use super::meaning::{Decision, Facts, decide};
+use super::wire::{Fate, Fates, ServerError, Trouble};
+use crate::error::{Error, ErrorKind};
+use crate::verdict::Effect;
+
+impl Error {
+    /// The server's error, with its DETAIL, if the driver's error is the source of this one.
+    pub fn as_db_error(&self) -> Option<&DbError> {
+        self.source()?
+            .downcast_ref::<tokio_postgres::Error>()?
+            .as_db_error()
+    }
+
+    /// The SQLSTATE, if the server sent an error.
+    pub fn code(&self) -> Option<&SqlState> {
+        let seen_on_wire = || self.source()?.downcast_ref().map(ServerError::code);
+        self.as_db_error().map(DbError::code).or_else(seen_on_wire)
+    }
+}
+
+/// Says only what the driver's error proves by itself. A closed connection, a FATAL and a proxy's
+/// own error are [`ErrorKind::OutcomeUnknown`].
+impl From<tokio_postgres::Error> for Error {
+    fn from(error: tokio_postgres::Error) -> Self {
+        let decision = decide_alone(&error, proven_fate(&error));
+        let error = Self::caused(ErrorKind::Statement, "statement failed", error);
+        match decision.verdict.effect {
+            Effect::Unknown => error.into_unknown(),
+            _ => error.with_outcome(decision.outcome),
+        }
+    }
+}
+
+/// The decision for an error that comes without the wire's account.
+pub(super) fn decide_alone(error: &tokio_postgres::Error, fate: Option<Fate>) -> Decision {
+    let trouble = match error.as_db_error() {
+        Some(error) => Some(Trouble::Error {
+            error: ServerError::from_driver(error),
+            rebinding: false,
+        }),
+        None => error.is_closed().then_some(Trouble::Lost {
+            outstanding: true,
+            forewarned: false,
+        }),
+    };
+    decide(&Facts {
+        fates: fate.map(|fate| Fates::default().and(fate)),
+        ..Facts::of(trouble.as_ref())
+    })
+}
+
+fn proven_fate(error: &tokio_postgres::Error) -> Option<Fate> {
+    let Some(refusal) = error.as_db_error() else {
+        // The driver's objections to the parameters have no accessor.
+        let text = error.to_string();
+        let objects = ["error serializing parameter", "expected ", "error encoding"];
+        return objects
+            .iter()
+            .any(|start| text.starts_with(start))
+            .then_some(Fate::NotSent);
+    };
+    // With a context it comes from inside a routine, which may be a procedure that has committed.
+    let is_plain = refusal.where_().is_none() && ServerError::from_driver(refusal).is_refusal();
+    is_plain.then_some(Fate::Refused)
+}

@@ -1,0 +1,193 @@
+//! The one decision: from an attempt's fates to its outcome, whether to repeat it, and what to do
+//! about its connection.
+
+#[cfg(test)]
+mod tests;
+
+use crate::error::Outcome;
+use crate::postgres::wire::{Fates, ServerError, Trouble};
+use crate::verdict::{Action, Effect, Verdict, reason};
+
+/// A proxy's own error may be its last word on a lost server, or its opinion of the statement.
+const RERUNS_AFTER_HEARSAY: usize = 3;
+
+/// What an attempt set out to do.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Work {
+    Statement,
+    /// It has succeeded once its COMMIT has, so if it fails, any commit was of a part.
+    Transaction,
+    /// The app's own requests, which are meant to be a single one.
+    Closure,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Facts<'a> {
+    pub work: Work,
+    /// `None` where nothing is known but the trouble.
+    pub fates: Option<Fates>,
+    pub trouble: Option<&'a Trouble>,
+    /// The server was writable when the connection opened.
+    pub writable: bool,
+    /// Other clients' prepared statements can be met on this connection.
+    pub shares_names: bool,
+}
+
+impl<'a> Facts<'a> {
+    pub fn of(trouble: Option<&'a Trouble>) -> Self {
+        Self {
+            work: Work::Closure,
+            fates: None,
+            trouble,
+            writable: true,
+            shares_names: false,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Decision {
+    pub outcome: Outcome,
+    /// Whether to repeat the work. It carries no action.
+    pub verdict: Verdict,
+    /// The session carries it out as it reads the trouble, whoever has the connection.
+    pub response: Response,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Response {
+    Nothing,
+    Report(Action, &'static str),
+    /// Close this connection on return. The others are not in doubt.
+    Doom(&'static str),
+    /// Ask the server, outside any transaction, whether it has turned read-only.
+    AskRole,
+    SeekWritable,
+    /// Clear the statement and type caches of every connection.
+    ClearCaches,
+    /// Expect other clients' prepared statements from now on.
+    ExpectForeignNames,
+}
+
+pub(crate) fn decide(facts: &Facts<'_>) -> Decision {
+    let outcome = outcome(facts);
+    let (if_not_applied, response) = match facts.trouble {
+        Some(trouble) => read(trouble, facts),
+        None => (Verdict::failed(), Response::Nothing),
+    };
+    let unanswered = facts.trouble.is_none() && facts.fates.is_some_and(|fates| fates.any_unknown);
+    let verdict = match outcome {
+        Outcome::NotApplied => if_not_applied,
+        // Every trouble that leaves work without a trusted reply reads as "not run" by itself.
+        Outcome::Unknown if if_not_applied.effect == Effect::NotRun => Verdict {
+            effect: Effect::Unknown,
+            ..if_not_applied
+        },
+        Outcome::Unknown if unanswered => Verdict::unknown("unanswered").at_most(0),
+        Outcome::Unknown | Outcome::Applied => Verdict::failed(),
+    };
+    Decision {
+        outcome,
+        verdict,
+        response,
+    }
+}
+
+fn outcome(facts: &Facts<'_>) -> Outcome {
+    let Some(fates) = facts.fates.filter(|fates| !fates.any_unknown) else {
+        return Outcome::Unknown;
+    };
+    let commit_is_whole = match facts.work {
+        Work::Statement => true,
+        Work::Transaction => false,
+        Work::Closure => fates.commits == 1 && fates.all_committed() && facts.trouble.is_none(),
+    };
+    match fates.commits {
+        0 => Outcome::NotApplied,
+        _ if commit_is_whole => Outcome::Applied,
+        _ => Outcome::Unknown,
+    }
+}
+
+/// The verdict on work that was not applied, and the response.
+fn read(trouble: &Trouble, facts: &Facts<'_>) -> (Verdict, Response) {
+    let lost = Verdict::not_run(reason::CONNECTION_LOST);
+    let report = Response::Report;
+    match *trouble {
+        Trouble::Error { ref error, .. } if error.is_fatal() => match error.code().code() {
+            "57P01" | "57P02" | "57P03" => (lost, report(Action::Reset, reason::SHUTDOWN)),
+            // The transaction outlasted one of the server's limits, and is likely to again.
+            "25P03" | "25P04" => (
+                Verdict::not_run("time_limit").at_most(1),
+                report(Action::Close, "fatal_error"),
+            ),
+            // A pooler gives 08P01 for everything, down to one query that took too long.
+            code if code.starts_with("08") && code != "08P01" => {
+                (lost, report(Action::Reset, reason::CONNECTION_LOST))
+            }
+            _ => (lost, report(Action::Close, "fatal_error")),
+        },
+        Trouble::Error { ref error, .. } if !error.is_from_server() => (
+            Verdict::not_run("proxy_error").at_most(RERUNS_AFTER_HEARSAY),
+            Response::Doom("proxy_error"),
+        ),
+        Trouble::Error {
+            ref error,
+            rebinding,
+        } => read_refusal(error, rebinding, facts),
+        Trouble::Lost {
+            forewarned: true, ..
+        } => (lost, report(Action::Reset, reason::SHUTDOWN)),
+        Trouble::Lost {
+            outstanding: true, ..
+        } => (lost, report(Action::Reset, reason::CONNECTION_LOST)),
+        Trouble::Lost { .. } => (lost, report(Action::Close, reason::CONNECTION_LOST)),
+        Trouble::Aborted => (lost, Response::Nothing),
+        // A rerun could find the row in place, and succeed without waiting for the standby.
+        Trouble::Unreplicated => (
+            Verdict::not_run("unreplicated").at_most(0),
+            Response::Doom("unreplicated"),
+        ),
+        Trouble::OutOfStep => (Verdict::failed(), Response::Doom("copy_failed")),
+    }
+}
+
+fn read_refusal(error: &ServerError, rebinding: bool, facts: &Facts<'_>) -> (Verdict, Response) {
+    let stale = Verdict::new(Effect::Stale, "stale_statement");
+    let conflict = |reason| (Verdict::new(Effect::Conflict, reason), Response::Nothing);
+    match error.code().code() {
+        _ if !error.is_refusal() => (Verdict::not_run("completion_unknown"), Response::Nothing),
+        "40001" => conflict("serialization_failure"),
+        "40P01" => conflict("deadlock"),
+        "42P05" if facts.shares_names => (stale, Response::ExpectForeignNames),
+        _ if rebinding && is_stale(error) => (stale, Response::ClearCaches),
+        _ if refuses_writes(error) && facts.writable => (
+            Verdict::new(Effect::ReadOnly, reason::READ_ONLY),
+            Response::AskRole,
+        ),
+        _ if refuses_writes(error) => (Verdict::failed(), Response::SeekWritable),
+        _ => (Verdict::failed(), Response::Nothing),
+    }
+}
+
+/// A statement that was valid when it was prepared, and no longer is. Only an answer to its Bind
+/// counts: the same codes from inside a running function say nothing about our caches.
+fn is_stale(error: &ServerError) -> bool {
+    match error.code().code() {
+        "0A000" => error.routine() == "RevalidateCachedQuery",
+        "26000" | "3F000" | "XX000" => true,
+        // A name that is gone, or a parameter whose type no longer fits. The rest of class 42
+        // comes from planning, or from a bad value such as a search phrase.
+        "42703" | "42P01" | "42704" | "42725" | "42804" | "42846" | "42883" => true,
+        _ => false,
+    }
+}
+
+fn refuses_writes(error: &ServerError) -> bool {
+    match error.code().code() {
+        "25006" => true,
+        // `BEGIN READ WRITE` on a standby. From elsewhere the code means any missing feature.
+        "0A000" => error.routine() == "call_bool_check_hook",
+        _ => false,
+    }
+}

@@ -1,0 +1,123 @@
+//! The decision for each row of the manual's table.
+
+use super::Work::{Statement, Transaction};
+use super::*;
+use crate::postgres::wire::Fate::{self, *};
+
+const MANUAL: &str = include_str!("../../../../docs/retries.md");
+
+fn error(severity: &str, code: &str, routine: &str) -> Option<Trouble> {
+    Some(Trouble::Error {
+        error: ServerError::new(severity, code, "", routine, true),
+        rebinding: routine == "RevalidateCachedQuery",
+    })
+}
+
+/// The last two cells of a row.
+fn cells(decision: Decision) -> String {
+    let limit = decision
+        .verdict
+        .reruns
+        .map(|most| format!("at most {most}"));
+    let repeated = match (decision.verdict.effect, limit) {
+        _ if decision.verdict.reruns == Some(0) => "no".to_owned(),
+        (Effect::Failed, _) => "no".to_owned(),
+        (Effect::Unknown, None) => "if idempotent".to_owned(),
+        (Effect::Unknown, Some(limit)) => format!("if idempotent, {limit}"),
+        (_, limit) => limit.unwrap_or("yes".to_owned()),
+    };
+    format!("| `{:?}` | {repeated} |", decision.outcome)
+}
+
+#[test]
+fn every_row_of_the_manual_holds() {
+    let lost = || {
+        Some(Trouble::Lost {
+            outstanding: true,
+            forewarned: false,
+        })
+    };
+    let refusal = |code| error("ERROR", code, "somewhere");
+    let fatal = |code| error("FATAL", code, "somewhere");
+    let hearsay = || error("ERROR", "XX000", "");
+    #[rustfmt::skip]
+    let cases: &[(&str, Work, &[Fate], Option<Trouble>)] = &[
+        ("lost before the statement",    Statement,   &[],                      lost()),
+        ("lost in a transaction",        Transaction, &[Done, Done],            lost()),
+        ("lost in a transaction",        Transaction, &[Done, Done],            fatal("57P01")),
+        ("lost in a transaction",        Transaction, &[Done],                  Some(Trouble::Aborted)),
+        ("idle_session_timeout",         Statement,   &[NotSent],               fatal("57P05")),
+        ("has turned read-only",         Statement,   &[RolledBack],            refusal("25006")),
+        ("was stale",                    Statement,   &[Refused],               error("ERROR", "0A000", "RevalidateCachedQuery")),
+        ("Serialization failure",        Transaction, &[Done, RolledBack],      refusal("40001")),
+        ("Serialization failure",        Transaction, &[Done, Refused],         refusal("40P01")),
+        ("on a time limit",              Transaction, &[Done, NotSent],         fatal("25P03")),
+        ("on a time limit",              Transaction, &[Done],                  fatal("25P04")),
+        ("of its own in a transaction",  Transaction, &[Done, Done],            hearsay()),
+        ("serving read-only",            Statement,   &[RolledBack],            refusal("25006")),
+        ("Any other error",              Statement,   &[RolledBack],            refusal("23505")),
+        ("Any other error",              Statement,   &[RolledBack],            refusal("0A000")),
+        ("or to COMMIT was lost",        Statement,   &[Unknown],               lost()),
+        ("or to COMMIT was lost",        Transaction, &[Done, Unknown],         fatal("57P01")),
+        ("or to COMMIT was lost",        Transaction, &[Done, Unknown],         refusal("40003")),
+        ("in place of that reply",       Statement,   &[Unknown],               hearsay()),
+        ("synchronous standby",          Statement,   &[Unknown],               Some(Trouble::Unreplicated)),
+        ("CONCURRENTLY",                 Statement,   &[Unknown],               refusal("40001")),
+        ("committed by itself",          Transaction, &[Committed, Refused],    refusal("40001")),
+        ("committed by itself",          Transaction, &[Committed],             None),
+        ("wrong number of rows",         Statement,   &[Committed],             None),
+        ("wrong number of rows",         Statement,   &[Committed],             fatal("57P01")),
+    ];
+    let table = MANUAL
+        .lines()
+        .skip_while(|line| !line.starts_with("| What happened"));
+    let mut checked = 0;
+    for row in table.skip(2).take_while(|line| line.starts_with('|')) {
+        let of_row = || cases.iter().filter(|(words, ..)| row.contains(words));
+        assert!(of_row().count() > 0, "no case for {row}");
+        for (words, work, fates, trouble) in of_row() {
+            let decision = decide(&Facts {
+                work: *work,
+                fates: Some(fates.iter().copied().fold(Fates::default(), Fates::and)),
+                writable: *words != "serving read-only",
+                ..Facts::of(trouble.as_ref())
+            });
+            assert!(row.ends_with(&cells(decision)), "{row}: {decision:?}");
+            checked += 1;
+        }
+    }
+    assert_eq!(checked, cases.len());
+}
+
+#[test]
+fn only_a_refused_write_casts_doubt_on_the_role() {
+    for (code, routine, writable, response) in [
+        ("25006", "PreventCommandIfReadOnly", true, Response::AskRole),
+        (
+            "25006",
+            "PreventCommandIfReadOnly",
+            false,
+            Response::SeekWritable,
+        ),
+        (
+            "0A000",
+            "call_bool_check_hook",
+            false,
+            Response::SeekWritable,
+        ),
+        (
+            "0A000",
+            "RangeVarGetRelidExtended",
+            false,
+            Response::Nothing,
+        ),
+        ("25006", "", true, Response::Doom("proxy_error")),
+    ] {
+        let trouble = error("ERROR", code, routine);
+        let facts = Facts {
+            writable,
+            ..Facts::of(trouble.as_ref())
+        };
+        assert_eq!(decide(&facts).response, response, "{code} {routine}");
+    }
+}

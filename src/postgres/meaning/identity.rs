@@ -1,0 +1,52 @@
+//! Who is at the other end of a connection, as of its login.
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Identity {
+    pub pid: i32,
+    pub standby: bool,
+    pub read_only: bool,
+    pub behind_pooler: bool,
+    /// Its commits wait for a synchronous standby.
+    pub synchronous: bool,
+    pub instance: Option<Instance>,
+    /// Known for a primary only.
+    pub lineage: Option<Lineage>,
+}
+
+/// One run of one server. Its times are in microseconds, by its own clock.
+#[derive(Clone, Debug)]
+pub(crate) struct Instance {
+    pub started: i64,
+    /// Our backend had started by then, and any later one with its pid had not.
+    pub asked_at: i64,
+    /// As the server sees it, so the same through any proxy.
+    pub address: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Lineage {
+    pub cluster: i64,
+    pub timeline: u32,
+}
+
+impl Identity {
+    /// Whether this server was promoted in the place of `other`.
+    pub fn supersedes(&self, other: &Self) -> bool {
+        let lineages = self.lineage.zip(other.lineage);
+        lineages.is_some_and(|(new, old)| new.cluster == old.cluster && new.timeline > old.timeline)
+    }
+
+    pub fn started(&self) -> Option<i64> {
+        Some(self.instance.as_ref()?.started)
+    }
+
+    /// Whether the backend could be found in `pg_stat_activity`.
+    pub fn is_traceable(&self) -> bool {
+        !self.behind_pooler && self.instance.is_some()
+    }
+
+    /// Whether this server's `pg_stat_activity` is the one to find the backend of `other` in.
+    pub fn hosts(&self, other: &Self) -> bool {
+        self.is_traceable() && other.is_traceable() && self.started() == other.started()
+    }
+}

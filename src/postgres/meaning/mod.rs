@@ -1,0 +1,11 @@
+//! What errors, fates and the watchdog's evidence mean. All of it is pure.
+
+mod decision;
+mod evidence;
+mod identity;
+mod login;
+
+pub(crate) use decision::{Decision, Facts, Response, Work, decide};
+pub(crate) use evidence::{Activity, Evidence, weigh};
+pub(crate) use identity::{Identity, Instance, Lineage};
+pub(crate) use login::dial_failure;

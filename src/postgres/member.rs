@@ -1,0 +1,189 @@
+//! One connection, as the engine observes it.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use deadpool_postgres::Client;
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use tokio::time::timeout;
+
+use super::meaning::Work;
+use super::session::Session;
+use super::watchdog::Watchdog;
+use crate::pool::{Condition, Judgement, Link, Observer};
+use crate::shield::info;
+use crate::verdict::{Action, reason};
+
+#[derive(Clone)]
+pub(super) struct Member {
+    pub(super) session: Arc<Session>,
+    pub(super) watchdog: Arc<Watchdog>,
+}
+
+impl Member {
+    pub(super) async fn exercise(&self, client: &mut Client) -> Result<(), tokio_postgres::Error> {
+        if self.session.is_lent() {
+            self.check_unobserved(client).await
+        } else {
+            self.probe_and_tidy(client).await
+        }
+    }
+
+    /// Tidying makes round trips of its own. A probe can bring news that calls for it.
+    async fn probe_and_tidy(&self, client: &mut Client) -> Result<(), tokio_postgres::Error> {
+        if self.session.is_tidy() {
+            client.check_connection().await?;
+        }
+        self.session.tidy(client).await;
+        Ok(())
+    }
+
+    /// A whole check, for a connection whose pool got no observer from the dial: the app's backend
+    /// opened it in another task, or holds several in one.
+    async fn check_unobserved(&self, client: &mut Client) -> Result<(), tokio_postgres::Error> {
+        self.session.release();
+        self.finish_work(&*client).await;
+        self.probe_and_tidy(client).await?;
+        self.end_check(true).await;
+        self.session.lend();
+        let Some(reason) = self.session.link().doomed() else {
+            return Ok(());
+        };
+        // Only the driver can make an error of its type.
+        self.session.abort(reason);
+        client.check_connection().await
+    }
+}
+
+/// Queues a probe, if the connection is a plain client. The scanner sees the answer.
+fn send_probe(connection: &dyn Any) -> bool {
+    let client = connection.downcast_ref::<Client>();
+    client
+        .map(|client| client.check_connection().now_or_never())
+        .is_some()
+}
+
+impl Observer for Member {
+    fn link(&self) -> &Arc<Link> {
+        self.session.link()
+    }
+
+    fn is_held(&self) -> bool {
+        self.session.has_client()
+    }
+
+    fn adopt(&self) {
+        self.session.adopt();
+    }
+
+    fn condition(&self) -> Condition {
+        self.session.condition()
+    }
+
+    fn lend(&self, connection: &dyn Any) {
+        self.session.lend();
+        if let Some(client) = connection.downcast_ref() {
+            self.session.refresh_types(client);
+        }
+    }
+
+    fn release(&self, connection: &dyn Any, probe: bool) -> bool {
+        let condition = self.session.release();
+        // Whatever is still outstanding ends in a Sync that came after the last statement.
+        if condition == Condition::Quiet && probe && self.link().doomed().is_none() {
+            send_probe(connection);
+        }
+        condition != Condition::Untidy
+    }
+
+    fn finish_work(&self, connection: &dyn Any) -> BoxFuture<'_, ()> {
+        self.session.catch_up();
+        let probed = self.session.is_working() && send_probe(connection);
+        Box::pin(async move {
+            if !self.session.outwait_borrower(probed).await {
+                info!(
+                    pool = self.session.config().name,
+                    "cancelling an abandoned statement"
+                );
+                self.link().doom("abandoned");
+                self.watchdog.cancel_work(&self.session).await;
+            }
+        })
+    }
+
+    fn end_check(&self, exercised: bool) -> BoxFuture<'_, ()> {
+        Box::pin(async move {
+            if exercised && !self.session.is_tidy() {
+                self.link().doom("probe_failed");
+            }
+            if !self.session.is_role_in_doubt() {
+                return;
+            }
+            // One that is merely being replaced is not worth a question.
+            let changed = match self.link().doomed() {
+                Some(_) => self.watchdog.has_server_changed(&self.session).await,
+                None => None,
+            };
+            if changed == Some(true) {
+                self.link().report(Action::Reset, reason::ROLE_CHANGE);
+            }
+            self.session.resolve_role(changed != Some(false));
+        })
+    }
+
+    fn catch_up(&self) {
+        self.session.catch_up();
+    }
+
+    fn on_probe_timeout(&self) -> Action {
+        // A probe queues in a pooler like any statement, so late can mean busy.
+        if self.session.server().behind_pooler {
+            Action::Close
+        } else {
+            Action::Reset
+        }
+    }
+
+    fn begin_attempt(&self, afresh: bool) {
+        self.session.begin_attempt();
+        if afresh {
+            self.session.clear_statements();
+        }
+    }
+
+    fn attempt_succeeded(&self) {
+        self.session.attempt_succeeded();
+    }
+
+    fn judge(&self) -> BoxFuture<'_, Judgement> {
+        Box::pin(
+            self.session
+                .account(Work::Closure)
+                .map(|account| Judgement {
+                    outcome: account.decision.outcome,
+                    verdict: account.decision.verdict,
+                    cause_of_end: account.cause_of_end,
+                }),
+        )
+    }
+
+    fn refused_by_role(&self) -> BoxFuture<'static, bool> {
+        Box::pin(self.session.refused_by_role())
+    }
+
+    fn evict(&self) -> BoxFuture<'_, ()> {
+        Box::pin(async {
+            self.link().doom("pool_closed");
+            // Time for a look at the backend, and for a cancel without one if that fails.
+            let limit = self.session.config().check_timeout * 3 / 2;
+            self.session.catch_up();
+            let _ = timeout(limit, self.watchdog.cancel_work(&self.session)).await;
+            self.session.abort("the pool was closed");
+        })
+    }
+
+    fn ended(&self) -> BoxFuture<'_, ()> {
+        Box::pin(self.session.ended())
+    }
+}

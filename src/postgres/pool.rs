@@ -1,0 +1,42 @@
+//! The engine's pool and handle, for PostgreSQL.
+
+use std::any::Any;
+
+use super::backend::Postgres;
+use super::cancel::CancelHandle;
+use super::member::Member;
+use crate::config::PoolConfig;
+use crate::error::Error;
+use crate::pool::{Pool, Pooled};
+
+/// A pool of PostgreSQL connections.
+pub type PgPool = Pool<Postgres>;
+
+/// A borrowed PostgreSQL connection. It derefs to [`deadpool_postgres::Client`].
+pub type PgConnection = Pooled<Postgres>;
+
+impl PgPool {
+    /// Builds a pool from a libpq connection string, in URL or keyword form. It does not wait for
+    /// the server. For TLS of your own, credentials or hooks, see [`Postgres`].
+    ///
+    /// # Errors
+    /// [`ErrorKind::Config`](crate::ErrorKind::Config) if the string or a setting is invalid.
+    pub fn new(connection_string: &str, config: PoolConfig) -> Result<Self, Error> {
+        Self::with_backend(Postgres::new(connection_string)?, config)
+    }
+}
+
+impl PgConnection {
+    /// A way to cancel this borrower's running statement from another task. Use it instead of the
+    /// driver's `cancel_token()`, which does not know the server's address.
+    pub fn cancel_handle(&self) -> CancelHandle {
+        CancelHandle::new(self.member().clone())
+    }
+
+    pub(super) fn member(&self) -> &Member {
+        let observer = self.observer().map(|observer| &**observer as &dyn Any);
+        observer
+            .and_then(<dyn Any>::downcast_ref)
+            .expect("every PostgreSQL connection is observed")
+    }
+}

@@ -1,0 +1,138 @@
+//! One attempt of one of the pool's own calls: from the fates of its requests to a decision.
+
+use tokio::sync::oneshot;
+use tokio::time::timeout;
+
+use super::Session;
+use super::phase::Event;
+use super::state::{Attempt, Role, State};
+use crate::postgres::meaning::{Decision, Facts, Work, decide};
+use crate::postgres::wire::{Fate, Fates, ServerError, Trouble};
+
+/// The check that asks the server's role may first have to cancel, roll back and clean.
+const STEPS_TO_AN_ANSWER: u32 = 6;
+
+/// The account of a failed attempt.
+pub(crate) struct Account {
+    pub decision: Decision,
+    pub fates: Fates,
+    /// The error that decided it.
+    pub error: Option<ServerError>,
+    pub cause_of_end: Option<String>,
+}
+
+impl Session {
+    pub fn begin_attempt(&self) {
+        self.update(|state| state.advance(Event::AttemptBegins));
+    }
+
+    /// What was sent so far was preparation, and no part of the work.
+    pub fn begin_work(&self) {
+        self.update(|state| state.attempt = Attempt::default());
+    }
+
+    pub fn attempt_succeeded(&self) {
+        self.update(|state| state.advance(Event::AttemptSucceeds));
+    }
+
+    /// Whether the work so far may be committed. It may not if any of it has been undone, even if
+    /// its caller took no notice, nor if another reply could pass for that of COMMIT.
+    pub async fn may_commit(&self) -> bool {
+        // A COPY that was dropped has not failed until the driver has run.
+        self.wait_until(|_| true).await;
+        let state = self.state.lock();
+        let fates = state.attempt.fates;
+        !fates.any_rolled_back
+            && !fates.any_unknown
+            && !state.scanner.is_out_of_step()
+            && state.end.is_none()
+    }
+
+    pub fn has_committed_all(&self) -> bool {
+        self.state.lock().attempt.fates.all_committed()
+    }
+
+    /// Call it before anything more is sent. It waits for the reply to what may yet commit, since
+    /// the driver gives up on a statement at its first surplus row.
+    pub async fn account(&self, work: Work) -> Account {
+        let config = self.config();
+        self.wait_within(config.acquire_timeout, |state| !state.may_yet_commit())
+            .await;
+        self.wait_within(config.check_timeout, |state| !state.traffic.write_blocked)
+            .await;
+        let (trouble, cause_of_end, is_open_ended) = {
+            let state = self.state.lock();
+            let cause = state.end.as_ref().map(|end| end.cause.clone());
+            (
+                state.deciding_trouble().cloned(),
+                cause,
+                state.is_open_ended(),
+            )
+        };
+        if is_open_ended {
+            // What has not been sent by now never will be.
+            self.link.doom("abandoned");
+            self.abort("its call has failed");
+            self.ended().await;
+        }
+        let fates = self.state.lock().fates();
+        Account {
+            decision: decide(&Facts {
+                work,
+                fates: Some(fates),
+                ..self.facts(trouble.as_ref())
+            }),
+            fates,
+            error: trouble.as_ref().and_then(Trouble::server_error).cloned(),
+            cause_of_end,
+        }
+    }
+
+    /// Whether a write was refused through the connection's fault, and not through the caller's own
+    /// `READ ONLY`. Without an answer it says yes, which at worst costs a retry.
+    pub fn refused_by_role(&self) -> impl Future<Output = bool> + use<> {
+        let (tell, answer) = oneshot::channel();
+        self.update(|state| match &mut state.role {
+            Role::InDoubt(call) => *call = Some(tell),
+            role => _ = tell.send(matches!(role, Role::Changed)),
+        });
+        let limit = self.config().check_timeout * STEPS_TO_AN_ANSWER;
+        async move { !matches!(timeout(limit, answer).await, Ok(Ok(false))) }
+    }
+}
+
+impl State {
+    fn fates(&self) -> Fates {
+        self.scanner
+            .fates_if_cut()
+            .fold(self.attempt.fates, Fates::and)
+    }
+
+    fn may_yet_commit(&self) -> bool {
+        self.end.is_none()
+            && self
+                .scanner
+                .fates_if_cut()
+                .any(|fate| fate == Fate::Unknown)
+    }
+
+    /// Whether the driver may hold back requests that the scanner has not seen.
+    fn is_open_ended(&self) -> bool {
+        self.end.is_some() || self.traffic.write_blocked || self.scanner.awaits_copy_data()
+    }
+
+    fn deciding_trouble(&self) -> Option<&Trouble> {
+        let survived = self.attempt.trouble.as_ref();
+        // The driver or the server may end the connection over a failed COPY, which is no failover.
+        let copy_failed = self.scanner.is_out_of_step()
+            && survived.is_some_and(|trouble| {
+                trouble
+                    .server_error()
+                    .is_none_or(ServerError::is_from_server)
+            });
+        match &self.end {
+            Some(end) if !copy_failed => Some(&end.trouble),
+            _ => survived,
+        }
+    }
+}

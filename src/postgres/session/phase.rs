@@ -1,0 +1,47 @@
+//! Who is using a connection. A future that is dropped midway leaves a phase that says so.
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Phase {
+    /// It is the dial's, which reports its errors. The watchdog's own connection stays here.
+    LoggingIn,
+    /// The hook, or cleaning and then the hook, has begun and not succeeded.
+    SettingUp,
+    /// Set up, and not used since.
+    Fresh,
+    Lent,
+    /// Lent to an attempt of one of the pool's own calls, which has not succeeded.
+    Calling,
+    /// Returned in that phase. Nobody will read the replies that are outstanding.
+    Abandoned,
+    /// Returned. Cleaning is due, if that is on.
+    Used,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Event {
+    SetUpBegins,
+    SetUpSucceeds,
+    /// The dial has handed it to a pool, which is not yet a use.
+    Adopted,
+    Lend,
+    AttemptBegins,
+    AttemptSucceeds,
+    Return,
+    WorkEnds,
+}
+
+impl Phase {
+    pub(super) fn after(self, event: Event) -> Self {
+        match (self, event) {
+            (_, Event::SetUpBegins) => Self::SettingUp,
+            (Self::SettingUp, Event::SetUpSucceeds) | (Self::Lent, Event::Adopted) => Self::Fresh,
+            (Self::Fresh | Self::Used, Event::Lend) | (Self::Calling, Event::AttemptSucceeds) => {
+                Self::Lent
+            }
+            (Self::Lent, Event::AttemptBegins) => Self::Calling,
+            (Self::Calling, Event::Return) => Self::Abandoned,
+            (Self::Lent, Event::Return) | (Self::Abandoned, Event::WorkEnds) => Self::Used,
+            (unchanged, _) => unchanged,
+        }
+    }
+}

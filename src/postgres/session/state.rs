@@ -1,0 +1,192 @@
+//! All that a session knows. It decides under one lock, and leaves [`Job`]s to be run once the
+//! lock is released. It does no I/O, and calls no code of the app's.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use tokio::sync::oneshot;
+use tokio::time::Instant;
+
+use super::phase::{Event, Phase};
+use super::traffic::Traffic;
+use crate::postgres::options::Options;
+use crate::postgres::wire::{Fates, Scanner, Seen, Trouble};
+
+pub(super) struct State {
+    pub(super) options: Arc<Options>,
+    pub(super) jobs: Vec<Job>,
+    phase: Phase,
+    /// Counts returns, so that a cancel handle cannot reach the next borrower.
+    pub(super) loan: u64,
+    pub(super) scanner: Scanner,
+    pub(super) traffic: Traffic,
+    /// Once set, nothing more is sent.
+    pub(super) end: Option<End>,
+    pub(super) attempt: Attempt,
+    pub(super) role: Role,
+    /// The hook made the session read-only, so that is no sign of anything.
+    pub(super) read_only_by_hook: bool,
+    /// The driver's cache of types is due to be cleared, which takes the client.
+    pub(super) types_are_stale: bool,
+    /// Hashes of the large statements that the pool's own calls have run.
+    pub(super) large_statements: HashSet<u64>,
+}
+
+pub(super) enum Job {
+    Respond(Trouble),
+    ReadOnlyChanged(bool),
+    Doom(&'static str),
+    /// The server has dropped every prepared statement.
+    ForgetStatements,
+    SchemaChanged {
+        committed: bool,
+    },
+    WeighCache,
+}
+
+pub(super) struct End {
+    pub(super) trouble: Trouble,
+    /// In words, since the driver does not tell its callers.
+    pub(super) cause: String,
+    pub(super) at: Instant,
+}
+
+/// What has become of the requests since the current attempt began.
+#[derive(Default)]
+pub(super) struct Attempt {
+    pub(super) fates: Fates,
+    /// The last one that the connection survived.
+    pub(super) trouble: Option<Trouble>,
+}
+
+/// Whether the connection takes writes as it did when it opened.
+pub(super) enum Role {
+    Unchanged,
+    /// With the call that is waiting to hear whether it has changed.
+    InDoubt(Option<oneshot::Sender<bool>>),
+    /// Or the question could not be answered.
+    Changed,
+}
+
+impl State {
+    pub(super) fn new(options: Arc<Options>) -> Self {
+        Self {
+            options,
+            jobs: Vec::new(),
+            phase: Phase::LoggingIn,
+            loan: 0,
+            scanner: Scanner::new(),
+            traffic: Traffic::default(),
+            end: None,
+            attempt: Attempt::default(),
+            role: Role::Unchanged,
+            read_only_by_hook: false,
+            types_are_stale: false,
+            large_statements: HashSet::new(),
+        }
+    }
+
+    pub(super) fn phase(&self) -> Phase {
+        self.phase
+    }
+
+    pub(super) fn advance(&mut self, event: Event) {
+        match event {
+            Event::Return => self.loan += 1,
+            Event::AttemptBegins => self.attempt = Attempt::default(),
+            _ => {}
+        }
+        self.phase = self.phase.after(event);
+    }
+
+    /// Nothing but probes is in flight, provided that the driver has just been polled.
+    pub(super) fn is_at_rest(&self) -> bool {
+        self.traffic.reading && !self.traffic.write_blocked && !self.scanner.is_working()
+    }
+
+    /// Whether it can be lent as it is, once it is at rest.
+    pub(super) fn is_tidy(&self) -> bool {
+        let is_set_up = self.phase == Phase::Fresh
+            || self.phase == Phase::Used && !self.options.clean_on_return;
+        is_set_up
+            && self.end.is_none()
+            && !self.scanner.in_transaction()
+            && matches!(self.role, Role::Unchanged)
+    }
+
+    pub(super) fn is_role_in_doubt(&self) -> bool {
+        matches!(self.role, Role::InDoubt(_))
+    }
+
+    pub(super) fn doubt_role(&mut self) {
+        if matches!(self.role, Role::Unchanged) {
+            self.role = Role::InDoubt(None);
+        }
+    }
+
+    pub(super) fn resolve_role(&mut self, changed: bool) {
+        let role = if changed {
+            Role::Changed
+        } else {
+            Role::Unchanged
+        };
+        if let Role::InDoubt(Some(call)) = std::mem::replace(&mut self.role, role) {
+            let _ = call.send(changed);
+        }
+    }
+
+    /// Takes in what the scanner has seen. `cause` is for an end that it cannot put in words.
+    pub(super) fn absorb(&mut self, cause: &str) {
+        while let Some(seen) = self.scanner.next_seen() {
+            let job = match seen {
+                Seen::Fate { fate, .. } => {
+                    self.attempt.fates = self.attempt.fates.and(fate);
+                    continue;
+                }
+                Seen::Trouble(trouble) => {
+                    self.remember(&trouble, cause);
+                    Job::Respond(trouble)
+                }
+                Seen::Prepared => Job::WeighCache,
+                Seen::Deallocated => Job::ForgetStatements,
+                Seen::ReadOnly(true) => Job::ReadOnlyChanged(true),
+                // The rest is the hook's good right, and must not be held against every connection.
+                _ if self.phase == Phase::SettingUp => continue,
+                Seen::ReadOnly(false) => Job::ReadOnlyChanged(false),
+                Seen::SchemaChanged { committed } => Job::SchemaChanged { committed },
+                // Statements that it cached meanwhile may be garbled, so no setting mends it.
+                Seen::WrongEncoding => Job::Doom("settings_lost"),
+                Seen::SettingsReset if self.relies_on_first_hook() => Job::Doom("settings_lost"),
+                Seen::SettingsReset => continue,
+            };
+            if self.phase != Phase::LoggingIn {
+                self.jobs.push(job);
+            }
+        }
+    }
+
+    /// Without cleaning, the hook has not promised to be safe to run again.
+    fn relies_on_first_hook(&self) -> bool {
+        self.options.on_connect.is_some() && !self.options.clean_on_return
+    }
+
+    fn remember(&mut self, trouble: &Trouble, cause: &str) {
+        let cause = match trouble {
+            Trouble::Error { error, .. } if error.is_fatal() => error.message(),
+            Trouble::Lost { .. } | Trouble::Aborted => cause,
+            Trouble::Unreplicated => "a commit's wait for a synchronous standby was interrupted",
+            // These two only follow from an earlier error.
+            Trouble::Error { error, .. } if error.code().code() == "25P02" => return,
+            Trouble::OutOfStep if self.attempt.trouble.is_some() => return,
+            Trouble::Error { .. } | Trouble::OutOfStep => {
+                self.attempt.trouble = Some(trouble.clone());
+                return;
+            }
+        };
+        self.end = Some(End {
+            trouble: trouble.clone(),
+            cause: cause.to_owned(),
+            at: Instant::now(),
+        });
+    }
+}

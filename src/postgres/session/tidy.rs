@@ -1,0 +1,113 @@
+//! Setting a connection up, and bringing a returned one back to that state.
+
+use std::panic::AssertUnwindSafe;
+use std::sync::Weak;
+
+use deadpool_postgres::Client;
+use futures_util::FutureExt;
+
+use super::phase::{Event, Phase};
+use super::{Owner, Session};
+use crate::error::{BoxError, describe};
+use crate::pool::patiently;
+use crate::postgres::rows::first_row;
+use crate::shield::warn;
+use crate::verdict::{Action, reason};
+
+/// `DISCARD ALL`, less the prepared statements and their plans.
+const CLEAN: &str = "CLOSE ALL; SET SESSION AUTHORIZATION DEFAULT; RESET ALL; UNLISTEN *; \
+    SELECT pg_catalog.pg_advisory_unlock_all(); DISCARD TEMP; DISCARD SEQUENCES";
+
+/// Whether the server is read-only, and whether this session is.
+const ROLE: &str = "SELECT pg_catalog.pg_is_in_recovery() OR reset_val = 'on', setting = 'on' \
+    FROM pg_catalog.pg_settings WHERE name = 'default_transaction_read_only'";
+
+impl Session {
+    /// Makes a logged-in connection one for borrowers. The caller sets the deadline.
+    pub async fn set_up(
+        &self,
+        owner: Weak<dyn Owner>,
+        client: &mut Client,
+    ) -> Result<(), BoxError> {
+        let _ = self.owner.set(owner);
+        self.update(|state| state.advance(Event::SetUpBegins));
+        self.run_hook(client).await
+    }
+
+    pub fn is_tidy(&self) -> bool {
+        self.state.lock().is_tidy()
+    }
+
+    /// Leaves a connection that is at rest either tidy or doomed.
+    pub async fn tidy(&self, client: &mut Client) {
+        if self.state.lock().scanner.in_transaction() {
+            let rollback = async { Ok(client.batch_execute("ROLLBACK").await?) };
+            self.step("rollback_failed", rollback).await;
+        }
+        if self.options.clean_on_return && self.state.lock().phase() == Phase::Used {
+            self.step("cleaning_failed", self.clean(client)).await;
+        }
+        if self.is_role_in_doubt() {
+            self.step("probe_failed", self.ask_role(client)).await;
+        }
+        self.refresh_types(client);
+    }
+
+    pub fn is_role_in_doubt(&self) -> bool {
+        self.state.lock().is_role_in_doubt()
+    }
+
+    /// Ends the doubt with an answer that came some other way.
+    pub fn resolve_role(&self, changed: bool) {
+        self.update(|state| state.resolve_role(changed));
+    }
+
+    async fn step(&self, failure: &'static str, step: impl Future<Output = Result<(), BoxError>>) {
+        if self.link.doomed().is_some() {
+            return;
+        }
+        match patiently(self.config().check_timeout, step).await {
+            Some(Ok(())) => {}
+            Some(Err(error)) => {
+                let (pool, error) = (&self.config().name, describe(&*error));
+                if self.link.doomed().is_none() {
+                    warn!(pool, reason = failure, error, "cannot tidy a connection");
+                }
+                self.link.doom(failure);
+            }
+            None => self.link.report(Action::Close, failure),
+        }
+    }
+
+    async fn clean(&self, client: &mut Client) -> Result<(), BoxError> {
+        self.update(|state| state.advance(Event::SetUpBegins));
+        client.batch_execute(CLEAN).await?;
+        let hooked = self.run_hook(client).await;
+        hooked.map_err(|error| format!("the on-connect hook failed: {}", describe(&*error)).into())
+    }
+
+    async fn run_hook(&self, client: &mut Client) -> Result<(), BoxError> {
+        if let Some(hook) = &self.options.on_connect {
+            let hooked = AssertUnwindSafe(async { hook(client).await }).catch_unwind();
+            hooked.await.map_err(|_| "it panicked")??;
+            let row = first_row(client, "SHOW default_transaction_read_only").await?;
+            self.update(|state| state.read_only_by_hook = row.is("on", 0));
+            if self.state.lock().scanner.in_transaction() {
+                return Err("it left a transaction open".into());
+            }
+        }
+        self.update(|state| state.advance(Event::SetUpSucceeds));
+        Ok(())
+    }
+
+    async fn ask_role(&self, client: &Client) -> Result<(), BoxError> {
+        let row = first_row(client, ROLE).await?;
+        if row.is("t", 0) {
+            self.link.report(Action::Reset, reason::ROLE_CHANGE);
+        } else if row.is("t", 1) && !self.state.lock().read_only_by_hook {
+            self.link.doom("read_only_session");
+        }
+        self.resolve_role(self.link.doomed().is_some());
+        Ok(())
+    }
+}

@@ -1,0 +1,129 @@
+//! Lending a connection, taking it back, and waiting for what its borrower left outstanding.
+
+use std::time::Duration;
+
+use super::Session;
+use super::driver::Turn;
+use super::phase::{Event, Phase};
+use super::state::State;
+use crate::pool::Condition;
+
+/// A stream that outlived its handle may still have a reader, so it gets longer than a statement.
+const STALLED_STREAM: Duration = Duration::from_secs(5);
+
+/// What a returned connection is busy with.
+#[derive(Clone, Copy, PartialEq)]
+enum Outstanding {
+    Nothing,
+    /// Rows wait to be read, or a COPY waits for data: whoever has that stream is still a borrower.
+    Borrower,
+    /// A result that has begun to arrive.
+    Stream,
+    Statement,
+}
+
+impl Session {
+    pub fn adopt(&self) {
+        self.update(|state| state.advance(Event::Adopted));
+    }
+
+    pub fn lend(&self) {
+        self.update(|state| state.advance(Event::Lend));
+    }
+
+    /// Whether it has never been taken back, as by a pool that does not observe it.
+    pub fn is_lent(&self) -> bool {
+        self.state.lock().phase() == Phase::Lent
+    }
+
+    /// Takes it back from its borrower, without blocking.
+    pub fn release(&self) -> Condition {
+        // What the borrower queued in the driver must be on the wire before the wire is believed.
+        let turn = self.take_turn();
+        self.update(|state| {
+            state.advance(Event::Return);
+            if turn != Turn::Had || !state.is_at_rest() {
+                return Condition::Untidy;
+            }
+            state.advance(Event::WorkEnds);
+            state.condition()
+        })
+    }
+
+    pub fn condition(&self) -> Condition {
+        self.state.lock().condition()
+    }
+
+    pub fn is_working(&self) -> bool {
+        let state = self.state.lock();
+        state.end.is_none() && (state.scanner.is_working() || state.traffic.write_blocked)
+    }
+
+    pub async fn wait_for_rest(&self, limit: Duration) {
+        self.wait_within(limit, State::is_at_rest).await;
+    }
+
+    /// Waits until a returned connection is at rest. False if it is busy with abandoned work.
+    ///
+    /// `probed`: a probe has been queued. A COPY that has a writer holds that back, so if it goes
+    /// out, the scanner knows that the COPY has none. Without it there is no telling.
+    pub async fn outwait_borrower(&self, probed: bool) -> bool {
+        loop {
+            self.wait_until(|_| true).await;
+            let (outstanding, reads) = {
+                let state = self.state.lock();
+                (state.outstanding(probed), state.traffic.reads)
+            };
+            let changed = |state: &State| state.outstanding(probed) != outstanding;
+            let grace = self.config().cancel_abandoned_after;
+            let moved_on = match outstanding {
+                Outstanding::Nothing => break,
+                // No deadline here, as for any borrower.
+                Outstanding::Borrower => {
+                    self.wait_until(changed).await;
+                    true
+                }
+                Outstanding::Stream => {
+                    let stirred = |state: &State| changed(state) || state.traffic.reads != reads;
+                    self.wait_within(grace.max(STALLED_STREAM), stirred).await
+                }
+                Outstanding::Statement => self.wait_within(grace, changed).await,
+            };
+            if !moved_on {
+                return false;
+            }
+            if self.has_ended() {
+                break;
+            }
+        }
+        self.update(|state| state.advance(Event::WorkEnds));
+        true
+    }
+}
+
+impl State {
+    fn condition(&self) -> Condition {
+        if !self.is_tidy() || self.scanner.is_working() {
+            Condition::Untidy
+        } else if self.scanner.outstanding() > 0 {
+            Condition::Probing
+        } else {
+            Condition::Quiet
+        }
+    }
+
+    fn outstanding(&self, probed: bool) -> Outstanding {
+        let copying_in = self.scanner.is_copying_in();
+        if self.is_at_rest() {
+            Outstanding::Nothing
+        } else if self.phase() == Phase::Abandoned {
+            Outstanding::Statement
+        } else if !self.traffic.reading || copying_in && probed {
+            Outstanding::Borrower
+        } else if self.scanner.has_rows() || copying_in {
+            Outstanding::Stream
+        } else {
+            Outstanding::Statement
+        }
+    }
+}

@@ -1,0 +1,64 @@
+//! Cancelling what a connection is running, without harm to a commit.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::Watchdog;
+use super::errands::Task;
+use crate::backend::ConnectError;
+use crate::pool::backoff;
+use crate::postgres::session::{Session, Signalled};
+use crate::postgres::wire::Stake;
+
+/// Between two looks at a backend that waits for its standby.
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+
+impl Watchdog {
+    /// Cancels once. Work that may commit is looked at first, since a standby can have become
+    /// synchronous at any time. Where that fails, the stakes from `spared_unseen` up are spared.
+    pub async fn cancel(
+        self: &Arc<Self>,
+        session: &Arc<Session>,
+        spared_unseen: Stake,
+        limit: Duration,
+    ) -> Result<Signalled, ConnectError> {
+        if session.server().is_traceable()
+            && session.stake() > Stake::Nothing
+            && let Some(signalled) = self.send_errand(session, Task::Cancel).await
+        {
+            return Ok(signalled);
+        }
+        session.cancel_unseen(spared_unseen, limit).await
+    }
+
+    /// Cancels until nothing is running, or else ends the connection. One cancel is not enough: it
+    /// may land between two statements, or more may be pipelined behind the first.
+    ///
+    /// It lasts for as long as the server shows a commit that waits for a standby.
+    pub async fn cancel_work(self: &Arc<Self>, session: &Arc<Session>) {
+        let config = session.config();
+        let mut since = Instant::now();
+        let mut looks = 0;
+        while session.is_working() {
+            let signalled = self
+                .cancel(session, Stake::Write, config.check_timeout)
+                .await;
+            let patience = match signalled {
+                Ok(Signalled::Sent) => config.check_timeout,
+                Ok(Signalled::Withheld) => config.silence_timeout,
+                Ok(Signalled::Spared) => Duration::MAX,
+                Ok(Signalled::Gone) | Err(_) => Duration::ZERO,
+            };
+            let pause = backoff::doubling(config.overdue_after(), LONGEST_PAUSE, looks);
+            session.wait_for_rest(pause.min(patience)).await;
+            if matches!(signalled, Ok(Signalled::Spared)) {
+                since = Instant::now();
+            } else if since.elapsed() >= patience && session.is_working() {
+                return session.abort("its statement was abandoned, and does not end");
+            }
+            looks += usize::from(!matches!(signalled, Ok(Signalled::Sent)));
+        }
+    }
+}

@@ -1,0 +1,190 @@
+//! The watchdog's task.
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use tokio::time::{Instant, timeout};
+
+use super::Watchdog;
+use super::errands::Orphan;
+use super::watch::{SECOND_LOOK, Watch};
+use crate::backend::ConnectError;
+use crate::pool::{Link, backoff};
+use crate::postgres::dial::{Connected, Search};
+use crate::postgres::meaning::Identity;
+use crate::verdict::{Action, reason};
+
+const TICK: Duration = Duration::from_millis(250);
+/// How often a busy pool asks its hosts whether one of them has been promoted.
+const SURVEY_INTERVAL: Duration = Duration::from_secs(10);
+
+pub(super) struct Patrol {
+    pub(super) watchdog: Arc<Watchdog>,
+    /// That of the newest connection, for the pool's settings and its era.
+    pub(super) link: Arc<Link>,
+    pub(super) watches: Vec<Watch>,
+    pub(super) hosts: Vec<Contact>,
+    searches: usize,
+    next_search: Instant,
+    next_inquiry: Instant,
+    next_survey: Instant,
+}
+
+/// Signs of life from one host.
+#[derive(Clone)]
+pub(super) struct Contact {
+    answers: u64,
+    pub(super) last_heard: Instant,
+    /// Dials since then that got no answer at all.
+    pub(super) unanswered: usize,
+    /// Inquiries in a row that ran out of time.
+    pub(super) failures: usize,
+}
+
+impl Patrol {
+    pub(super) fn new(watchdog: Arc<Watchdog>, link: Arc<Link>) -> Self {
+        let now = Instant::now();
+        let contact = Contact {
+            answers: 0,
+            last_heard: now,
+            unanswered: 0,
+            failures: 0,
+        };
+        Self {
+            hosts: vec![contact; watchdog.dialer.hosts_in_order().len()],
+            watchdog,
+            link,
+            watches: Vec::new(),
+            searches: 0,
+            next_search: now,
+            next_inquiry: now,
+            next_survey: now + SURVEY_INTERVAL,
+        }
+    }
+
+    pub(super) async fn run(mut self) {
+        while self.take_over() {
+            Box::pin(self.run_errands()).await;
+            let now = Instant::now();
+            let primary_is_busy = self.look(now);
+            let due = self.watches.iter().find(|watch| watch.is_due(now));
+            if let Some(host) = due.map(|watch| watch.session.host())
+                && now >= self.next_inquiry
+            {
+                Box::pin(self.inquire(host)).await;
+                self.next_inquiry = Instant::now() + SECOND_LOOK;
+            }
+            if !self.watchdog.dialer.wants_writable() {
+                self.searches = 0;
+            } else if now >= self.next_search {
+                Box::pin(self.seek_writable()).await;
+            }
+            if primary_is_busy && now >= self.next_survey {
+                Box::pin(self.survey()).await;
+            }
+            self.watchdog.reset_if_superseded();
+            let _ = timeout(TICK, self.watchdog.errand_added.notified()).await;
+        }
+    }
+
+    /// Takes over new connections, and lets go of ended ones. False when nothing is left to do.
+    fn take_over(&mut self) -> bool {
+        let new = std::mem::take(&mut self.watchdog.roster.lock().unwatched);
+        for session in new.iter().filter_map(Weak::upgrade) {
+            if session.link().era >= self.link.era {
+                self.link = session.link().clone();
+            }
+            self.watches.push(Watch::new(session));
+        }
+        let ended = self
+            .watches
+            .extract_if(.., |watch| watch.session.has_ended());
+        let orphans: Vec<_> = ended
+            .filter_map(|watch| Orphan::of(&watch.session))
+            .collect();
+        let mut roster = self.watchdog.roster.lock();
+        let is_needed = !(self.watches.is_empty()
+            && orphans.is_empty()
+            && roster.unwatched.is_empty()
+            && roster.errands.is_empty());
+        roster.orphans.extend(orphans);
+        if !is_needed {
+            roster.patrol = None;
+        }
+        is_needed
+    }
+
+    /// Notes every sign of life. Returns whether a primary of known timeline has given one.
+    pub(super) fn look(&mut self, now: Instant) -> bool {
+        let dialer = &self.watchdog.dialer;
+        for (host, contact) in self.hosts.iter_mut().enumerate() {
+            let answers = dialer.answers(host);
+            if std::mem::replace(&mut contact.answers, answers) != answers {
+                contact.heard(now);
+            }
+        }
+        let mut primary_is_busy = false;
+        for watch in &mut self.watches {
+            if watch.look(now) {
+                let server = watch.session.server();
+                self.hosts[watch.session.host()].heard(now);
+                primary_is_busy |= server.lineage.is_some();
+                // A pooler may have moved to another server since the login.
+                if !server.behind_pooler {
+                    dialer.note_reached(&watch.session);
+                }
+            }
+        }
+        primary_is_busy
+    }
+
+    /// A connection of the watchdog's own. It is dialed afresh for each question, since an older
+    /// one could be cut off too, or lead to a former server.
+    pub(super) async fn dial(
+        &self,
+        hosts: &[usize],
+        deadline: Instant,
+        objection: &(dyn Fn(&Identity) -> Option<&'static str> + Sync),
+    ) -> Result<Connected, ConnectError> {
+        let search = Search {
+            dialer: &self.watchdog.dialer,
+            link: &self.link,
+            deadline,
+            objection,
+        };
+        search.among(hosts).await
+    }
+
+    /// A login is enough, since the dialer notes every timeline that it meets.
+    async fn survey(&mut self) {
+        let deadline = Instant::now() + self.link.config.check_timeout;
+        let this = &*self;
+        let visit = |host| async move {
+            if let Ok(own) = this.dial(&[host], deadline, &|_| None).await {
+                own.close().await;
+            }
+        };
+        join_all((0..self.hosts.len()).map(visit)).await;
+        self.next_survey = Instant::now() + SURVEY_INTERVAL;
+    }
+
+    async fn seek_writable(&mut self) {
+        if !self.watchdog.dialer.find_writable(&self.link).await {
+            self.next_search = Instant::now() + backoff::delay(&self.link.config, self.searches);
+            self.searches += 1;
+            return;
+        }
+        for Watch { session, .. } in &self.watches {
+            if session.server().read_only {
+                session.link().report(Action::Reset, reason::ROLE_CHANGE);
+            }
+        }
+    }
+}
+
+impl Contact {
+    fn heard(&mut self, now: Instant) {
+        (self.last_heard, self.unanswered) = (now, 0);
+    }
+}

@@ -1,0 +1,93 @@
+//! One request, what has arrived of its reply, and the fate that follows from the two.
+
+use super::fate::{Fate, Stake};
+use super::server_error::ServerError;
+use super::sql::{Control, Sql};
+use super::statements::Name;
+
+/// The client's frames up to a Sync or a Query. The server answers with one ReadyForQuery.
+#[derive(Debug, Default, PartialEq)]
+pub(super) struct Request {
+    pub(super) number: u64,
+    /// More than Close and Sync, which change nothing and never take long.
+    pub(super) works: bool,
+    /// The statement that it prepares. The unnamed one has an empty name.
+    pub(super) parses: Option<Name>,
+    pub(super) binds: bool,
+    pub(super) executes: bool,
+    pub(super) ends_copy: bool,
+    pub(super) sql: Sql,
+    /// It was given its fate without waiting for the reply.
+    pub(super) has_fate: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) struct Reply {
+    pub(super) begun: bool,
+    pub(super) parsed: bool,
+    pub(super) bound: bool,
+    pub(super) has_rows: bool,
+    /// Its last statement so far ended a transaction, and has had its fate.
+    pub(super) ended_transaction: bool,
+    pub(super) error: Option<Failure>,
+}
+
+/// What an error in a reply proves.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Failure {
+    Undone,
+    /// The statement may have committed a part, or the server cannot tell.
+    InDoubt,
+    /// A proxy made it up. The server may have done anything that the request asks.
+    Hearsay,
+}
+
+/// `in_block` says throughout that a transaction block is sure to be open.
+impl Request {
+    pub(super) fn failure(&self, error: &ServerError, reply: Reply, in_block: bool) -> Failure {
+        let was_running = self.executes && (reply.bound || !self.binds);
+        let midway = was_running && self.sql.commits_midway && !in_block;
+        match error.is_from_server() {
+            false => Failure::Hearsay,
+            true if error.is_refusal() && !midway => Failure::Undone,
+            true => Failure::InDoubt,
+        }
+    }
+
+    /// Once ReadyForQuery has come. `idle`: it says that no transaction is open.
+    pub(super) fn fate(&self, reply: Reply, idle: bool) -> Option<Fate> {
+        match reply.error {
+            _ if self.sql.looks_up_type => None,
+            Some(Failure::Undone) if idle => Some(Fate::RolledBack),
+            Some(Failure::Undone) => Some(Fate::Refused),
+            Some(Failure::InDoubt | Failure::Hearsay) => Some(Fate::Unknown),
+            None if !self.executes || reply.ended_transaction => None,
+            None if idle => Some(Fate::Committed),
+            None => Some(Fate::Done),
+        }
+    }
+
+    /// If no more of the reply ever comes.
+    pub(super) fn fate_if_cut(&self, reply: Reply, in_block: bool) -> Option<Fate> {
+        match reply.error {
+            _ if self.sql.looks_up_type || self.has_fate => None,
+            Some(Failure::Undone) => Some(Fate::Refused),
+            Some(Failure::InDoubt) => Some(Fate::Unknown),
+            _ if !self.executes => None,
+            _ if reply.ended_transaction && self.sql.control != Control::Unclear => None,
+            _ if self.stake(in_block) == Stake::Nothing => Some(Fate::Done),
+            _ => Some(Fate::Unknown),
+        }
+    }
+
+    pub(super) fn stake(&self, in_block: bool) -> Stake {
+        match self.sql.control {
+            _ if !self.executes || self.sql.looks_up_type => Stake::Nothing,
+            Control::Begin | Control::Rollback => Stake::Nothing,
+            Control::None if in_block => Stake::Nothing,
+            Control::None if self.sql.looks_like_read => Stake::Read,
+            Control::None | Control::Unclear => Stake::Write,
+            Control::Commit => Stake::Commit,
+        }
+    }
+}

@@ -1,0 +1,52 @@
+//! What the scanner has to tell.
+
+use super::fate::Fate;
+use super::server_error::ServerError;
+
+#[derive(Debug, PartialEq)]
+pub(crate) enum Seen {
+    /// `request` counts from 0, which is the login.
+    Fate {
+        request: u64,
+        fate: Fate,
+    },
+    Trouble(Trouble),
+    /// One of the two read-only settings changed to this.
+    ReadOnly(bool),
+    /// `client_encoding` is no longer the UTF-8 that the driver speaks.
+    WrongEncoding,
+    /// `RESET ALL` or `DISCARD ALL` ran.
+    SettingsReset,
+    /// `DEALLOCATE ALL` or `DISCARD ALL` ran.
+    Deallocated,
+    /// DDL ran or was undone. Other connections see it only once it is `committed`.
+    SchemaChanged {
+        committed: bool,
+    },
+    /// The client has tried to prepare a statement, and has had the time to cache it.
+    Prepared,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Trouble {
+    /// `rebinding`: it answers the Bind of a statement prepared earlier, so nothing has run.
+    Error { error: ServerError, rebinding: bool },
+    /// The stream ended or failed, with no FATAL before it.
+    Lost { outstanding: bool, forewarned: bool },
+    /// The pool itself ended the connection.
+    Aborted,
+    /// A commit's wait for a synchronous standby was cancelled, or may have been. The server then
+    /// reports success, though a failover would lose the commit.
+    Unreplicated,
+    /// A COPY went wrong, after which replies cannot be matched to requests for sure.
+    OutOfStep,
+}
+
+impl Trouble {
+    pub fn server_error(&self) -> Option<&ServerError> {
+        match self {
+            Self::Error { error, .. } => Some(error),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,254 @@
+//! The little that the pool reads of SQL text.
+//!
+//! Where the text is unclear, the answer is the one that assumes a commit: a wrong "yes" costs a
+//! retry, and a wrong "no" could repeat a write.
+
+/// The driver's look-ups of custom types, which it sends in the middle of a caller's work.
+const TYPE_LOOKUPS: [&[u8]; 3] = [
+    b"SELECT t.typname, t.typtype, t.typelem, r.rngsubtype, t.typbasetype, n.nspname, t.typrelid\nFROM pg_catalog.pg_type t\n",
+    b"SELECT enumlabel\nFROM pg_catalog.pg_enum\n",
+    b"SELECT attname, atttypid\nFROM pg_catalog.pg_attribute\n",
+];
+/// The bytes of a statement, comments aside, that show what kind it is.
+const ENOUGH_TO_TELL: usize = 100;
+const DDL: [&str; 3] = ["create", "alter", "drop"];
+
+/// What some SQL does to the transaction block around it.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) enum Control {
+    #[default]
+    None,
+    /// These three are a single statement of that kind. `ROLLBACK TO` is none of them.
+    Begin,
+    Commit,
+    Rollback,
+    /// It may end the transaction, and go on after that.
+    Unclear,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) struct Sql {
+    pub(super) control: Control,
+    /// Outside a transaction block it can commit a part and then fail, as a procedure can.
+    pub(super) commits_midway: bool,
+    /// A guess, since a `SELECT` can call a function that writes. No outcome rests on it.
+    pub(super) looks_like_read: bool,
+    /// Temporary tables do not count, as some apps make one for every request.
+    pub(super) changes_schema: bool,
+    pub(super) resets_all: bool,
+    pub(super) looks_up_type: bool,
+}
+
+impl Sql {
+    pub(super) const UNREADABLE: Self = Self {
+        control: Control::Unclear,
+        commits_midway: true,
+        looks_like_read: false,
+        changes_schema: true,
+        resets_all: true,
+        looks_up_type: false,
+    };
+
+    /// Of one statement, whose start is enough unless that is all comment.
+    pub(super) fn of_statement(text: &[u8], truncated: bool) -> Self {
+        if truncated && skip_blanks(text).len() < ENOUGH_TO_TELL {
+            return Self::UNREADABLE;
+        }
+        let is = |keywords| begins_with(text, keywords);
+        let is_followed = |first, second| {
+            after_keyword(text, &[first]).is_some_and(|rest| begins_with(rest, second))
+        };
+        let may_mention = |keywords| truncated || mentions(text, keywords);
+        let is_ddl = is(&DDL) && !is_followed("create", &["temp", "temporary", "local", "global"]);
+        Self {
+            control: control(text),
+            commits_midway: is(&["call", "do"])
+                || (is_ddl || is(&["reindex"])) && mentions(text, &["concurrently"]),
+            looks_like_read: is(&["select", "table", "values", "show", "begin", "start"])
+                || is(&["with"]) && !may_mention(&["insert", "update", "delete", "merge"]),
+            changes_schema: is_ddl || is(&["do"]) && may_mention(&DDL),
+            resets_all: is_followed("reset", &["all"]),
+            looks_up_type: TYPE_LOOKUPS.iter().any(|start| text.starts_with(start)),
+        }
+    }
+
+    /// Of a simple query. Every semicolon counts as the end of a statement, even one in a string.
+    pub(super) fn of_batch(text: &[u8], truncated: bool) -> Self {
+        if truncated {
+            return Self::UNREADABLE;
+        }
+        let semicolons = text.iter().enumerate().filter(|(_, byte)| **byte == b';');
+        let starts = [0].into_iter().chain(semicolons.map(|(at, _)| at + 1));
+        let statements = starts
+            .map(|at| skip_blanks(&text[at..]))
+            .filter(|rest| !rest.is_empty());
+        let batch = statements
+            .map(|text| Self::of_statement(text, false))
+            .reduce(Self::followed_by);
+        Self {
+            looks_up_type: false,
+            ..batch.unwrap_or_default()
+        }
+    }
+
+    pub(super) fn may_end_transaction(self) -> bool {
+        !matches!(self.control, Control::None | Control::Begin)
+    }
+
+    fn followed_by(self, next: Self) -> Self {
+        let may_end = self.may_end_transaction() || next.may_end_transaction();
+        Self {
+            control: if may_end {
+                Control::Unclear
+            } else {
+                Control::None
+            },
+            commits_midway: self.commits_midway || next.commits_midway,
+            looks_like_read: self.looks_like_read && next.looks_like_read,
+            changes_schema: self.changes_schema || next.changes_schema,
+            resets_all: self.resets_all || next.resets_all,
+            looks_up_type: false,
+        }
+    }
+}
+
+fn control(text: &[u8]) -> Control {
+    if let Some(rest) = after_keyword(text, &["rollback", "abort"]) {
+        let rest = after_keyword(rest, &["work", "transaction"]).unwrap_or(rest);
+        return match (begins_with(rest, &["to"]), begins_with(rest, &["prepared"])) {
+            (true, _) => Control::None,
+            (_, true) => Control::Unclear,
+            _ => Control::Rollback,
+        };
+    }
+    let prepares = after_keyword(text, &["prepare"]);
+    if begins_with(text, &["commit", "end"])
+        || prepares.is_some_and(|rest| begins_with(rest, &["transaction"]))
+    {
+        Control::Commit
+    } else if begins_with(text, &["begin", "start"]) {
+        Control::Begin
+    } else {
+        Control::None
+    }
+}
+
+fn mentions(text: &[u8], keywords: &[&str]) -> bool {
+    let mut words = text.split(|&byte| !byte.is_ascii_alphanumeric() && byte != b'_');
+    words.any(|word| is_one_of(word, keywords))
+}
+
+fn is_one_of(word: &[u8], keywords: &[&str]) -> bool {
+    keywords
+        .iter()
+        .any(|keyword| word.eq_ignore_ascii_case(keyword.as_bytes()))
+}
+
+fn begins_with(sql: &[u8], keywords: &[&str]) -> bool {
+    after_keyword(sql, keywords).is_some()
+}
+
+fn after_keyword<'a>(sql: &'a [u8], keywords: &[&str]) -> Option<&'a [u8]> {
+    let sql = skip_blanks(sql);
+    let letters = sql.iter().take_while(|byte| byte.is_ascii_alphabetic());
+    let (word, rest) = sql.split_at(letters.count());
+    is_one_of(word, keywords).then_some(rest)
+}
+
+/// Skips white space, empty statements and comments, which nest.
+fn skip_blanks(mut sql: &[u8]) -> &[u8] {
+    let mut depth = 0_usize;
+    loop {
+        sql = match sql {
+            [b'/', b'*', rest @ ..] => {
+                depth += 1;
+                rest
+            }
+            [b'*', b'/', rest @ ..] if depth > 0 => {
+                depth -= 1;
+                rest
+            }
+            [_, rest @ ..] if depth > 0 => rest,
+            [b'-', b'-', rest @ ..] => {
+                &rest[rest
+                    .iter()
+                    .take_while(|byte| !b"\r\n".contains(byte))
+                    .count()..]
+            }
+            [b';' | b' ' | b'\t'..=b'\r', rest @ ..] => rest,
+            _ => return sql,
+        };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn commits_midway(sql: &str) -> bool {
+        Sql::of_statement(sql.as_bytes(), false).commits_midway
+    }
+
+    fn batch(sql: &str) -> Sql {
+        Sql::of_batch(sql.as_bytes(), false)
+    }
+
+    #[test]
+    fn procedures_are_found_behind_comments() {
+        for sql in [
+            "CALL p()",
+            "\n do $$ $$",
+            ";call p()",
+            "-- why\r\nCALL p()",
+            "/* a /* nested */ SELECT */ Call\"p\"()",
+            "CREATE INDEX CONCURRENTLY i ON t (a)",
+        ] {
+            assert!(commits_midway(sql), "{sql}");
+        }
+        for sql in [
+            "SELECT 'call'",
+            "/* call */ INSERT INTO t VALUES ('concurrently')",
+            "/* do",
+            "",
+        ] {
+            assert!(!commits_midway(sql), "{sql}");
+        }
+    }
+
+    #[test]
+    fn a_commit_is_found_anywhere_in_a_batch() {
+        for (sql, control) in [
+            ("commit;", Control::Commit),
+            ("/* a;b */ COMMIT", Control::Unclear),
+            ("PREPARE TRANSACTION 'x'", Control::Commit),
+            ("INSERT INTO t VALUES (1); END", Control::Unclear),
+            ("ROLLBACK; SELECT 1", Control::Unclear),
+            ("abort and chain", Control::Rollback),
+            ("START TRANSACTION READ ONLY", Control::Begin),
+            ("BEGIN; INSERT INTO t VALUES (1)", Control::None),
+            ("ROLLBACK WORK TO s", Control::None),
+            ("PREPARE p AS SELECT 1", Control::None),
+            ("SELECT CASE WHEN a THEN 1 END; SELECT 2", Control::None),
+        ] {
+            assert_eq!(batch(sql).control, control, "{sql}");
+        }
+    }
+
+    #[test]
+    fn a_statement_behind_a_comment_too_long_to_read_may_do_anything() {
+        let start = format!("/* {}", "x".repeat(4000));
+        assert_eq!(Sql::of_statement(start.as_bytes(), true), Sql::UNREADABLE);
+    }
+
+    #[test]
+    fn temporary_tables_are_no_change_of_schema() {
+        for (sql, changes) in [
+            ("SELECT 1; alter table t ADD c int", true),
+            ("DO $$BEGIN DROP TABLE t; END$$", true),
+            ("CREATE TEMP TABLE t ()", false),
+            ("DO $$BEGIN UPDATE t SET create_time = now(); END$$", false),
+        ] {
+            assert_eq!(batch(sql).changes_schema, changes, "{sql}");
+        }
+    }
+}
