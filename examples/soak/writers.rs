@@ -1,18 +1,20 @@
 //! Tasks that write distinct numbers in every way that the pool offers, and the record of them.
 
-use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering::SeqCst};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
 use fastrand::Rng;
-use mendpool::{Error, ErrorKind, PgPool};
-use testkit::{Cluster, eventually};
+use mendpool::{Error, ErrorKind, Outcome, PgPool};
+use testkit::{Cluster, Ledger, Told, eventually};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 /// `RETURNING *`, so that a migration makes it stale.
 const INSERT: &str = "INSERT INTO numbers (n) VALUES ($1) RETURNING *";
 const HUNG: Duration = Duration::from_secs(60);
+/// Enough for some hours.
+const NUMBERS: usize = 1 << 23;
 
 pub struct Writers {
     shared: Arc<Shared>,
@@ -24,12 +26,9 @@ struct Shared {
     pool: PgPool,
     running: AtomicBool,
     cancelling: AtomicBool,
-    next: AtomicI64,
     acknowledged: AtomicU64,
-    cancelled: AtomicU64,
-    unknown: AtomicU64,
-    /// A bit per number, allocated up front so that it does not count as growth.
-    is_acknowledged: Mutex<Vec<u64>>,
+    /// Allocated up front, so that it does not count as growth.
+    ledger: Ledger,
 }
 
 impl Writers {
@@ -38,11 +37,8 @@ impl Writers {
             pool: pool.clone(),
             running: false.into(),
             cancelling: false.into(),
-            next: 0.into(),
             acknowledged: 0.into(),
-            cancelled: 0.into(),
-            unknown: 0.into(),
-            is_acknowledged: Vec::with_capacity(1 << 17).into(),
+            ledger: Ledger::with_capacity(NUMBERS),
         };
         Self {
             shared: Arc::new(shared),
@@ -83,79 +79,96 @@ impl Writers {
     }
 
     pub async fn check(&self, primary: &Cluster) {
-        let all = "SELECT array_agg(n ORDER BY n) FROM numbers";
-        let stored: Vec<i64> = primary.value(all).await;
-        let bits = self.shared.is_acknowledged.lock().unwrap();
-        let numbers = (0..bits.len() * 64).filter(|n| bits[n / 64] >> (n % 64) & 1 == 1);
-        let lost = numbers
-            .filter(|&n| stored.binary_search(&(n as i64)).is_err())
-            .count();
-        let doubled = stored.windows(2).filter(|n| n[0] == n[1]).count();
-        let leaked = stored.partition_point(|&n| n < 0);
-        let Shared {
-            acknowledged,
-            cancelled,
-            unknown,
-            ..
-        } = &*self.shared;
-        println!("{acknowledged:?} acknowledged, {unknown:?} unknown, {cancelled:?} cancelled");
-        println!("{lost} lost, {doubled} doubled, {leaked} committed from a leaked transaction");
-        assert_eq!((lost, doubled, leaked), (0, 0, 0));
+        let stored: Vec<i64> = primary.value("SELECT array_agg(n) FROM numbers").await;
+        let audit = self.shared.ledger.audit(&stored);
+        println!(
+            "{} acknowledged, {} not applied, {} applied, {} unknown ({} of them stored), {} cancelled",
+            audit.acknowledged,
+            audit.not_applied,
+            audit.applied,
+            audit.unknown,
+            audit.unknown_stored,
+            audit.unanswered,
+        );
+        println!(
+            "{} lost, {} doubled, {} misreported, {} committed from a leaked transaction",
+            audit.lost.len(),
+            audit.doubled.len(),
+            audit.misreported.len(),
+            audit.strays.len(),
+        );
+        let mismatches = audit.mismatches();
+        assert!(mismatches.is_empty(), "{}", mismatches.join("; "));
     }
 }
 
 impl Shared {
     async fn write_one(&self, rng: &mut Rng) {
-        let n = self.next.fetch_add(1, SeqCst);
         let cancelling = self.cancelling.load(SeqCst);
         let patience = if cancelling {
             Duration::from_micros(rng.u64(..8000))
         } else {
             HUNG
         };
-        let count = match timeout(patience, self.write(n, rng.u8(..10))).await {
-            Ok(Ok(true)) => {
-                let (mut bits, word) = (self.is_acknowledged.lock().unwrap(), n as usize / 64);
-                let words = bits.len().max(word + 1);
-                bits.resize(words, 0);
-                bits[word] |= 1 << (n % 64);
-                &self.acknowledged
-            }
-            Ok(Ok(false)) => return,
-            Ok(Err(error)) if error.kind() == ErrorKind::OutcomeUnknown => &self.unknown,
+        match timeout(patience, self.write(rng.u8(..10))).await {
+            Ok(Ok(())) => {}
+            // The pool's own calls must ride out every fault, unless a reply was lost.
+            Ok(Err(error)) if error.kind() == ErrorKind::OutcomeUnknown => {}
             Ok(Err(error)) => panic!("a call failed: {error}"),
-            Err(_) if cancelling => &self.cancelled,
+            Err(_) if cancelling => {}
             Err(_) => panic!("a call hung"),
-        };
-        count.fetch_add(1, SeqCst);
+        }
     }
 
-    /// Returns whether `n` was acknowledged. On a borrowed connection any error may come.
-    async fn write(&self, n: i64, way: u8) -> Result<bool, Error> {
+    /// Returns the errors of the pool's own calls. On a borrowed connection any error may come.
+    async fn write(&self, way: u8) -> Result<(), Error> {
         let pool = &self.pool;
         match way {
             0 => {
                 let leak = "BEGIN; INSERT INTO numbers (n) VALUES (-1)";
                 let _ = pool.get().await?.batch_execute(leak).await;
-                Ok(false)
+                Ok(())
             }
             1..=3 => {
+                let n = self.ledger.next_number();
                 let client = pool.get().await?;
                 let write = async {
-                    client
-                        .query(&client.prepare_cached(INSERT).await?, &[&n])
-                        .await
+                    let insert = client.prepare_cached(INSERT).await?;
+                    Ok(client.query(&insert, &[&n]).await?)
                 };
-                Ok(write.await.is_ok())
+                let _ = self.record(n, write.await);
+                Ok(())
             }
-            4..=6 => pool.query(INSERT, &[&n]).await.map(|_| true),
+            4..=6 => {
+                let n = self.ledger.next_number();
+                self.record(n, pool.query(INSERT, &[&n]).await)
+            }
             _ => {
-                pool.transaction(async |tx| {
-                    tx.query(&tx.prepare_cached(INSERT).await?, &[&n]).await?;
-                    Ok(true)
-                })
-                .await
+                let n = self.ledger.next_number();
+                let write = pool.transaction(async |tx| {
+                    Ok(tx.query(&tx.prepare_cached(INSERT).await?, &[&n]).await?)
+                });
+                self.record(n, write.await)
             }
         }
+    }
+
+    /// Notes what the writer of `n` was told, and passes its error on.
+    fn record<T>(&self, n: i64, written: Result<T, Error>) -> Result<(), Error> {
+        let told = written
+            .as_ref()
+            .map_or_else(told_by, |_| Told::Acknowledged);
+        self.ledger.record(n, told);
+        self.acknowledged.fetch_add(written.is_ok().into(), SeqCst);
+        written.map(drop)
+    }
+}
+
+fn told_by(error: &Error) -> Told {
+    match (error.outcome(), error.kind()) {
+        (Outcome::NotApplied, _) => Told::NotApplied,
+        (Outcome::Applied, _) => Told::Applied,
+        (Outcome::Unknown, ErrorKind::OutcomeUnknown) => Told::Unknown,
+        (Outcome::Unknown, _) => Told::Failed,
     }
 }
