@@ -16,12 +16,17 @@ pub struct PgBouncer {
 impl PgBouncer {
     /// Trusts `postgres`. The lines of `extra_ini` go last in the `[pgbouncer]` section, and win.
     pub async fn start(cluster: &Cluster, extra_ini: &str) -> Self {
-        Self::launch(cluster, "trust", "", extra_ini).await
+        Self::launch(cluster.addr(), "trust", "", extra_ini).await
     }
 
     /// Asks `postgres` for a password, by SCRAM. [`url`](Self::url) does not include it.
     pub async fn start_with_password(cluster: &Cluster, password: &str, extra_ini: &str) -> Self {
-        Self::launch(cluster, "scram-sha-256", password, extra_ini).await
+        Self::launch(cluster.addr(), "scram-sha-256", password, extra_ini).await
+    }
+
+    /// Like [`start`](Self::start), in front of any address, such as a load balancer's.
+    pub async fn in_front_of(target: SocketAddr) -> Self {
+        Self::launch(target, "trust", "", "").await
     }
 
     pub fn addr(&self) -> SocketAddr {
@@ -40,11 +45,11 @@ impl PgBouncer {
         self.server.log()
     }
 
-    async fn launch(cluster: &Cluster, auth_type: &str, password: &str, extra_ini: &str) -> Self {
+    async fn launch(target: SocketAddr, auth_type: &str, password: &str, extra_ini: &str) -> Self {
         let (server, port) = (Server::new(Signal::SIGKILL), Port::reserve());
         let ini = [
             "[databases]",
-            &format!("* = host={} port={}", cluster.addr().ip(), cluster.port()),
+            &format!("* = host={} port={}", target.ip(), target.port()),
             "[pgbouncer]",
             "listen_addr = 127.0.0.1",
             &format!("listen_port = {}", port.number()),

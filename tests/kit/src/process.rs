@@ -12,7 +12,8 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, Uid, User};
 use parking_lot::Mutex;
 
-use crate::{eventually, programs};
+use crate::eventually;
+use crate::pgrep::children;
 
 /// Who runs the servers when we are root, as which they refuse to run.
 pub(crate) static SERVER_USER: LazyLock<Option<User>> = LazyLock::new(|| {
@@ -102,10 +103,11 @@ impl Server {
     /// `quit` is the signal that ends this kind of server at once.
     pub(crate) fn new(quit: Signal) -> Self {
         // Not TMPDIR, which may be closed to the servers' user, or too long for a socket's path.
+        let parent = std::env::var_os("TESTKIT_DIR").unwrap_or("/tmp".into());
         let dir = tempfile::Builder::new()
             .prefix("mendpool-")
-            .tempdir_in("/tmp");
-        let dir = dir.expect("create a folder in /tmp").keep();
+            .tempdir_in(parent);
+        let dir = dir.expect("create the server's folder").keep();
         hand_over(&dir, 0o700);
         // Deleting can take seconds on a busy disk, so `drop` waits only for the move.
         let script = r#"kill -s CONT $(cat "$1.frozen")
@@ -174,13 +176,18 @@ impl Server {
 
     pub(crate) fn kill_child(&self, pid: Pid) {
         assert!(
-            self.children().contains(&pid),
+            children(self.pid().expect("the server is not running")).contains(&pid),
             "{pid} is no process of this server"
         );
         kill(pid, Signal::SIGKILL).expect("kill the process");
     }
 
     pub(crate) fn freeze(&self) {
+        self.freeze_family(self.pid().expect("the server is not running"));
+    }
+
+    /// Suspends one of this server's processes, and its children.
+    pub(crate) fn freeze_family(&self, parent: Pid) {
         let mut frozen = self.frozen.lock();
         let mut stop = |pids: Vec<Pid>| {
             frozen.extend(&pids);
@@ -190,13 +197,21 @@ impl Server {
             }
         };
         // The parent first, so that it forks no more.
-        stop(self.pid().into_iter().collect());
-        stop(self.children());
+        stop(vec![parent]);
+        stop(children(parent));
     }
 
     pub(crate) fn thaw(&self) {
+        self.release_frozen(Signal::SIGCONT);
+    }
+
+    pub(crate) fn kill_frozen(&self) {
+        self.release_frozen(Signal::SIGKILL);
+    }
+
+    fn release_frozen(&self, signal: Signal) {
         for pid in self.frozen.lock().drain(..).rev() {
-            let _ = kill(pid, Signal::SIGCONT);
+            let _ = kill(pid, signal);
         }
         self.tell_janitor("frozen", &[]);
     }
@@ -205,7 +220,7 @@ impl Server {
         self.pid().is_some()
     }
 
-    fn pid(&self) -> Option<Pid> {
+    pub(crate) fn pid(&self) -> Option<Pid> {
         let mut child = self.child.lock();
         if child
             .take_if(|child| !matches!(child.try_wait(), Ok(None)))
@@ -214,18 +229,6 @@ impl Server {
             self.tell_janitor("pid", &[]);
         }
         child.as_ref().map(pid_of)
-    }
-
-    /// PostgreSQL gives each child a session of its own, so no process group holds them all.
-    fn children(&self) -> Vec<Pid> {
-        let parent = self.pid().expect("the server is not running").to_string();
-        let found = Command::new(programs::system("pgrep"))
-            .args(["-P", &parent])
-            .output();
-        String::from_utf8_lossy(&found.expect("run pgrep").stdout)
-            .lines()
-            .map(|pid| Pid::from_raw(pid.parse().expect("a process id")))
-            .collect()
     }
 
     /// These lists lie beside the folder, where the servers' user cannot change them.
