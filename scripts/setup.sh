@@ -51,6 +51,8 @@ packages_of() {
         dnf:mariadbd) echo mariadb-server ;;
         apk:mariadbd) echo mariadb mariadb-client ;;
         *:mariadbd) echo mariadb ;;
+        apt-get:patroni) echo patroni python3-etcd python3-psycopg2 ;;
+        apt-get:etcd) echo etcd-server ;;
         apt-get:cc) echo gcc libc6-dev ;;
         apk:cc) echo gcc musl-dev ;;
         *:cc) echo gcc ;;

@@ -1,0 +1,108 @@
+//! From an app's record and the stored numbers to figures, and from figures to a verdict.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use bench::peer::Kind;
+use testkit::Audit;
+use tokio::time::Instant;
+
+use crate::app::{App, Stored};
+use crate::way::{Failure, Way};
+
+pub struct Figures {
+    pub kind: Kind,
+    name: String,
+    audit: Audit,
+    longest_call: Option<Duration>,
+    resumed: Option<Duration>,
+    errors: BTreeMap<(Way, Failure), ErrorCount>,
+}
+
+#[derive(Default)]
+struct ErrorCount {
+    all: usize,
+    stored: usize,
+}
+
+impl Figures {
+    pub const HEADER: [&str; 12] = [
+        "Route, pool",
+        "Acknowledged",
+        "Not applied",
+        "Applied",
+        "Unknown",
+        "of those stored",
+        "Lost",
+        "Doubled",
+        "Misreported",
+        "Hung",
+        "Longest call, s",
+        "Resumed, s",
+    ];
+
+    pub fn new(app: &App, stored: &Stored, fault: Instant) -> Self {
+        let calls = app.calls.lock();
+        let mut errors = BTreeMap::<_, ErrorCount>::new();
+        for call in &*calls {
+            if let Some(failure) = &call.failure {
+                let count = errors.entry((call.way, failure.clone())).or_default();
+                count.all += 1;
+                count.stored += usize::from(stored.all.binary_search(&call.number).is_ok());
+            }
+        }
+        let first_on_new_leader = calls
+            .iter()
+            .filter(|call| call.failure.is_none())
+            .find(|call| stored.by_this_leader.binary_search(&call.number).is_ok());
+        Self {
+            kind: app.kind,
+            name: app.name.clone(),
+            audit: app.ledger.audit(&stored.all),
+            longest_call: calls.iter().map(|call| call.end - call.start).max(),
+            resumed: first_on_new_leader.map(|call| call.end - fault),
+            errors,
+        }
+    }
+
+    pub fn row(&self) -> Vec<String> {
+        let audit = &self.audit;
+        let counts = [
+            audit.acknowledged,
+            audit.not_applied,
+            audit.applied,
+            audit.unknown,
+            audit.unknown_stored,
+            audit.lost.len(),
+            audit.doubled.len(),
+            audit.misreported.len() + audit.strays.len(),
+            audit.unanswered,
+        ];
+        let seconds = |time: Option<Duration>| {
+            time.map_or("never".into(), |t| format!("{:.1}", t.as_secs_f64()))
+        };
+        let mut row = vec![self.name.clone()];
+        row.extend(counts.map(|count| count.to_string()));
+        row.extend([self.longest_call, self.resumed].map(seconds));
+        row
+    }
+
+    pub fn misses(&self) -> Vec<String> {
+        let mut misses = self.audit.mismatches();
+        if self.audit.unanswered > 0 {
+            misses.push(format!("{} hung", self.audit.unanswered));
+        }
+        if self.resumed.is_none() {
+            misses.push("writes did not resume".into());
+        }
+        let named = misses.iter().map(|miss| format!("{}: {miss}", self.name));
+        named.collect()
+    }
+
+    pub fn print_errors(&self) {
+        for ((way, Failure { told, message }), ErrorCount { all, stored }) in &self.errors {
+            let name = &self.name;
+            println!("- {name}, {way:?}, {all} times {told:?}, {stored} stored: {message:?}");
+        }
+    }
+}
