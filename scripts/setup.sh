@@ -132,13 +132,20 @@ require() {
 
 can_isolate() { is_root && unshare --net --pid --fork --mount-proc true 2>/dev/null; }
 
-# Becomes the command, in network, PID and mount namespaces of its own: no packet leaves them,
-# and every process ends with the command. Nothing can be downloaded there, so build first.
-exec_isolated() {
+# Runs a command in network, PID and mount namespaces of its own: no packet leaves them, and
+# every process ends with the command. Nothing can be downloaded there, so build first.
+run_isolated() (
+    # The test kit's janitors end too, maybe before they have deleted the servers' folders.
+    TESTKIT_DIR=$(mktemp -d /tmp/mendpool-isolated-XXXXXX)
+    export TESTKIT_DIR
+    trap 'rm -rf "$TESTKIT_DIR"' EXIT
+    trap 'exit 130' INT TERM
+    chmod 755 "$TESTKIT_DIR"
     # The shell stays on as process 1, to collect orphans. `ip netns` keeps its names in /run/netns.
-    exec unshare --net --pid --fork --kill-child --mount-proc bash -c '
+    # shellcheck disable=SC2016
+    unshare --net --pid --ipc --fork --kill-child --mount-proc bash -c '
         ip link set lo up && mkdir -p /run/netns && mount -t tmpfs netns /run/netns || exit
         trap "exit 130" INT TERM
         "$@" &
         wait $!' isolated "$@"
-}
+)

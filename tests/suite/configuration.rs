@@ -205,3 +205,15 @@ async fn a_value_out_of_range_is_an_error_when_the_pool_is_built() {
         );
     }
 }
+
+/// Patroni, with its default times, takes about 35 s to replace a killed leader.
+#[test]
+fn a_writer_holds_out_for_40_seconds() {
+    let default = PoolConfig::default();
+    assert_eq!(
+        default
+            .clone()
+            .writable_timeout(std::time::Duration::from_secs(40)),
+        default
+    );
+}

@@ -267,3 +267,26 @@ async fn the_classifier_can_be_overridden_either_way() {
         assert_eq!(pool.status().resets, resets, "{sql}");
     }
 }
+
+#[tokio::test]
+async fn refused_copies_open_no_more_than_the_watchdogs_one_connection() {
+    let cluster = cluster().await;
+    let proxy = Proxy::start(cluster.addr()).await;
+    let pool = pool(&proxy.url(), config("refused_copies"));
+    let all = futures_util::future::try_join_all((0..8).map(|_| pool.get()));
+    let all = all.await.unwrap();
+    for client in &all {
+        client.batch_execute("BEGIN READ ONLY").await.unwrap();
+        assert!(
+            client
+                .copy_in::<_, Bytes>("COPY numbers FROM STDIN")
+                .await
+                .is_err()
+        );
+    }
+    proxy.connect_delay(std::time::Duration::from_millis(100));
+    drop(all);
+    eventually("all are closed", || async { pool.status().closed == 8 }).await;
+    assert!(proxy.most_open() <= 9, "{}", proxy.most_open());
+    assert_eq!(pool.status().resets, 0);
+}

@@ -142,3 +142,28 @@ async fn names_are_resolved_at_every_dial() {
     let app = Process::start_under(&wrapper, test, &cluster.port().to_string());
     app.assert_passes().await;
 }
+
+#[tokio::test]
+async fn a_missing_feature_on_a_replica_is_no_reason_to_move() {
+    let primary = cluster().await;
+    let replica = primary.standby().await;
+    let to_primary = Proxy::start(primary.addr()).await;
+    to_primary.on_connect(Mode::Refuse);
+    let pool = pool(
+        &url(replica.port(), to_primary.port(), ""),
+        config("missing_feature"),
+    );
+    assert!(on_standby(&pool).await);
+    to_primary.on_connect(Mode::Forward);
+    let error = pool
+        .query("SELECT * FROM otherdb.public.t", &[])
+        .await
+        .unwrap_err();
+    assert_eq!(error.code().unwrap().code(), "0A000");
+    tokio::time::sleep(Duration::from_secs(2)).await;
+    assert_eq!((on_standby(&pool).await, pool.status().resets), (true, 0));
+
+    // The same code, for a write.
+    pool.execute("BEGIN READ WRITE", &[]).await.unwrap_err();
+    eventually("the pool moves", || async { !on_standby(&pool).await }).await;
+}

@@ -1,5 +1,7 @@
 //! The pool's behaviour, a file per topic.
 
+mod abandoned;
+mod caches;
 mod call_sites;
 mod configuration;
 mod connecting;
@@ -11,19 +13,26 @@ mod failover;
 mod false_alarms;
 mod heartbeat;
 mod hosts;
+mod layers;
 mod lifetime;
 mod metrics;
 mod migrations;
 mod operating;
 mod operators;
+mod outcomes;
+mod panics;
 mod poolers;
 mod process;
+mod promotions;
 mod returning;
 mod roles;
+mod runtimes;
 mod sessions;
 mod silence;
 mod slot_watch;
 mod statements;
 mod support;
+mod synchronous;
 mod tls;
 mod transactions;
+mod wrappers;

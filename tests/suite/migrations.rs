@@ -173,3 +173,74 @@ async fn fifty_thousand_statements_do_not_pile_up() {
         assert!(sizes.0 <= 201 && sizes.1 <= 201, "{sizes:?}");
     }
 }
+
+#[tokio::test]
+async fn tenants_who_share_a_statements_text_never_run_out_of_retries() {
+    let cluster = cluster().await;
+    for tenant in 0..16 {
+        let schema = format!(
+            "CREATE SCHEMA t{tenant}; SET search_path = t{tenant}; CREATE TYPE mood AS ENUM ('calm'); \
+             CREATE TABLE t AS SELECT {tenant} AS tenant, 'calm'::mood AS m"
+        );
+        cluster.sql(&schema).await;
+    }
+    let pool = pool(&cluster.url(), config("tenants").max_size(2));
+    let serve = async |tenant: i32| {
+        for _ in 0..30 {
+            let call = pool.transaction(async |tx| {
+                tx.batch_execute(&format!("SET LOCAL search_path = t{tenant}"))
+                    .await?;
+                Ok::<_, Error>(
+                    tx.query_one(&tx.prepare_cached("TABLE t").await?, &[])
+                        .await?,
+                )
+            });
+            assert_eq!(call.await?.get::<_, i32>(0), tenant);
+        }
+        Ok::<_, Error>(())
+    };
+    try_join_all((0..16).map(serve)).await.unwrap();
+}
+
+#[tokio::test]
+async fn ddl_on_any_of_the_pools_connections_clears_every_cache_once_it_commits() {
+    const FIND: &str = "SELECT FROM app.names WHERE name = $1";
+    const RETYPE: &str = "ALTER TABLE app.names ALTER name TYPE citext";
+    let cluster = cluster().await;
+    cluster.sql("CREATE EXTENSION citext").await;
+    let pool = pool(&cluster.url(), config("own_ddl"));
+    let matches = async |client: &PgConnection| {
+        let statement = client.prepare_cached(FIND).await.unwrap();
+        client.query(&statement, &[&"ANN"]).await.unwrap().len()
+    };
+    for (migration, commits) in [
+        (RETYPE.to_owned(), true),
+        (format!("DO $$BEGIN {RETYPE}; END$$"), true),
+        (format!("BEGIN; {RETYPE}; COMMIT"), true),
+        (format!("BEGIN; {RETYPE}; ROLLBACK"), false),
+        (
+            "CREATE TEMP TABLE scratch () ON COMMIT DROP".to_owned(),
+            false,
+        ),
+    ] {
+        cluster
+            .sql(&format!(
+                "{SCHEMA}; CREATE TABLE app.names AS SELECT 'Ann'::text AS name"
+            ))
+            .await;
+        let all = borrow_all(&pool).await;
+        for client in &all {
+            client.statement_cache.clear();
+            assert_eq!(matches(client).await, 0);
+        }
+        all[0].batch_execute(&migration).await.unwrap();
+        assert_eq!(
+            all[1].statement_cache.size(),
+            usize::from(!commits),
+            "{migration}"
+        );
+        for client in &all {
+            assert_eq!(matches(client).await, usize::from(commits), "{migration}");
+        }
+    }
+}

@@ -9,15 +9,13 @@ use mendpool::tokio_postgres::{Client, NoTls};
 use mendpool::{ErrorKind, PgPool, Pool, PoolConfig, Postgres};
 use testkit::{Cluster, Level, Logs, Mode, PgBouncer, Proxy, eventually};
 
-use crate::support::{backend_pid, config, pool};
+use crate::support::{backend_pid, config, pool, waiting_in, warm};
 
 pub const SLEEP: &str = "SELECT pg_sleep(600)";
 
 /// Waits until exactly `count` sessions run [`SLEEP`].
-pub async fn sleeps(cluster: &Cluster, count: i64) {
-    let sql =
-        format!("SELECT count(*) = {count} FROM pg_stat_activity WHERE wait_event = 'PgSleep'");
-    eventually(&format!("{count} sessions sleep"), || cluster.value(&sql)).await;
+pub async fn sleeps(cluster: &Cluster, count: usize) {
+    waiting_in(cluster, "PgSleep", count).await;
 }
 
 fn hooked(url: &str, sql: &'static str) -> Postgres {
@@ -303,4 +301,54 @@ async fn a_cancel_spares_the_next_borrower_and_says_when_it_is_not_delivered() {
     proxy.on_connect(Mode::Refuse);
     let error = client.cancel_handle().cancel().await.unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Unreachable);
+}
+
+#[tokio::test]
+async fn a_call_dropped_after_a_refusal_never_costs_the_next_borrower_its_role() {
+    let cluster = Cluster::start().await;
+    cluster
+        .sql("CREATE ROLE guest; CREATE TABLE t (n int); GRANT ALL ON t TO guest")
+        .await;
+    // Slow, so that the drop can come between the cleaning and the hook's end.
+    let postgres = Postgres::new(&cluster.url()).unwrap().on_connect(|client| {
+        Box::pin(async {
+            tokio::time::sleep(Duration::from_millis(300)).await;
+            Ok(client.batch_execute("SET ROLE guest").await?)
+        })
+    });
+    let pool = single(postgres.clean_on_return(true), config("dropped_cleaning"));
+    for sql in [
+        "SET TRANSACTION READ ONLY; INSERT INTO t VALUES (1)",
+        "SELECT count(*) FROM t FOR UPDATE",
+    ] {
+        warm(&pool, 1).await;
+        let call =
+            pool.transaction(async |tx| Ok::<_, mendpool::Error>(tx.batch_execute(sql).await?));
+        let _ = tokio::time::timeout(Duration::from_millis(150), call).await;
+        assert_eq!(
+            text(&pool.get().await.unwrap(), "current_user").await,
+            "guest",
+            "{sql}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_session_that_lost_the_hooks_settings_or_its_encoding_is_not_lent() {
+    let cluster = Cluster::start().await;
+    cluster.sql("CREATE ROLE guest").await;
+    for clean in [false, true] {
+        let postgres = hooked(&cluster.url(), "SET ROLE guest").clean_on_return(clean);
+        let pool = single(postgres, config("lost_settings"));
+        for deed in [
+            "DISCARD ALL",
+            "SET client_encoding = 'LATIN1'",
+            "RESET ROLE; RESET ALL",
+        ] {
+            pool.get().await.unwrap().batch_execute(deed).await.unwrap();
+            let client = pool.get().await.unwrap();
+            assert_eq!(text(&client, "current_user").await, "guest", "{deed}");
+            assert_eq!(text(&client, "length('é')").await, "1", "{deed}");
+        }
+    }
 }

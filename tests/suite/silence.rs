@@ -1,13 +1,14 @@
 //! Connections whose server is dead, cut off or frozen, and says nothing.
 
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
-use mendpool::PoolConfig;
-use testkit::{Cluster, Logs, Mode, Namespace, Proxy, Shutdown, eventually};
+use mendpool::{Error, PoolConfig};
+use testkit::{Cluster, Logs, Mode, Namespace, Proxy, Shutdown};
 use tokio::time::sleep;
 
 use crate::process::Process;
-use crate::support::{Writers, cluster, config, ends, pool, warm};
+use crate::support::{Writers, cluster, config, ends, pool, waiting_in, warm};
 
 const SHORT: Duration = Duration::from_millis(300);
 
@@ -88,7 +89,7 @@ async fn lost_packets_end_calls() {
     let (waiting, sending) = (pool.get().await.unwrap(), pool.get().await.unwrap());
     let (waited, sent) = ends(async {
         tokio::join!(waiting.batch_execute("SELECT pg_sleep(600)"), async {
-            wait_for_event(&cluster, "PgSleep").await;
+            waiting_in(&cluster, "PgSleep", 1).await;
             namespace.drop_packets().await;
             sending.batch_execute("SELECT 1").await
         })
@@ -115,11 +116,6 @@ async fn a_frozen_server_ends_calls() {
     pool.query("SELECT 1", &[]).await.unwrap();
 }
 
-async fn wait_for_event(cluster: &Cluster, event: &str) {
-    let sql = format!("SELECT count(*) > 0 FROM pg_stat_activity WHERE wait_event = '{event}'");
-    eventually("a statement waits", || cluster.value(&sql)).await;
-}
-
 #[tokio::test]
 async fn a_frozen_client_thaws_without_harm() {
     if let Some(url) = Process::argument() {
@@ -141,7 +137,7 @@ async fn a_frozen_client_thaws_without_harm() {
         "silence::a_frozen_client_thaws_without_harm",
         &cluster.url(),
     );
-    wait_for_event(&cluster, "relation").await;
+    waiting_in(&cluster, "relation", 1).await;
     app.signal("STOP").await;
     // While it sleeps, its idle connections are ended and its statement is answered.
     let end_idle = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE state = 'idle'";
@@ -150,4 +146,61 @@ async fn a_frozen_client_thaws_without_harm() {
     sleep(10 * SHORT).await;
     app.signal("CONT").await;
     app.assert_passes().await;
+}
+
+/// The transaction is cut off while it holds a row lock, which its rerun needs.
+async fn assert_rerun_gets_its_lock(cluster: &Cluster, user: &str, config: PoolConfig) {
+    cluster.sql("INSERT INTO numbers VALUES (0)").await;
+    let proxy = Proxy::start(cluster.addr()).await;
+    let pool = pool(&format!("{}?user={user}", proxy.url()), config);
+    let runs = AtomicUsize::new(0);
+    let call = pool.transaction(async |tx| {
+        tx.batch_execute("UPDATE numbers SET n = n + 1").await?;
+        if runs.fetch_add(1, SeqCst) == 0 {
+            proxy.black_hole();
+        }
+        Ok::<_, Error>(tx.batch_execute("SELECT 1").await?)
+    });
+    ends(call).await.unwrap();
+    assert_eq!(cluster.value::<i64>("SELECT n FROM numbers").await, 1);
+}
+
+#[tokio::test]
+async fn the_backend_of_a_black_holed_transaction_is_ended() {
+    let cluster = cluster().await;
+    let _standby = cluster.sync_standby().await;
+    assert_rerun_gets_its_lock(&cluster, "postgres", watchful("hole_lock")).await;
+}
+
+#[tokio::test]
+async fn a_login_that_sets_its_role_can_still_see_and_end_its_backends() {
+    let cluster = cluster().await;
+    let roles = "CREATE ROLE guest; GRANT ALL ON numbers TO guest; \
+        CREATE USER app IN ROLE guest; ALTER ROLE app SET role = guest";
+    cluster.sql(roles).await;
+    assert_rerun_gets_its_lock(&cluster, "app", config("hole_role")).await;
+}
+
+#[tokio::test]
+async fn a_frozen_primary_is_left_for_the_last_of_three_hosts() {
+    let primary = cluster().await;
+    let (second, third) = tokio::join!(primary.standby(), primary.standby());
+    let ports = [&primary, &second, &third].map(|server| server.port().to_string());
+    let url = format!(
+        "host=127.0.0.1,127.0.0.1,127.0.0.1 port={} user=postgres target_session_attrs=read-write",
+        ports.join(",")
+    );
+    // Only the news of the promotion can end the call.
+    let pool = pool(
+        &url,
+        config("three_hosts").silence_timeout(Duration::from_secs(3600)),
+    );
+    let client = pool.get().await.unwrap();
+    primary.freeze();
+    let (call, ()) = tokio::join!(ends(client.batch_execute("SELECT 1")), third.promote());
+    let error = Error::from(call.unwrap_err());
+    assert!(error.to_string().contains("promoted"), "{error}");
+    pool.execute("INSERT INTO numbers VALUES (1)", &[])
+        .await
+        .unwrap();
 }

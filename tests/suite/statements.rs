@@ -6,10 +6,7 @@ use mendpool::ErrorKind;
 use mendpool::tokio_postgres::error::SqlState;
 use testkit::{Logs, Mode, Proxy, eventually};
 
-use crate::support::{INSERT, cluster, config, count_numbers, pool, scrape, warm};
-
-/// Eight bytes that the proxy can pick out of the stream.
-const NEEDLE: i64 = i64::from_be_bytes(*b"a needle");
+use crate::support::{INSERT, NEEDLE, cluster, config, count_numbers, pool, scrape, warm};
 
 #[tokio::test]
 async fn each_call_gives_the_drivers_result_and_is_timed() {

@@ -16,6 +16,8 @@ pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 /// No key, so that a doubled write shows.
 pub const CREATE_TABLE: &str = "CREATE TABLE numbers (n int8 NOT NULL)";
 pub const INSERT: &str = "INSERT INTO numbers VALUES ($1)";
+/// Eight bytes that the proxy can pick out of the stream.
+pub const NEEDLE: i64 = i64::from_be_bytes(*b"a needle");
 
 static METRICS: LazyLock<Renderer> = LazyLock::new(|| mendpool::prometheus::install().unwrap());
 
@@ -156,6 +158,33 @@ pub async fn assert_exactly_once(cluster: &Cluster, acknowledged: &[i64]) {
 
 pub async fn count_numbers(cluster: &Cluster) -> i64 {
     cluster.value("SELECT count(*) FROM numbers").await
+}
+
+pub async fn version(cluster: &Cluster) -> i32 {
+    cluster
+        .value("SELECT current_setting('server_version_num')::int / 10000")
+        .await
+}
+
+/// Waits until exactly `count` backends are in the wait `event`.
+pub async fn waiting_in(cluster: &Cluster, event: &str, count: usize) {
+    let sql =
+        format!("SELECT count(*) = {count} FROM pg_stat_activity WHERE wait_event = '{event}'");
+    eventually(&format!("{count} backends are in {event}"), || {
+        cluster.value(&sql)
+    })
+    .await;
+}
+
+/// Runs `call` until `moment` has come, and drops it there.
+pub async fn drop_at<T: std::fmt::Debug>(
+    call: impl Future<Output = T>,
+    moment: impl Future<Output = ()>,
+) {
+    tokio::select! {
+        ended = call => panic!("the call ended: {ended:?}"),
+        () = moment => {}
+    }
 }
 
 /// Fails the test if `call` hangs.

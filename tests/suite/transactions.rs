@@ -6,11 +6,11 @@ use std::time::Duration;
 use bytes::Bytes;
 use mendpool::tokio_postgres::error::SqlState;
 use mendpool::tokio_postgres::{self, IsolationLevel};
-use mendpool::{Error, ErrorKind, PgPool};
+use mendpool::{Error, ErrorKind, Outcome, PgPool};
 use testkit::{Proxy, eventually};
 use tokio::sync::Barrier;
 
-use crate::support::{cluster, config, count_numbers, pool};
+use crate::support::{cluster, config, count_numbers, pool, version};
 
 const WRITE: &str = "INSERT INTO numbers VALUES (1)";
 const CONFLICT: &str = "DO $$BEGIN RAISE SQLSTATE '40001'; END$$";
@@ -275,4 +275,72 @@ async fn a_copy_in_its_own_read_only_is_not_repeated() {
     let error = outcome.await.unwrap_err();
     assert_eq!(error.code(), Some(&SqlState::READ_ONLY_SQL_TRANSACTION));
     assert_eq!((pool.status().retries, pool.status().resets), (0, 0));
+}
+
+#[tokio::test]
+async fn a_closure_that_commits_and_then_fails_is_not_called_rolled_back() {
+    let cluster = cluster().await;
+    let pool = pool(&cluster.url(), config("commits_a_part"));
+    for (stored, commit) in (1..)
+        .step_by(2)
+        .zip(["COMMIT", "COMMIT AND CHAIN", "COMMIT; BEGIN"])
+    {
+        let ignored = carelessly(&pool, &[WRITE, commit, "SELECT 1/0"]).await.0;
+        let passed_on = pool.transaction(async |tx| {
+            tx.batch_execute(&format!("{WRITE}; {commit}")).await?;
+            Ok::<_, Error>(tx.batch_execute("SELECT 1/0").await?)
+        });
+        for error in [ignored.unwrap_err(), passed_on.await.unwrap_err()] {
+            assert_eq!(error.outcome(), Outcome::Unknown, "{commit}");
+            assert!(!error.to_string().contains("rolled back"), "{error}");
+            assert_eq!(error.code(), Some(&SqlState::DIVISION_BY_ZERO));
+        }
+        assert_eq!(count_numbers(&cluster).await, stored + 1);
+    }
+}
+
+#[tokio::test]
+async fn a_closures_own_commit_that_fails_never_gets_ok() {
+    let cluster = cluster().await;
+    cluster
+        .sql("ALTER TABLE numbers ADD UNIQUE (n) DEFERRABLE INITIALLY DEFERRED")
+        .await;
+    let pool = pool(&cluster.url(), config("own_commit_fails"));
+    carelessly(&pool, &[WRITE, WRITE, "COMMIT"])
+        .await
+        .0
+        .unwrap_err();
+    assert_eq!(count_numbers(&cluster).await, 0);
+}
+
+#[tokio::test]
+async fn a_transaction_that_outlasts_a_limit_of_the_servers_is_rerun_once() {
+    let cluster = cluster().await;
+    let mut limits = vec![("idle_in_transaction_session_timeout", "25P03", "SELECT 1")];
+    if version(&cluster).await >= 17 {
+        limits.push(("transaction_timeout", "25P04", "SELECT 1"));
+        limits.push(("transaction_timeout", "25P04", "SELECT pg_sleep(600)"));
+    }
+    for (limit, code, sql) in limits {
+        let url = format!("{}?options=-c%20{limit}%3D500", cluster.url());
+        let pool = pool(
+            &url,
+            config("time_limit").acquire_timeout(Duration::from_secs(10)),
+        );
+        let runs = AtomicUsize::new(0);
+        let call = pool.transaction(async |tx| {
+            runs.fetch_add(1, SeqCst);
+            tx.batch_execute(&format!("{WRITE}; {sql}")).await?;
+            eventually("the server ends it", || async { tx.client().is_closed() }).await;
+            Ok::<_, Error>(tx.batch_execute(WRITE).await?)
+        });
+        let error = call.await.unwrap_err();
+        assert_eq!(
+            (runs.into_inner(), error.outcome()),
+            (2, Outcome::NotApplied)
+        );
+        assert_eq!(error.code().map(SqlState::code), Some(code));
+        assert!(error.to_string().contains("transaction timeout"), "{error}");
+    }
+    assert_eq!(count_numbers(&cluster).await, 0);
 }

@@ -10,10 +10,11 @@ use super::failure::failure;
 use super::pooler::{clear_names, forget_names};
 use crate::error::Error;
 use crate::pool::{Call, Failure, Idempotent, Pooled};
+use crate::postgres::backend::Postgres;
 use crate::postgres::meaning::Work;
 use crate::postgres::member::Member;
+use crate::postgres::pool::PgPool;
 use crate::postgres::session::Session;
-use crate::postgres::{PgPool, Postgres};
 
 type Params<'a> = &'a [&'a (dyn ToSql + Sync)];
 type DriverResult<T> = Result<T, tokio_postgres::Error>;

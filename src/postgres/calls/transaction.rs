@@ -7,11 +7,12 @@ use super::failure::failure;
 use super::pooler::{clear_names, forget_names};
 use crate::error::{Error, Outcome};
 use crate::pool::{Call, Failure, Idempotent, Pooled};
+use crate::postgres::backend::Postgres;
 use crate::postgres::meaning::Work;
 use crate::postgres::member::Member;
+use crate::postgres::pool::PgPool;
 use crate::postgres::session::Session;
 use crate::postgres::wire::Fate;
-use crate::postgres::{PgPool, Postgres};
 use crate::verdict::Effect;
 
 impl PgPool {

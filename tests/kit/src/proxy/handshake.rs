@@ -27,9 +27,12 @@ pub(super) async fn reject(client: &mut TcpStream, code: &str, message: &str) ->
         }
         client.write_all(b"N").await?;
     }
-    let fields = format!("SFATAL\0VFATAL\0C{code}\0M{message}\0\0");
+    client.write_all(&error("FATAL", code, message)).await
+}
+
+/// An ErrorResponse as a proxy makes it up: with no file, line or routine.
+pub(super) fn error(severity: &str, code: &str, message: &str) -> Vec<u8> {
+    let fields = format!("S{severity}\0V{severity}\0C{code}\0M{message}\0\0");
     let length = (fields.len() as u32 + 4).to_be_bytes();
-    client
-        .write_all(&[b"E", &length[..], fields.as_bytes()].concat())
-        .await
+    [b"E", &length[..], fields.as_bytes()].concat()
 }

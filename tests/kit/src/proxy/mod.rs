@@ -52,12 +52,21 @@ struct State {
     mode: Mode,
     connect_delay: Duration,
     latency: Duration,
-    needle: Option<Vec<u8>>,
+    needle: Option<(Vec<u8>, Tampering)>,
     connections: Vec<Connection>,
     attempts: Vec<Instant>,
     open: usize,
+    most_open: usize,
     bytes_to_server: usize,
     terminates: usize,
+}
+
+/// What happens to the reply to the request that has the needle.
+#[derive(Clone, Copy)]
+enum Tampering {
+    Drop,
+    HoldUntilClose,
+    ReplaceWithError(&'static str),
 }
 
 struct Connection {
@@ -77,6 +86,7 @@ impl Proxy {
             connections: Vec::new(),
             attempts: Vec::new(),
             open: 0,
+            most_open: 0,
             bytes_to_server: 0,
             terminates: 0,
         };
@@ -156,8 +166,22 @@ impl Proxy {
     /// A prepared statement's text travels when it is prepared, not when it runs: to lose the
     /// reply to its run, give the value of one of its parameters.
     pub fn drop_reply_to(&self, needle: &[u8]) {
+        self.tamper(needle, Tampering::Drop);
+    }
+
+    /// The same, but the connection lives on, and the client gets an ERROR of the proxy's own.
+    pub fn replace_reply_to(&self, needle: &[u8], code: &'static str) {
+        self.tamper(needle, Tampering::ReplaceWithError(code));
+    }
+
+    /// The same, but all that the server sends from then on comes in one piece, once it closes.
+    pub fn hold_reply_to(&self, needle: &[u8]) {
+        self.tamper(needle, Tampering::HoldUntilClose);
+    }
+
+    fn tamper(&self, needle: &[u8], how: Tampering) {
         assert!(!needle.is_empty(), "the needle is empty");
-        self.state.lock().needle = Some(needle.to_vec());
+        self.state.lock().needle = Some((needle.to_vec(), how));
     }
 
     /// How many connections were accepted.
@@ -173,6 +197,11 @@ impl Proxy {
     /// How many of them neither the client nor the proxy has closed.
     pub fn open(&self) -> usize {
         self.state.lock().open
+    }
+
+    /// The most that were open at once.
+    pub fn most_open(&self) -> usize {
+        self.state.lock().most_open
     }
 
     /// How many bytes clients have sent, including those that went into a black hole.

@@ -2,15 +2,15 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::net::tcp::{ReadHalf, WriteHalf};
 use tokio::sync::{Notify, mpsc, watch};
 
-use super::{Mode, Shared, handshake};
+use super::{Mode, Shared, Tampering, handshake};
 
 const TERMINATE: &[u8] = b"X\0\0\0\x04";
 const CHUNK_BYTES: usize = 64 * 1024;
@@ -26,8 +26,8 @@ struct Chunk {
 pub(super) struct Link {
     state: Shared,
     silenced: watch::Sender<bool>,
-    /// The needle has gone by, so nothing more reaches the client.
-    doomed: AtomicBool,
+    /// Set once the needle has gone by.
+    tampering: Mutex<Option<Tampering>>,
     answered: Notify,
 }
 
@@ -42,7 +42,7 @@ impl Link {
         Self {
             state,
             silenced,
-            doomed: AtomicBool::new(false),
+            tampering: Mutex::default(),
             answered: Notify::new(),
         }
     }
@@ -113,9 +113,12 @@ impl Link {
             };
             let bytes = &buffer[..length];
             tally.count(bytes);
-            let found = |needle: &mut Vec<u8>| bytes.windows(needle.len()).any(|w| w == needle);
-            if !*self.silenced.borrow() && self.state.lock().needle.take_if(found).is_some() {
-                self.doomed.store(true, SeqCst);
+            let found =
+                |(needle, _): &mut (Vec<u8>, _)| bytes.windows(needle.len()).any(|w| w == needle);
+            if !*self.silenced.borrow()
+                && let Some((_, how)) = self.state.lock().needle.take_if(found)
+            {
+                *self.tampering.lock() = Some(how);
             }
             if !self.enqueue(&queue, bytes).await {
                 return;
@@ -124,12 +127,28 @@ impl Link {
     }
 
     async fn read_replies(&self, mut server: ReadHalf<'_>, queue: mpsc::Sender<Chunk>) {
-        let mut buffer = vec![0; CHUNK_BYTES];
+        let (mut buffer, mut held) = (vec![0; CHUNK_BYTES], Vec::new());
         loop {
             let length = server.read(&mut buffer).await.unwrap_or(0);
-            if length > 0 && self.doomed.load(SeqCst) {
-                self.answered.notify_one();
-            } else if !self.enqueue(&queue, &buffer[..length]).await {
+            held.extend(&buffer[..length]);
+            let tampering = self.tampering.lock().filter(|_| length > 0);
+            match tampering {
+                Some(Tampering::Drop) => {
+                    held.clear();
+                    self.answered.notify_one();
+                }
+                Some(Tampering::HoldUntilClose) => continue,
+                Some(Tampering::ReplaceWithError(code)) => match replaced(&held, code) {
+                    Some(reply) => (held, *self.tampering.lock()) = (reply, None),
+                    None => continue,
+                },
+                None => {}
+            }
+            if !held.is_empty() && !self.enqueue(&queue, &std::mem::take(&mut held)).await {
+                return;
+            }
+            if length == 0 {
+                self.enqueue(&queue, &[]).await;
                 return;
             }
         }
@@ -170,6 +189,24 @@ impl Link {
     }
 }
 
+/// `replies` with an ERROR in place of the first that has any work in it, once that is complete.
+fn replaced(replies: &[u8], code: &str) -> Option<Vec<u8>> {
+    let (mut at, mut work) = (0, None);
+    loop {
+        let &[tag, length @ ..] = replies.get(at..)?.first_chunk::<5>()?;
+        match (tag, work) {
+            (b'Z', Some(work)) => {
+                let error = handshake::error("ERROR", code, "the proxy lost track");
+                return Some([&replies[..work], &error, &replies[at..]].concat());
+            }
+            // The answers to a probe, and to the closing of a statement.
+            (b'Z' | b'3', _) => {}
+            _ => work = work.or(Some(at)),
+        }
+        at += 1 + u32::from_be_bytes(length) as usize;
+    }
+}
+
 /// Tokio's timers round up to whole milliseconds, which would double a short latency.
 async fn sleep_precisely_until(due: Instant) {
     if due > Instant::now() {
@@ -180,7 +217,11 @@ async fn sleep_precisely_until(due: Instant) {
 
 impl Tally {
     fn new(state: Shared) -> Self {
-        state.lock().open += 1;
+        {
+            let mut state = state.lock();
+            state.open += 1;
+            state.most_open = state.most_open.max(state.open);
+        }
         Self {
             state,
             last_bytes: Vec::new(),

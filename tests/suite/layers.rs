@@ -1,0 +1,79 @@
+//! Imports between the crate's parts point one way, so that there is no circle.
+
+use std::path::Path;
+
+/// From the bottom up. A part may use those before it.
+const LAYERS: [&str; 28] = [
+    "shield",
+    "error",
+    "verdict",
+    "status",
+    "delays",
+    "config",
+    "backend",
+    "telemetry",
+    "pool",
+    "postgres/settings",
+    "postgres/transport",
+    "postgres/wire",
+    "postgres/meaning",
+    "postgres/rows",
+    "postgres/credentials",
+    "postgres/options",
+    "postgres/error",
+    "postgres/session",
+    "postgres/dial",
+    "postgres/watchdog",
+    "postgres/member",
+    "postgres/cancel",
+    "postgres/backend",
+    "postgres/contract",
+    "postgres/pool",
+    "postgres/calls",
+    "cdc",
+    "prometheus",
+];
+
+fn layer_of(module: &[&str]) -> Option<usize> {
+    LAYERS
+        .iter()
+        .position(|layer| module.starts_with(&layer.split('/').collect::<Vec<_>>()))
+}
+
+/// Returns how many imports it has checked.
+fn check(path: &Path, module: &[&str]) -> usize {
+    if path.is_dir() {
+        let check_entry = |entry: std::io::Result<std::fs::DirEntry>| {
+            let path = entry.unwrap().path();
+            match path.file_stem().unwrap().to_str().unwrap() {
+                "lib" => 0,
+                "mod" => check(&path, module),
+                name => check(&path, &[module, &[name]].concat()),
+            }
+        };
+        return path.read_dir().unwrap().map(check_entry).sum();
+    }
+    if module == ["postgres"] {
+        return 0;
+    }
+    let own = layer_of(module).unwrap_or_else(|| panic!("{path:?} is in no layer"));
+    let source = std::fs::read_to_string(path).unwrap();
+    let imports = source.lines().filter_map(|line| line.strip_prefix("use "));
+    let layers = imports.filter_map(|import| {
+        let names: Vec<_> = import.trim_end_matches(';').split("::").collect();
+        let base = match names[0] {
+            "crate" => &[],
+            "super" => &module[..module.len() - 1],
+            _ => return None,
+        };
+        Some((import, layer_of(&[base, &names[1..]].concat())?))
+    });
+    layers
+        .inspect(|&(import, layer)| assert!(layer <= own, "{path:?} uses {import}"))
+        .count()
+}
+
+#[test]
+fn imports_point_down() {
+    assert!(check(Path::new("src"), &[]) > 100);
+}

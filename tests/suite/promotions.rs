@@ -1,0 +1,150 @@
+//! A standby is promoted, and the old primary stays writable.
+
+use std::time::Duration;
+
+use futures_util::future::try_join_all;
+use mendpool::{ErrorKind, PgPool, PoolConfig};
+use testkit::{Cluster, Level, Logs, Proxy, eventually};
+use tokio::time::sleep;
+
+use crate::support::{Writers, cluster, config, count_numbers, pool, warm};
+
+struct SplitBrain {
+    old: Cluster,
+    new: Cluster,
+    address: Proxy,
+    pool: PgPool,
+}
+
+impl SplitBrain {
+    /// The pool has `idle` connections to the old primary, and its address now leads to the new.
+    async fn start(config: PoolConfig, idle: usize) -> Self {
+        let old = cluster().await;
+        let new = old.standby().await;
+        new.promote().await;
+        let address = Proxy::start(old.addr()).await;
+        let pool = pool(&address.url(), config);
+        warm(&pool, idle).await;
+        address.point_to(new.addr());
+        Self {
+            old,
+            new,
+            address,
+            pool,
+        }
+    }
+
+    async fn is_on_new(&self) -> bool {
+        let row = self.pool.query_one("SELECT inet_server_port()", &[]).await;
+        row.unwrap().get::<_, i32>(0) == i32::from(self.new.port())
+    }
+
+    /// Takes the pool's connections away, and leads its address back to the old primary.
+    async fn flap(&self) {
+        self.address.point_to(self.old.addr());
+        while self.pool.status().size > 0 {
+            self.pool.get().await.unwrap().discard();
+            sleep(Duration::from_millis(10)).await;
+        }
+    }
+}
+
+#[tokio::test]
+async fn one_dial_to_the_later_timeline_resets_the_pool_and_bars_the_earlier() {
+    let brain = SplitBrain::start(config("later_timeline"), 4).await;
+    let pool = &brain.pool;
+    // One more than it has, so that it dials.
+    drop(try_join_all((0..5).map(|_| pool.get())).await.unwrap());
+    eventually("the old primary is left", || async {
+        brain.old.backends().await == 0
+    })
+    .await;
+    assert_eq!((brain.is_on_new().await, pool.status().resets), (true, 1));
+
+    brain.flap().await;
+    eventually("a dial is refused", || async {
+        let error = pool
+            .get_timeout(Duration::from_millis(500))
+            .await
+            .unwrap_err();
+        error.kind() == ErrorKind::Unreachable && error.to_string().contains("promoted")
+    })
+    .await;
+    pool.reset();
+    assert!(!ends_soon(brain.is_on_new()).await, "reset() forgets");
+}
+
+/// Well before `writable_timeout`.
+async fn ends_soon<T>(call: impl Future<Output = T>) -> T {
+    tokio::time::timeout(Duration::from_secs(20), call)
+        .await
+        .unwrap()
+}
+
+#[tokio::test]
+async fn the_earlier_timeline_is_taken_with_a_warning_once_the_later_is_long_gone() {
+    let logs = Logs::of("earlier_timeline");
+    let patience = Duration::from_secs(2);
+    let brain = SplitBrain::start(config("earlier_timeline").writable_timeout(patience), 0).await;
+    // Traffic counts as reaching it, with no dial.
+    let began = tokio::time::Instant::now();
+    while began.elapsed() < 2 * patience {
+        assert!(brain.is_on_new().await);
+        sleep(Duration::from_millis(20)).await;
+    }
+    brain.flap().await;
+    assert!(!brain.is_on_new().await);
+    assert!(brain.pool.status().connect_errors > 0);
+    let warnings = logs.at(Level::WARN).concat();
+    assert_eq!(
+        warnings.matches("earlier timeline").count(),
+        1,
+        "{warnings}"
+    );
+}
+
+#[tokio::test]
+async fn connections_that_a_reset_has_replaced_cause_no_second_one() {
+    let brain = SplitBrain::start(config("one_reset"), 0).await;
+    brain.address.point_to(brain.old.addr());
+    let (held, victim) = (
+        brain.pool.get().await.unwrap(),
+        brain.pool.get().await.unwrap(),
+    );
+    brain.address.point_to(brain.new.addr());
+    victim
+        .batch_execute("SELECT pg_terminate_backend(pg_backend_pid())")
+        .await
+        .unwrap_err();
+    assert!(brain.is_on_new().await);
+    sleep(Duration::from_secs(1)).await;
+    drop(held);
+    assert_eq!(brain.pool.status().resets, 1);
+}
+
+#[tokio::test]
+async fn a_busy_pool_finds_out_without_a_dial_and_an_idle_one_sends_nothing() {
+    let busy = SplitBrain::start(config("busy_split"), 8).await;
+    let quiet_address = Proxy::start(busy.old.addr()).await;
+    let idle = pool(&quiet_address.url(), config("idle_split"));
+    idle.query("SELECT 1", &[]).await.unwrap();
+    sleep(Duration::from_secs(1)).await;
+    let sent = quiet_address.bytes_to_server();
+
+    let writers = Writers::start(&busy.pool).await;
+    eventually("writes reach the new primary", || async {
+        count_numbers(&busy.new).await > 0
+    })
+    .await;
+    eventually("the old primary is left", || async {
+        busy.old.backends().await == 1
+    })
+    .await;
+    let errors = writers.finish().await.errors;
+    assert!(errors.is_empty(), "{errors:#?}");
+    sleep(Duration::from_secs(2)).await;
+    assert_eq!(
+        (quiet_address.bytes_to_server(), quiet_address.attempts()),
+        (sent, 1)
+    );
+}
