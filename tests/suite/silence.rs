@@ -203,4 +203,6 @@ async fn a_frozen_primary_is_left_for_the_last_of_three_hosts() {
     pool.execute("INSERT INTO numbers VALUES (1)", &[])
         .await
         .unwrap();
+    // Dropping it would block this thread, and the server would wait for a dial that is half done.
+    primary.stop(Shutdown::Immediate).await;
 }
