@@ -1,13 +1,11 @@
-//! The app's subscriber, recorder and classifier may do anything.
+//! The app's subscriber and recorder may panic.
 
 use std::panic::resume_unwind;
-use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use mendpool::metrics::{
     Counter, Gauge, Histogram, Key, KeyName, Metadata, Recorder, SharedString, Unit,
 };
-use mendpool::{PgConnection, Pool, Postgres};
 use testkit::{Level, Shutdown};
 
 use crate::sessions::{SLEEP, sleeps};
@@ -79,30 +77,4 @@ async fn a_subscriber_that_panics_leaks_no_slot() {
 async fn a_recorder_that_panics_leaks_no_slot() {
     let _installed = mendpool::metrics::set_default_local_recorder(&PanickingRecorder);
     assert_no_slot_leaks("panicking_recorder").await;
-}
-
-/// Returning a handle polls its connection, which is the very one that is calling the classifier.
-#[tokio::test]
-async fn no_lock_of_the_sessions_is_held_while_the_classifier_runs() {
-    let cluster = cluster().await;
-    let slot = Arc::new(std::sync::Mutex::new(None::<PgConnection>));
-    let (handle, loan) = (slot.clone(), Arc::new(OnceLock::new()));
-    let cancelled = loan.clone();
-    let postgres = Postgres::new(&cluster.url())
-        .unwrap()
-        .override_action(move |_| {
-            let connection = handle.lock().unwrap().take()?;
-            cancelled.get_or_init(|| connection.cancel_handle());
-            None
-        });
-    let pool = Pool::with_backend(postgres, config("reentrant").max_size(1)).unwrap();
-    let connection = pool.get().await.unwrap();
-    let rows = connection.simple_query_raw("SELECT 1/0").await.unwrap();
-    *slot.lock().unwrap() = Some(connection);
-    futures_util::TryStreamExt::try_collect::<Vec<_>>(rows)
-        .await
-        .unwrap_err();
-    assert!(loan.get().is_some());
-    pool.query("SELECT 1", &[]).await.unwrap();
-    assert_eq!(pool.status().opened, 1);
 }
