@@ -4,6 +4,7 @@
 //! them as `Any`, uses them where it knows them, and leaves the rest to `Backend::exercise`.
 
 use std::any::Any;
+use std::error::Error;
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
@@ -49,8 +50,8 @@ pub(crate) trait Observer: Any + Send + Sync {
 
     fn attempt_succeeded(&self);
 
-    /// What became of the requests since `begin_attempt`.
-    fn judge(&self) -> BoxFuture<'_, Judgement>;
+    /// What became of the requests since `begin_attempt`, given that they ended in `error`.
+    fn judge(&self, error: &(dyn Error + 'static)) -> BoxFuture<'_, Judgement>;
 
     /// Whether another connection might take the write that this one refused. The answer comes
     /// from the check that follows the return.

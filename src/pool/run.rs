@@ -84,7 +84,7 @@ async fn attempt<B: Backend, T>(
         Err(error) => error,
     };
     let observed = match connection.observer().cloned() {
-        Some(observer) => Some(observer.judge().await),
+        Some(observer) => Some(observer.judge(&error).await),
         None => None,
     };
     // The backend has the last word, since it may know errors or effects that its observer does not.

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use super::member::Member;
+use super::session::Signalled;
 use super::wire::Stake;
 use crate::error::{Error, ErrorKind};
 
@@ -30,7 +31,8 @@ impl CancelHandle {
     /// this future is dropped, the request may or may not have been sent.
     ///
     /// # Errors
-    /// [`ErrorKind::Unreachable`] if the request was not delivered within `connect_timeout`.
+    /// [`ErrorKind::Unreachable`] if the request was not delivered within `connect_timeout`, or was
+    /// held back from a `COMMIT` because the pool could not look at it.
     pub async fn cancel(&self) -> Result<(), Error> {
         let Member { session, watchdog } = &self.member;
         if !session.doom_during(self.loan, "cancelled") {
@@ -38,6 +40,10 @@ impl CancelHandle {
         }
         let limit = session.config().connect_timeout;
         match watchdog.cancel(session, Stake::Commit, limit).await {
+            Ok(Signalled::Withheld) => Err(Error::new(
+                ErrorKind::Unreachable,
+                "cannot cancel: the COMMIT may be waiting for a standby, and the server cannot be asked",
+            )),
             Ok(_) => Ok(()),
             Err(error) => Err(error.to_error(ErrorKind::Unreachable, "cannot cancel")),
         }

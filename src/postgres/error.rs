@@ -55,6 +55,13 @@ pub(super) fn decide_alone(error: &tokio_postgres::Error, fate: Option<Fate>) ->
     })
 }
 
+/// The driver has no accessor for it, and a wrapping backend may have put it in an error of its own.
+pub(super) fn is_wrong_row_count(error: &(dyn std::error::Error + 'static)) -> bool {
+    std::iter::successors(Some(error), |&error| error.source())
+        .filter_map(|error| error.downcast_ref::<tokio_postgres::Error>())
+        .any(|error| error.to_string().contains("unexpected number of rows"))
+}
+
 fn proven_fate(error: &tokio_postgres::Error) -> Option<Fate> {
     let Some(refusal) = error.as_db_error() else {
         // The driver's objections to the parameters have no accessor.

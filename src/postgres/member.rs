@@ -1,6 +1,7 @@
 //! One connection, as the engine observes it.
 
 use std::any::Any;
+use std::error::Error;
 use std::sync::Arc;
 
 use deadpool_postgres::Client;
@@ -8,7 +9,7 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::time::timeout;
 
-use super::meaning::Work;
+use super::error::is_wrong_row_count;
 use super::session::Session;
 use super::watchdog::Watchdog;
 use crate::pool::{Condition, Judgement, Link, Observer};
@@ -120,7 +121,7 @@ impl Observer for Member {
             if !self.session.is_role_in_doubt() {
                 return;
             }
-            // One that is merely being replaced is not worth a question.
+            // A doomed connection could not ask the server itself, so the watchdog does.
             let changed = match self.link().doomed() {
                 Some(_) => self.watchdog.has_server_changed(&self.session).await,
                 None => None,
@@ -156,16 +157,13 @@ impl Observer for Member {
         self.session.attempt_succeeded();
     }
 
-    fn judge(&self) -> BoxFuture<'_, Judgement> {
-        Box::pin(
-            self.session
-                .account(Work::Closure)
-                .map(|account| Judgement {
-                    outcome: account.decision.outcome,
-                    verdict: account.decision.verdict,
-                    cause_of_end: account.cause_of_end,
-                }),
-        )
+    fn judge(&self, error: &(dyn Error + 'static)) -> BoxFuture<'_, Judgement> {
+        let account = self.session.account_for_closure(is_wrong_row_count(error));
+        Box::pin(account.map(|account| Judgement {
+            outcome: account.decision.outcome,
+            verdict: account.decision.verdict,
+            cause_of_end: account.cause_of_end,
+        }))
     }
 
     fn refused_by_role(&self) -> BoxFuture<'static, bool> {

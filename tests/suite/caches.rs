@@ -99,3 +99,23 @@ async fn statements_that_are_not_cached_do_not_count() {
     call.await.unwrap();
     assert_eq!(prepared(&pool, "TABLE").await, 1);
 }
+
+#[tokio::test]
+async fn a_temporary_table_for_each_request_clears_no_cache() {
+    let cluster = cluster().await;
+    let pool = pool(&cluster.url(), config("temporary").max_size(2));
+    let other = pool.get().await.unwrap();
+    for (sql, clears) in [
+        ("DROP TABLE numbers", true),
+        ("CREATE TEMP TABLE t (a int); DROP TABLE t", false),
+        ("CREATE TEMP TABLE t (a int)", false),
+        ("CREATE UNIQUE INDEX ON t (a)", false),
+        ("DROP TABLE IF EXISTS t", false),
+        ("DROP TABLE IF EXISTS t; CREATE TABLE t ()", true),
+    ] {
+        other.prepare_cached("SELECT 1").await.unwrap();
+        let run = pool.run("ddl", async |client| client.batch_execute(sql).await);
+        run.await.unwrap();
+        assert_eq!(other.statement_cache.size() == 0, clears, "{sql}");
+    }
+}

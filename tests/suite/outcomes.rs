@@ -270,3 +270,57 @@ async fn a_message_is_one_line_without_the_servers_detail() {
         "{message}"
     );
 }
+
+#[tokio::test]
+async fn a_very_long_error_is_still_the_servers_own() {
+    let cluster = cluster().await;
+    let pool = pool(&cluster.url(), config("long_error").max_size(1));
+    let cast = "INSERT INTO numbers VALUES ($1::text::int8)";
+    // The message quotes the value. Around 4 KiB, the pool's copy of it ends within each field.
+    for length in (3950..4100).chain([100_000]) {
+        let value = "x".repeat(length);
+        assert_eq!(
+            told(pool.execute(cast, &[&value]).await),
+            (ErrorKind::Statement, Outcome::NotApplied)
+        );
+        let recovers = pool.transaction(async |tx| {
+            tx.batch_execute("SAVEPOINT s").await?;
+            tx.execute(cast, &[&value]).await.unwrap_err();
+            tx.batch_execute("ROLLBACK TO s").await?;
+            Ok::<_, Error>(tx.execute(INSERT, &[&1_i64]).await?)
+        });
+        recovers.await.unwrap();
+    }
+    assert_eq!(count_numbers(&cluster).await, 151);
+    assert_eq!((pool.status().opened, pool.status().retries), (1, 0));
+}
+
+#[tokio::test]
+async fn run_does_not_take_an_earlier_request_for_the_write_that_failed() {
+    let cluster = cluster().await;
+    let pool = pool(&cluster.url(), config("run_several"));
+    for (first, stored) in [
+        ("TABLE numbers", 0),
+        ("SELECT 1", 0),
+        ("INSERT INTO numbers VALUES (1) RETURNING n", 1),
+    ] {
+        let call = pool.run("several", async |client| {
+            client.query_one(first, &[]).await?;
+            client.execute(INSERT, &[&"no number"]).await
+        });
+        assert_eq!(told(call.await).1, Outcome::Unknown, "{first}");
+        assert_eq!(count_numbers(&cluster).await, stored);
+    }
+}
+
+#[tokio::test]
+async fn query_one_does_not_wait_for_the_rest_of_a_long_read() {
+    let cluster = cluster().await;
+    let config = config("surplus_rows").acquire_timeout(Duration::from_secs(600));
+    let pool = pool(&cluster.url(), config);
+    let endless = "SELECT repeat('x', 10000), pg_sleep(0.05)::text FROM generate_series(1, 10000)";
+    assert_eq!(
+        told(ends(pool.query_one(endless, &[])).await),
+        (ErrorKind::Statement, Outcome::Unknown)
+    );
+}

@@ -2,7 +2,7 @@
 
 use futures_util::future::join_all;
 use mendpool::{Error, ErrorKind};
-use testkit::{PgBouncer, Shutdown};
+use testkit::{PgBouncer, Proxy, Shutdown};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 
@@ -84,6 +84,37 @@ async fn a_second_custom_type_costs_each_connection_once() {
         on_all(both).await;
     }
     assert!(pool.status().closed <= 8, "{:?}", pool.status());
+}
+
+#[tokio::test]
+async fn ddl_leaves_a_borrower_the_types_that_its_connection_knows() {
+    let cluster = cluster().await;
+    cluster.sql("CREATE TYPE mood AS ENUM ('calm')").await;
+    let bouncer = PgBouncer::start(&cluster, "").await;
+    let pool = pool(&bouncer.url(), config("pooler_ddl").max_size(1));
+    let with_enum = "SELECT 'calm'::mood";
+    pool.query(with_enum, &[]).await.unwrap();
+    pool.execute("CREATE TABLE other ()", &[]).await.unwrap();
+    let mut client = pool.get().await.unwrap();
+    let transaction = client.transaction().await.unwrap();
+    transaction.query(with_enum, &[]).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_connection_that_is_lost_before_the_statement_leaves_no_doubt() {
+    let cluster = cluster().await;
+    cluster.sql("CREATE TYPE mood AS ENUM ('calm')").await;
+    let bouncer = PgBouncer::start(&cluster, "").await;
+    let proxy = Proxy::start(bouncer.addr()).await;
+    let pool = pool(&proxy.url(), config("pooler_early_loss").max_size(1));
+    // The look-up of a type leaves names behind, which the next call clears first.
+    pool.query("SELECT 'calm'::mood", &[]).await.unwrap();
+    proxy.drop_reply_to(b"DEALLOCATE ALL");
+    pool.execute(INSERT, &[&1_i64]).await.unwrap();
+    assert_eq!(
+        (count_numbers(&cluster).await, pool.status().retries),
+        (1, 1)
+    );
 }
 
 /// Relays, until the server acknowledges an INSERT. Then it does what an old PgBouncer does on

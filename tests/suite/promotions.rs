@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
-use mendpool::{ErrorKind, PgPool, PoolConfig};
+use mendpool::{Error, ErrorKind, PgPool, PoolConfig};
 use testkit::{Cluster, Level, Logs, Proxy, eventually};
 use tokio::time::sleep;
 
-use crate::support::{Writers, cluster, config, count_numbers, pool, warm};
+use crate::support::{INSERT, Writers, cluster, config, count_numbers, pool, warm};
 
 struct SplitBrain {
     old: Cluster,
@@ -147,4 +147,18 @@ async fn a_busy_pool_finds_out_without_a_dial_and_an_idle_one_sends_nothing() {
         (quiet_address.bytes_to_server(), quiet_address.attempts()),
         (sent, 1)
     );
+}
+
+#[tokio::test]
+async fn a_transaction_is_not_committed_on_a_primary_that_is_known_to_be_replaced() {
+    let brain = SplitBrain::start(config("late_commit"), 1).await;
+    let call = brain.pool.transaction(async |tx| {
+        tx.execute(INSERT, &[&1_i64]).await?;
+        // It takes a dial, since the transaction has the only connection to the old one.
+        assert!(brain.is_on_new().await);
+        Ok::<_, Error>(())
+    });
+    call.await.unwrap();
+    let stored = tokio::join!(count_numbers(&brain.old), count_numbers(&brain.new));
+    assert_eq!(stored, (0, 1));
 }

@@ -4,6 +4,7 @@
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use mendpool::tokio_postgres::error::SqlState;
 use mendpool::{Error, ErrorKind, PgPool};
 use testkit::{Cluster, PgBouncer, Proxy, Shutdown, eventually};
 use tokio::time::{sleep, timeout};
@@ -186,4 +187,53 @@ async fn someone_elses_cancel_makes_the_outcome_unknown_even_for_idempotent_work
         assert!(error.to_string().contains("synchronous standby"), "{error}");
     }
     assert_eq!(pool.status().resets, 0);
+}
+
+#[tokio::test]
+async fn a_write_is_not_cancelled_when_the_pool_cannot_log_in_to_look() {
+    let primary = primary().await;
+    primary
+        .sql("CREATE ROLE app LOGIN CONNECTION LIMIT 6; GRANT ALL ON numbers TO app")
+        .await;
+    let url = format!("postgres://app@{}/postgres", primary.addr());
+    let pool = pool(&url, config("sync_blind").max_size(6));
+    warm(&pool, 6).await;
+    let standby = absent_standby(&primary).await;
+    // The spare connections keep the login at its limit.
+    assert_no_ok_until_the_standby_is_back(&primary, &standby, &pool).await;
+}
+
+#[tokio::test]
+async fn behind_a_pooler_one_login_that_meets_a_standby_protects_the_older_connections() {
+    let primary = primary().await;
+    let bouncer = PgBouncer::start(&primary, "").await;
+    let pool = pool(&bouncer.url(), config("sync_later"));
+    warm(&pool, 7).await;
+    let standby = absent_standby(&primary).await;
+    warm(&pool, 8).await;
+    assert_no_ok_until_the_standby_is_back(&primary, &standby, &pool).await;
+}
+
+#[tokio::test]
+async fn a_cancel_handle_reaches_a_statement_that_writes_much_wal() {
+    let primary = Cluster::builder()
+        .setting("fsync", "on")
+        .setting("wal_buffers", "64kB")
+        .start()
+        .await;
+    primary.sql("CREATE TABLE texts (t text)").await;
+    let _standby = primary.sync_standby().await;
+    let pool = pool(&primary.url(), config("sync_bulk"));
+    let bulk = "INSERT INTO texts SELECT repeat('x', 1500) \
+        FROM generate_series(1, 500) a, generate_series(1, 500) b";
+    let writes = "SELECT count(*) > 0 FROM pg_stat_activity \
+        WHERE backend_xid IS NOT NULL AND wait_event ILIKE 'wal%'";
+    for _ in 0..15 {
+        let client = pool.get().await.unwrap();
+        let (written, ()) = tokio::join!(client.execute(bulk, &[]), async {
+            eventually("it writes WAL", || primary.value(writes)).await;
+            client.cancel_handle().cancel().await.unwrap();
+        });
+        assert_eq!(written.unwrap_err().code(), Some(&SqlState::QUERY_CANCELED));
+    }
 }

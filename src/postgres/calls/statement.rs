@@ -106,7 +106,7 @@ async fn attempt<T: Output>(
     match result {
         Ok(output) => Ok(output),
         Err(error) => {
-            let account = Box::pin(member.session.account(Work::Statement)).await;
+            let account = Box::pin(member.session.account(Work::Single)).await;
             Err(failure(account, "statement failed", Some(error)))
         }
     }

@@ -147,6 +147,11 @@ impl TransactionBuilder<'_> {
                 return Err(Failure { own, ..failure });
             }
         };
+        // What a replaced primary commits is lost. A pooler may have left it since the login.
+        let server = session.server();
+        if !server.behind_pooler && member.watchdog.dialer.is_superseded(server) {
+            session.abort("another server has been promoted");
+        }
         let mut cause = None;
         if session.may_commit().await {
             // The wire decides. The driver takes a COMMIT that is answered with ROLLBACK for a
@@ -189,7 +194,7 @@ async fn fail<E>(
     context: &str,
     cause: Option<tokio_postgres::Error>,
 ) -> Failure<E> {
-    let account = Box::pin(session.account(Work::Transaction)).await;
+    let account = Box::pin(session.account(Work::Several)).await;
     let context = match account.fates.first_commit_or_rollback {
         _ if account.decision.outcome == Outcome::NotApplied => context,
         Some(Fate::Committed) => "the closure committed a part of its work, and the rest failed",

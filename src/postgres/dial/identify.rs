@@ -37,6 +37,7 @@ impl Dialer {
             instance: instance.as_ref().and_then(instance_of),
             lineage,
         });
+        self.memory.lock().met_synchronous |= session.server().synchronous;
         self.note_reached(session);
         Ok(())
     }

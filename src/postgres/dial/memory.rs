@@ -20,6 +20,7 @@ pub(super) struct Memory {
     pub(super) answers: Vec<u64>,
     pub(super) lineage_withheld: bool,
     pub(super) foreign_names: bool,
+    pub(super) met_synchronous: bool,
 }
 
 impl Dialer {
@@ -44,6 +45,11 @@ impl Dialer {
     /// Whether other clients leave prepared statements on the pooler's backends.
     pub fn expects_foreign_names(&self) -> bool {
         self.memory.lock().foreign_names
+    }
+
+    /// Whether any login has found a server whose commits wait for a standby.
+    pub fn has_met_synchronous(&self) -> bool {
+        self.memory.lock().met_synchronous
     }
 
     /// This session's server has just answered.

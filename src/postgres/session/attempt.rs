@@ -7,7 +7,7 @@ use super::Session;
 use super::phase::Event;
 use super::state::{Attempt, Role, State};
 use crate::postgres::meaning::{Decision, Facts, Work, decide};
-use crate::postgres::wire::{Fate, Fates, ServerError, Trouble};
+use crate::postgres::wire::{Fate, Fates, ServerError, Stake, Trouble};
 
 /// The check that asks the server's role may first have to cancel, roll back and clean.
 const STEPS_TO_AN_ANSWER: u32 = 6;
@@ -52,14 +52,40 @@ impl Session {
         self.state.lock().attempt.fates.all_committed()
     }
 
-    /// Call it before anything more is sent. It waits for the reply to what may yet commit, since
-    /// the driver gives up on a statement at its first surplus row.
+    /// The account of a closure, of which only the requests are known. It counts as a single
+    /// statement if it failed on the number of rows of a write, and committed nothing else.
+    pub async fn account_for_closure(&self, wrong_row_count: bool) -> Account {
+        self.wait_for_fates().await;
+        let is_single = wrong_row_count && !self.state.lock().scanner.last_looked_like_read();
+        self.close_account(if is_single {
+            Work::Single
+        } else {
+            Work::Several
+        })
+        .await
+    }
+
+    /// Call it before anything more is sent.
     pub async fn account(&self, work: Work) -> Account {
+        self.wait_for_fates().await;
+        self.close_account(work).await
+    }
+
+    /// The driver gives up on a statement at its first surplus row, though it may yet commit. The
+    /// end of a read is worth only a short wait.
+    async fn wait_for_fates(&self) {
         let config = self.config();
-        self.wait_within(config.acquire_timeout, |state| !state.may_yet_commit())
+        let limit = match self.stake() {
+            Stake::Read => config.check_timeout,
+            _ => config.acquire_timeout,
+        };
+        self.wait_within(limit, |state| !state.may_yet_commit())
             .await;
         self.wait_within(config.check_timeout, |state| !state.traffic.write_blocked)
             .await;
+    }
+
+    async fn close_account(&self, work: Work) -> Account {
         let (trouble, cause_of_end, is_open_ended) = {
             let state = self.state.lock();
             let cause = state.end.as_ref().map(|end| end.cause.clone());

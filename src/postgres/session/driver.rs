@@ -95,7 +95,8 @@ impl Session {
                 let limit = session.config().check_timeout;
                 // A hook's blocked backend would outlive its socket, and each dial would add another.
                 if session.state.lock().phase() == Phase::SettingUp && session.is_working() {
-                    let _ = Box::pin(session.cancel_unseen(Stake::Write, limit)).await;
+                    let synchronous = session.server().synchronous;
+                    let _ = Box::pin(session.cancel_unseen(synchronous, Stake::Write, limit)).await;
                 }
                 Box::pin(sleep(limit)).await;
             };

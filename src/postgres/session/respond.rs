@@ -23,6 +23,8 @@ impl Session {
             },
             Job::Doom(reason) => self.link.doom(reason),
             Job::ForgetStatements => self.forget_statements(),
+            // No statement is cached there, and a borrower could not look a type up again.
+            Job::SchemaChanged { .. } if self.shares_names() => {}
             Job::SchemaChanged { committed: false } => self.clear_caches(),
             Job::SchemaChanged { committed: true } => {
                 debug!(
@@ -56,7 +58,8 @@ impl Session {
             && *error.code() == SqlState::INVALID_SQL_STATEMENT_NAME
         {
             self.lose_statements();
-            // Routine there. Were the others to forget their types, each would fail in turn.
+            // A pooler loses names all the time. Clearing the other connections' types would only
+            // make each of them fail in the same way.
             if self.shares_names() {
                 response = Response::Nothing;
             }

@@ -67,14 +67,14 @@ impl Session {
         }
     }
 
-    /// Sends a CancelRequest without looking at the backend. If its server had a synchronous
-    /// standby at login, work is spared from the stake `spared` upwards.
+    /// Sends a CancelRequest without looking at the backend. If its commits may be
+    /// `synchronous`, work is spared from the stake `spared` upwards.
     pub async fn cancel_unseen(
         &self,
+        synchronous: bool,
         spared: Stake,
         limit: Duration,
     ) -> Result<Signalled, ConnectError> {
-        let synchronous = self.server().synchronous;
         if synchronous && self.stake() >= spared {
             return Ok(Signalled::Withheld);
         }

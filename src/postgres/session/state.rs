@@ -64,7 +64,7 @@ pub(super) enum Role {
     Unchanged,
     /// With the call that is waiting to hear whether it has changed.
     InDoubt(Option<oneshot::Sender<bool>>),
-    /// Or the question could not be answered.
+    /// Also where the server could not be asked.
     Changed,
 }
 
@@ -150,7 +150,7 @@ impl State {
                 Seen::Prepared => Job::WeighCache,
                 Seen::Deallocated => Job::ForgetStatements,
                 Seen::ReadOnly(true) => Job::ReadOnlyChanged(true),
-                // The rest is the hook's good right, and must not be held against every connection.
+                // The hook may do all that follows. Acting on it would hit every new connection.
                 _ if self.phase == Phase::SettingUp => continue,
                 Seen::ReadOnly(false) => Job::ReadOnlyChanged(false),
                 Seen::SchemaChanged { committed } => Job::SchemaChanged { committed },
@@ -165,7 +165,7 @@ impl State {
         }
     }
 
-    /// Without cleaning, the hook has not promised to be safe to run again.
+    /// Only with `clean_on_return` must the hook be safe to run twice on a connection.
     fn relies_on_first_hook(&self) -> bool {
         self.options.on_connect.is_some() && !self.options.clean_on_return
     }

@@ -65,8 +65,8 @@ impl Session {
 
     /// Waits until a returned connection is at rest. False if it is busy with abandoned work.
     ///
-    /// `probed`: a probe has been queued. A COPY that has a writer holds that back, so if it goes
-    /// out, the scanner knows that the COPY has none. Without it there is no telling.
+    /// `probed`: a probe has been queued. The driver sends it during a COPY IN only if nobody is
+    /// writing the data, so a COPY that stays open after it still has its borrower.
     pub async fn outwait_borrower(&self, probed: bool) -> bool {
         loop {
             self.wait_until(|_| true).await;

@@ -24,13 +24,19 @@ impl Watchdog {
         spared_unseen: Stake,
         limit: Duration,
     ) -> Result<Signalled, ConnectError> {
-        if session.server().is_traceable()
-            && session.stake() > Stake::Nothing
-            && let Some(signalled) = self.send_errand(session, Task::Cancel).await
-        {
-            return Ok(signalled);
-        }
-        session.cancel_unseen(spared_unseen, limit).await
+        let server = session.server();
+        let synchronous = if server.is_traceable() && session.stake() > Stake::Nothing {
+            match self.send_errand(session, Task::Cancel).await {
+                Some(signalled) => return Ok(signalled),
+                // Commits that wait for a standby fill the server, so this is when a login fails.
+                None => !server.standby,
+            }
+        } else {
+            self.dialer.has_met_synchronous()
+        };
+        session
+            .cancel_unseen(synchronous, spared_unseen, limit)
+            .await
     }
 
     /// Cancels until nothing is running, or else ends the connection. One cancel is not enough: it

@@ -40,7 +40,7 @@ pub(super) struct Orphan {
     since: Instant,
     tries: usize,
     retry_at: Instant,
-    /// After a try that failed, the host's count of answers. Only a new one makes another worthwhile.
+    /// How many dials the host had answered when ours failed. The next try waits for one more.
     answers: Option<u64>,
 }
 

@@ -2,13 +2,17 @@
 
 /// A tag, and a length that counts itself.
 const HEADER: usize = 5;
-/// The most that is kept of any frame.
+/// The most that is kept of a frame's start.
 const KEPT: usize = 4096;
+/// Of a longer one's end. An error names its file, line and routine last.
+const TAIL: usize = 256;
 
 pub(super) struct Frame<'a> {
     pub(super) tag: u8,
     /// The start of the body; only meaningful if it was asked for.
     pub(super) body: &'a [u8],
+    /// The end of a truncated body, and otherwise empty.
+    pub(super) tail: &'a [u8],
     /// Of the whole body.
     pub(super) length: usize,
 }
@@ -26,6 +30,7 @@ pub(super) struct Frames {
     header_len: usize,
     body_seen: usize,
     kept: Vec<u8>,
+    tail: Vec<u8>,
 }
 
 impl Frames {
@@ -57,6 +62,7 @@ impl Frames {
             complete(Frame {
                 tag: header[0],
                 body: &body[..body.len().min(KEPT)],
+                tail: &body[tail_start(body.len())..],
                 length: body.len(),
             });
             bytes = rest;
@@ -81,15 +87,20 @@ impl Frames {
         }
         let (tag, len) = (self.header[0], body_len(&self.header));
         let (body, rest) = bytes.split_at(bytes.len().min(len - self.body_seen));
-        self.body_seen += body.len();
         if wants_body(tag) {
             self.kept
                 .extend_from_slice(&body[..body.len().min(KEPT - self.kept.len())]);
+            let before_tail = tail_start(len).saturating_sub(self.body_seen);
+            self.tail
+                .extend_from_slice(&body[body.len().min(before_tail)..]);
         }
+        self.body_seen += body.len();
         if self.body_seen == len {
+            let Self { kept, tail, .. } = std::mem::take(self);
             complete(Frame {
                 tag,
-                body: &std::mem::take(self).kept,
+                body: &kept,
+                tail: &tail,
                 length: len,
             });
         }
@@ -98,8 +109,12 @@ impl Frames {
 
     #[cfg(test)]
     pub(super) fn heap_bytes(&self) -> usize {
-        self.kept.capacity()
+        self.kept.capacity() + self.tail.capacity()
     }
+}
+
+fn tail_start(length: usize) -> usize {
+    if length > KEPT { length - TAIL } else { length }
 }
 
 fn body_len(&[_, length @ ..]: &[u8; HEADER]) -> usize {

@@ -57,7 +57,7 @@ impl Request {
     /// Once ReadyForQuery has come. `idle`: it says that no transaction is open.
     pub(super) fn fate(&self, reply: Reply, idle: bool) -> Option<Fate> {
         match reply.error {
-            _ if self.sql.looks_up_type => None,
+            _ if self.sql.is_bookkeeping => None,
             Some(Failure::Undone) if idle => Some(Fate::RolledBack),
             Some(Failure::Undone) => Some(Fate::Refused),
             Some(Failure::InDoubt | Failure::Hearsay) => Some(Fate::Unknown),
@@ -70,7 +70,7 @@ impl Request {
     /// If no more of the reply ever comes.
     pub(super) fn fate_if_cut(&self, reply: Reply, in_block: bool) -> Option<Fate> {
         match reply.error {
-            _ if self.sql.looks_up_type || self.has_fate => None,
+            _ if self.sql.is_bookkeeping || self.has_fate => None,
             Some(Failure::Undone) => Some(Fate::Refused),
             Some(Failure::InDoubt) => Some(Fate::Unknown),
             _ if !self.executes => None,
@@ -82,7 +82,7 @@ impl Request {
 
     pub(super) fn stake(&self, in_block: bool) -> Stake {
         match self.sql.control {
-            _ if !self.executes || self.sql.looks_up_type => Stake::Nothing,
+            _ if !self.executes || self.sql.is_bookkeeping => Stake::Nothing,
             Control::Begin | Control::Rollback => Stake::Nothing,
             Control::None if in_block => Stake::Nothing,
             Control::None if self.sql.looks_like_read => Stake::Read,

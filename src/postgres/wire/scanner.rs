@@ -106,6 +106,11 @@ impl Scanner {
         self.talk.reply.has_rows
     }
 
+    /// Whether the last request to have run did.
+    pub fn last_looked_like_read(&self) -> bool {
+        self.talk.last_looked_like_read
+    }
+
     pub fn in_transaction(&self) -> bool {
         self.talk.in_transaction
     }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use tokio_postgres::error::{DbError, SqlState};
 
-use super::frames::strings;
+use super::frames::{Frame, strings};
 
 /// An error that the server sent, as the pool read it off the wire.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -48,8 +48,10 @@ impl ServerError {
         self.from_server && !self.fatal && !matches!(self.code.code(), "08007" | "40003")
     }
 
-    pub(super) fn parse(body: &[u8]) -> Self {
-        let field = |tag: u8| strings(body).find_map(|field| field.strip_prefix(&[tag]));
+    pub(super) fn parse(frame: &Frame<'_>) -> Self {
+        // The tail begins in the middle of a field, and the body may end in one.
+        let fields = || strings(frame.tail).skip(1).chain(strings(frame.body));
+        let field = |tag: u8| fields().find_map(|field| field.strip_prefix(&[tag]));
         let text = |tag| String::from_utf8_lossy(field(tag).unwrap_or_default());
         // `S` is translated, but poolers send no `V`.
         let severity = text(if field(b'V').is_some() { b'V' } else { b'S' });

@@ -3,7 +3,7 @@
 //! Where the text is unclear, the answer is the one that assumes a commit: a wrong "yes" costs a
 //! retry, and a wrong "no" could repeat a write.
 
-/// The driver's look-ups of custom types, which it sends in the middle of a caller's work.
+/// The driver's look-ups of custom types.
 const TYPE_LOOKUPS: [&[u8]; 3] = [
     b"SELECT t.typname, t.typtype, t.typelem, r.rngsubtype, t.typbasetype, n.nspname, t.typrelid\nFROM pg_catalog.pg_type t\n",
     b"SELECT enumlabel\nFROM pg_catalog.pg_enum\n",
@@ -26,17 +26,29 @@ pub(super) enum Control {
     Unclear,
 }
 
+/// Whether some SQL changes the schema. Some apps make a temporary table for every request, which
+/// must not count.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Ddl {
+    #[default]
+    None,
+    /// It drops or indexes a table, and does not say whether that is a temporary one.
+    MaybeTemporary,
+    Lasting,
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) struct Sql {
     pub(super) control: Control,
     /// Outside a transaction block it can commit a part and then fail, as a procedure can.
     pub(super) commits_midway: bool,
-    /// A guess, since a `SELECT` can call a function that writes. No outcome rests on it.
+    /// A guess, since a `SELECT` can call a function that writes. No proof rests on it.
     pub(super) looks_like_read: bool,
-    /// Temporary tables do not count, as some apps make one for every request.
-    pub(super) changes_schema: bool,
+    pub(super) ddl: Ddl,
+    pub(super) makes_temporary: bool,
     pub(super) resets_all: bool,
-    pub(super) looks_up_type: bool,
+    /// It stores nothing, and is sent in the middle of a caller's work, so it gets no fate.
+    pub(super) is_bookkeeping: bool,
 }
 
 impl Sql {
@@ -44,9 +56,10 @@ impl Sql {
         control: Control::Unclear,
         commits_midway: true,
         looks_like_read: false,
-        changes_schema: true,
+        ddl: Ddl::Lasting,
+        makes_temporary: false,
         resets_all: true,
-        looks_up_type: false,
+        is_bookkeeping: false,
     };
 
     /// Of one statement, whose start is enough unless that is all comment.
@@ -59,16 +72,27 @@ impl Sql {
             after_keyword(text, &[first]).is_some_and(|rest| begins_with(rest, second))
         };
         let may_mention = |keywords| truncated || mentions(text, keywords);
-        let is_ddl = is(&DDL) && !is_followed("create", &["temp", "temporary", "local", "global"]);
+        let makes_temporary = is_followed("create", &["temp", "temporary", "local", "global"]);
+        let is_ddl = is(&DDL) && !makes_temporary;
+        let ddl = if is_followed("drop", &["table"]) || is_followed("create", &["index", "unique"])
+        {
+            Ddl::MaybeTemporary
+        } else if is_ddl || is(&["do"]) && may_mention(&DDL) {
+            Ddl::Lasting
+        } else {
+            Ddl::None
+        };
         Self {
             control: control(text),
             commits_midway: is(&["call", "do"])
                 || (is_ddl || is(&["reindex"])) && mentions(text, &["concurrently"]),
             looks_like_read: is(&["select", "table", "values", "show", "begin", "start"])
                 || is(&["with"]) && !may_mention(&["insert", "update", "delete", "merge"]),
-            changes_schema: is_ddl || is(&["do"]) && may_mention(&DDL),
+            ddl,
+            makes_temporary,
             resets_all: is_followed("reset", &["all"]),
-            looks_up_type: TYPE_LOOKUPS.iter().any(|start| text.starts_with(start)),
+            is_bookkeeping: is(&["deallocate"])
+                || TYPE_LOOKUPS.iter().any(|start| text.starts_with(start)),
         }
     }
 
@@ -82,13 +106,10 @@ impl Sql {
         let statements = starts
             .map(|at| skip_blanks(&text[at..]))
             .filter(|rest| !rest.is_empty());
-        let batch = statements
+        statements
             .map(|text| Self::of_statement(text, false))
-            .reduce(Self::followed_by);
-        Self {
-            looks_up_type: false,
-            ..batch.unwrap_or_default()
-        }
+            .reduce(Self::followed_by)
+            .unwrap_or_default()
     }
 
     pub(super) fn may_end_transaction(self) -> bool {
@@ -105,9 +126,10 @@ impl Sql {
             },
             commits_midway: self.commits_midway || next.commits_midway,
             looks_like_read: self.looks_like_read && next.looks_like_read,
-            changes_schema: self.changes_schema || next.changes_schema,
+            ddl: self.ddl.max(next.ddl),
+            makes_temporary: self.makes_temporary || next.makes_temporary,
             resets_all: self.resets_all || next.resets_all,
-            looks_up_type: false,
+            is_bookkeeping: false,
         }
     }
 }
@@ -242,13 +264,17 @@ mod tests {
 
     #[test]
     fn temporary_tables_are_no_change_of_schema() {
-        for (sql, changes) in [
-            ("SELECT 1; alter table t ADD c int", true),
-            ("DO $$BEGIN DROP TABLE t; END$$", true),
-            ("CREATE TEMP TABLE t ()", false),
-            ("DO $$BEGIN UPDATE t SET create_time = now(); END$$", false),
+        for (sql, ddl) in [
+            ("SELECT 1; alter table t ADD c int", Ddl::Lasting),
+            ("DO $$BEGIN DROP TABLE t; END$$", Ddl::Lasting),
+            ("DROP TABLE t", Ddl::MaybeTemporary),
+            ("CREATE TEMP TABLE t ()", Ddl::None),
+            (
+                "DO $$BEGIN UPDATE t SET create_time = now(); END$$",
+                Ddl::None,
+            ),
         ] {
-            assert_eq!(batch(sql).changes_schema, changes, "{sql}");
+            assert_eq!(batch(sql).ddl, ddl, "{sql}");
         }
     }
 }

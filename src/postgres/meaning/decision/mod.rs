@@ -14,11 +14,10 @@ const RERUNS_AFTER_HEARSAY: usize = 3;
 /// What an attempt set out to do.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Work {
-    Statement,
-    /// It has succeeded once its COMMIT has, so if it fails, any commit was of a part.
-    Transaction,
-    /// The app's own requests, which are meant to be a single one.
-    Closure,
+    /// One statement. If that committed, all of the work did.
+    Single,
+    /// A transaction or a closure. If it fails after a commit, that may have been of a part.
+    Several,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -36,7 +35,7 @@ pub(crate) struct Facts<'a> {
 impl<'a> Facts<'a> {
     pub fn of(trouble: Option<&'a Trouble>) -> Self {
         Self {
-            work: Work::Closure,
+            work: Work::Several,
             fates: None,
             trouble,
             writable: true,
@@ -75,15 +74,13 @@ pub(crate) fn decide(facts: &Facts<'_>) -> Decision {
         Some(trouble) => read(trouble, facts),
         None => (Verdict::failed(), Response::Nothing),
     };
-    let unanswered = facts.trouble.is_none() && facts.fates.is_some_and(|fates| fates.any_unknown);
     let verdict = match outcome {
         Outcome::NotApplied => if_not_applied,
-        // Every trouble that leaves work without a trusted reply reads as "not run" by itself.
+        // `read` says "not run" of a lost or untrusted reply. Without that proof, it is unknown.
         Outcome::Unknown if if_not_applied.effect == Effect::NotRun => Verdict {
             effect: Effect::Unknown,
             ..if_not_applied
         },
-        Outcome::Unknown if unanswered => Verdict::unknown("unanswered").at_most(0),
         Outcome::Unknown | Outcome::Applied => Verdict::failed(),
     };
     Decision {
@@ -97,14 +94,9 @@ fn outcome(facts: &Facts<'_>) -> Outcome {
     let Some(fates) = facts.fates.filter(|fates| !fates.any_unknown) else {
         return Outcome::Unknown;
     };
-    let commit_is_whole = match facts.work {
-        Work::Statement => true,
-        Work::Transaction => false,
-        Work::Closure => fates.commits == 1 && fates.all_committed() && facts.trouble.is_none(),
-    };
     match fates.commits {
         0 => Outcome::NotApplied,
-        _ if commit_is_whole => Outcome::Applied,
+        1 if facts.work == Work::Single && fates.all_committed() => Outcome::Applied,
         _ => Outcome::Unknown,
     }
 }

@@ -1,6 +1,6 @@
 //! The decision for each row of the manual's table.
 
-use super::Work::{Statement, Transaction};
+use super::Work::{Several, Single};
 use super::*;
 use crate::postgres::wire::Fate::{self, *};
 
@@ -42,31 +42,31 @@ fn every_row_of_the_manual_holds() {
     let hearsay = || error("ERROR", "XX000", "");
     #[rustfmt::skip]
     let cases: &[(&str, Work, &[Fate], Option<Trouble>)] = &[
-        ("lost before the statement",    Statement,   &[],                      lost()),
-        ("lost in a transaction",        Transaction, &[Done, Done],            lost()),
-        ("lost in a transaction",        Transaction, &[Done, Done],            fatal("57P01")),
-        ("lost in a transaction",        Transaction, &[Done],                  Some(Trouble::Aborted)),
-        ("idle_session_timeout",         Statement,   &[NotSent],               fatal("57P05")),
-        ("has turned read-only",         Statement,   &[RolledBack],            refusal("25006")),
-        ("was stale",                    Statement,   &[Refused],               error("ERROR", "0A000", "RevalidateCachedQuery")),
-        ("Serialization failure",        Transaction, &[Done, RolledBack],      refusal("40001")),
-        ("Serialization failure",        Transaction, &[Done, Refused],         refusal("40P01")),
-        ("on a time limit",              Transaction, &[Done, NotSent],         fatal("25P03")),
-        ("on a time limit",              Transaction, &[Done],                  fatal("25P04")),
-        ("of its own in a transaction",  Transaction, &[Done, Done],            hearsay()),
-        ("serving read-only",            Statement,   &[RolledBack],            refusal("25006")),
-        ("Any other error",              Statement,   &[RolledBack],            refusal("23505")),
-        ("Any other error",              Statement,   &[RolledBack],            refusal("0A000")),
-        ("or to COMMIT was lost",        Statement,   &[Unknown],               lost()),
-        ("or to COMMIT was lost",        Transaction, &[Done, Unknown],         fatal("57P01")),
-        ("or to COMMIT was lost",        Transaction, &[Done, Unknown],         refusal("40003")),
-        ("in place of that reply",       Statement,   &[Unknown],               hearsay()),
-        ("synchronous standby",          Statement,   &[Unknown],               Some(Trouble::Unreplicated)),
-        ("CONCURRENTLY",                 Statement,   &[Unknown],               refusal("40001")),
-        ("committed by itself",          Transaction, &[Committed, Refused],    refusal("40001")),
-        ("committed by itself",          Transaction, &[Committed],             None),
-        ("wrong number of rows",         Statement,   &[Committed],             None),
-        ("wrong number of rows",         Statement,   &[Committed],             fatal("57P01")),
+        ("lost before the statement",    Single,  &[],                      lost()),
+        ("lost in a transaction",        Several, &[Done, Done],            lost()),
+        ("lost in a transaction",        Several, &[Done, Done],            fatal("57P01")),
+        ("lost in a transaction",        Several, &[Done],                  Some(Trouble::Aborted)),
+        ("idle_session_timeout",         Single,  &[NotSent],               fatal("57P05")),
+        ("has turned read-only",         Single,  &[RolledBack],            refusal("25006")),
+        ("was stale",                    Single,  &[Refused],               error("ERROR", "0A000", "RevalidateCachedQuery")),
+        ("Serialization failure",        Several, &[Done, RolledBack],      refusal("40001")),
+        ("Serialization failure",        Several, &[Done, Refused],         refusal("40P01")),
+        ("on a time limit",              Several, &[Done, NotSent],         fatal("25P03")),
+        ("on a time limit",              Several, &[Done],                  fatal("25P04")),
+        ("of its own in a transaction",  Several, &[Done, Done],            hearsay()),
+        ("serving read-only",            Single,  &[RolledBack],            refusal("25006")),
+        ("Any other error",              Single,  &[RolledBack],            refusal("23505")),
+        ("Any other error",              Single,  &[RolledBack],            refusal("0A000")),
+        ("or to COMMIT was lost",        Single,  &[Unknown],               lost()),
+        ("or to COMMIT was lost",        Several, &[Done, Unknown],         fatal("57P01")),
+        ("or to COMMIT was lost",        Several, &[Done, Unknown],         refusal("40003")),
+        ("in place of that reply",       Single,  &[Unknown],               hearsay()),
+        ("synchronous standby",          Single,  &[Unknown],               Some(Trouble::Unreplicated)),
+        ("CONCURRENTLY",                 Single,  &[Unknown],               refusal("40001")),
+        ("committed by itself",          Several, &[Committed, Refused],    refusal("40001")),
+        ("committed by itself",          Several, &[Committed],             None),
+        ("wrong number of rows",         Single,  &[Committed],             None),
+        ("wrong number of rows",         Single,  &[Committed],             fatal("57P01")),
     ];
     let table = MANUAL
         .lines()

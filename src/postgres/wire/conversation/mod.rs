@@ -30,6 +30,9 @@ pub(super) struct Conversation {
     /// [`Seen::Prepared`] is due with the next request.
     just_prepared: bool,
     uncommitted_ddl: bool,
+    made_temporary: bool,
+    /// Of the requests that have run and been answered.
+    pub(super) last_looked_like_read: bool,
     /// The last notice said that the server is going down.
     forewarned: bool,
     pub(super) signals: Signals,

@@ -8,6 +8,7 @@ use crate::postgres::wire::frames::{Frame, strings};
 use crate::postgres::wire::request::Failure;
 use crate::postgres::wire::seen::{Seen, Trouble};
 use crate::postgres::wire::server_error::ServerError;
+use crate::postgres::wire::sql::Ddl;
 
 impl Conversation {
     pub(in crate::postgres::wire) fn received(&mut self, frame: &Frame<'_>) {
@@ -23,8 +24,8 @@ impl Conversation {
             b'2' => self.reply.bound = true,
             b'C' => self.command_complete(field()),
             b'Z' => self.ready(frame.body == b"I"),
-            b'E' => self.error(ServerError::parse(frame.body)),
-            b'N' => self.notice(&ServerError::parse(frame.body)),
+            b'E' => self.error(ServerError::parse(frame)),
+            b'N' => self.notice(&ServerError::parse(frame)),
             b'S' => self.parameter(field(), field()),
             b'H' => self.reply.has_rows = true,
             b'G' => self.copy_in(),
@@ -39,6 +40,12 @@ impl Conversation {
 
     fn command_complete(&mut self, tag: &[u8]) {
         let (request, sql) = (self.oldest().number, self.oldest().sql);
+        self.made_temporary |= sql.makes_temporary;
+        let changes_schema = match sql.ddl {
+            Ddl::None => false,
+            Ddl::MaybeTemporary => !self.made_temporary,
+            Ddl::Lasting => true,
+        };
         let mut ending = None;
         match tag {
             b"COMMIT" | b"PREPARE TRANSACTION" => ending = Some(Fate::Committed),
@@ -48,7 +55,7 @@ impl Conversation {
             b"DEALLOCATE ALL" => self.seen.push_back(Seen::Deallocated),
             b"DISCARD ALL" => self.seen.extend([Seen::Deallocated, Seen::SettingsReset]),
             b"RESET" if sql.resets_all => self.seen.push_back(Seen::SettingsReset),
-            _ if sql.changes_schema && is_of_ddl(tag) => {
+            _ if changes_schema && is_of_ddl(tag) => {
                 self.uncommitted_ddl = true;
                 self.seen
                     .push_back(Seen::SchemaChanged { committed: false });
@@ -68,6 +75,9 @@ impl Conversation {
             return self.copy_went_wrong();
         };
         let (number, fate) = (request.number, request.fate(self.reply, idle));
+        if fate.is_some() {
+            self.last_looked_like_read = request.sql.looks_like_read;
+        }
         if !self.out_of_step {
             if fate.is_some_and(|fate| !self.believe(number, fate)) {
                 return;
