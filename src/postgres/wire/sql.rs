@@ -67,10 +67,9 @@ impl Sql {
         if truncated && skip_blanks(text).len() < ENOUGH_TO_TELL {
             return Self::UNREADABLE;
         }
-        let is = |keywords| begins_with(text, keywords);
-        let is_followed = |first, second| {
-            after_keyword(text, &[first]).is_some_and(|rest| begins_with(rest, second))
-        };
+        let (verb, rest) = first_word(text);
+        let is = |keywords: &[&str]| is_one_of(verb, keywords);
+        let is_followed = |first, second| is(&[first]) && begins_with(rest, second);
         let may_mention = |keywords| truncated || mentions(text, keywords);
         let makes_temporary = is_followed("create", &["temp", "temporary", "local", "global"]);
         let is_ddl = is(&DDL) && !makes_temporary;
@@ -83,7 +82,7 @@ impl Sql {
             Ddl::None
         };
         Self {
-            control: control(text),
+            control: control(verb, rest),
             commits_midway: is(&["call", "do"])
                 || (is_ddl || is(&["reindex"])) && mentions(text, &["concurrently"]),
             looks_like_read: is(&["select", "table", "values", "show", "begin", "start"])
@@ -134,8 +133,9 @@ impl Sql {
     }
 }
 
-fn control(text: &[u8]) -> Control {
-    if let Some(rest) = after_keyword(text, &["rollback", "abort"]) {
+fn control(verb: &[u8], rest: &[u8]) -> Control {
+    let is = |keywords| is_one_of(verb, keywords);
+    if is(&["rollback", "abort"]) {
         let rest = after_keyword(rest, &["work", "transaction"]).unwrap_or(rest);
         return match (begins_with(rest, &["to"]), begins_with(rest, &["prepared"])) {
             (true, _) => Control::None,
@@ -143,12 +143,9 @@ fn control(text: &[u8]) -> Control {
             _ => Control::Rollback,
         };
     }
-    let prepares = after_keyword(text, &["prepare"]);
-    if begins_with(text, &["commit", "end"])
-        || prepares.is_some_and(|rest| begins_with(rest, &["transaction"]))
-    {
+    if is(&["commit", "end"]) || is(&["prepare"]) && begins_with(rest, &["transaction"]) {
         Control::Commit
-    } else if begins_with(text, &["begin", "start"]) {
+    } else if is(&["begin", "start"]) {
         Control::Begin
     } else {
         Control::None
@@ -171,10 +168,15 @@ fn begins_with(sql: &[u8], keywords: &[&str]) -> bool {
 }
 
 fn after_keyword<'a>(sql: &'a [u8], keywords: &[&str]) -> Option<&'a [u8]> {
+    let (word, rest) = first_word(sql);
+    is_one_of(word, keywords).then_some(rest)
+}
+
+/// With what follows it.
+fn first_word(sql: &[u8]) -> (&[u8], &[u8]) {
     let sql = skip_blanks(sql);
     let letters = sql.iter().take_while(|byte| byte.is_ascii_alphabetic());
-    let (word, rest) = sql.split_at(letters.count());
-    is_one_of(word, keywords).then_some(rest)
+    sql.split_at(letters.count())
 }
 
 /// Skips white space, empty statements and comments, which nest.

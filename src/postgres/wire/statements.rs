@@ -1,6 +1,6 @@
 //! The statements that the client has prepared and not closed.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 
 use super::sql::Sql;
 
@@ -13,7 +13,7 @@ const TRACE_OF_A_FAILURE: usize = 256;
 pub(super) struct Statements {
     unnamed: Sql,
     /// With the weight of each.
-    named: HashMap<Name, (Sql, usize)>,
+    named: BTreeMap<Name, (Sql, usize)>,
     newest: Name,
     weight: usize,
 }
