@@ -63,10 +63,10 @@ impl<B: Backend> Shared<B> {
     ) -> R {
         let mut state = self.state.lock();
         let result = change(&mut state);
-        let jobs = std::mem::take(&mut state.jobs);
-        drop(state);
-        for job in jobs {
-            self.run(job);
+        if !state.jobs.is_empty() {
+            let jobs = std::mem::take(&mut state.jobs);
+            drop(state);
+            jobs.into_iter().for_each(|job| self.run(job));
         }
         result
     }
