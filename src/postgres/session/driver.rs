@@ -27,11 +27,10 @@ use crate::verdict::{Action, reason};
 
 type Connection = tokio_postgres::Connection<Tap, Tap>;
 
+#[derive(Default)]
 pub(super) struct Driver {
     /// `None` while someone takes a turn, and before and after the connection's life.
     connection: Option<Box<Connection>>,
-    /// The task's, whoever polls.
-    waker: Waker,
     /// Someone found the turn taken, so the task must poll again.
     missed: bool,
     /// The next turn is the last.
@@ -45,18 +44,6 @@ pub(super) enum Turn {
     Had,
     Missed,
     Ended,
-}
-
-impl Driver {
-    pub(super) fn new() -> Self {
-        Self {
-            connection: None,
-            waker: Waker::noop().clone(),
-            missed: false,
-            stopping: false,
-            ended: false,
-        }
-    }
 }
 
 impl Session {
@@ -145,7 +132,7 @@ impl Session {
     }
 
     fn poll_in_task(&self, cx: &mut Context<'_>) -> Poll<()> {
-        self.driver.lock().waker.clone_from(cx.waker());
+        self.task.get_or_init(|| cx.waker().clone());
         let turn = self.take_turn();
         self.progressed.notify_waiters();
         if turn == Turn::Ended {
@@ -165,13 +152,12 @@ impl Session {
                 Turn::Missed
             };
         };
-        let waker = driver.waker.clone();
         let cause = loop {
             let last = driver.stopping;
             let polled = MutexGuard::unlocked(&mut driver, || {
                 self.socket.set_forced(forced);
                 // The driver logs to the app's logger, and this can run inside a handle's `Drop`.
-                let polled = shield(|| self.poll(&mut connection, &waker));
+                let polled = shield(|| self.poll(&mut connection));
                 self.socket.set_forced(false);
                 polled.unwrap_or_else(|| Poll::Ready("the driver panicked".to_owned()))
             });
@@ -181,9 +167,11 @@ impl Session {
                 Poll::Pending if driver.stopping => {}
                 Poll::Pending => {
                     driver.connection = Some(connection);
-                    let waker = std::mem::take(&mut driver.missed).then(|| driver.waker.clone());
+                    let missed = std::mem::take(&mut driver.missed);
                     drop(driver);
-                    waker.into_iter().for_each(Waker::wake);
+                    if missed {
+                        self.waker().wake_by_ref();
+                    }
                     return Turn::Had;
                 }
             }
@@ -193,9 +181,14 @@ impl Session {
         Turn::Ended
     }
 
+    /// The task's, whoever polls. Until the task has first run, it needs no waking.
+    fn waker(&self) -> &Waker {
+        self.task.get().unwrap_or(Waker::noop())
+    }
+
     /// Ready, with the cause, once the driver has ended.
-    fn poll(&self, connection: &mut Connection, waker: &Waker) -> Poll<String> {
-        let mut cx = Context::from_waker(waker);
+    fn poll(&self, connection: &mut Connection) -> Poll<String> {
+        let mut cx = Context::from_waker(self.waker());
         loop {
             match std::task::ready!(connection.poll_message(&mut cx)) {
                 Some(Ok(AsyncMessage::Notice(notice))) => info!(
@@ -219,11 +212,8 @@ impl Session {
         }
         // This also breaks the cycle through the tap.
         drop(connection);
-        let mut driver = self.driver.lock();
-        driver.ended = true;
-        let waker = driver.waker.clone();
-        drop(driver);
-        waker.wake();
+        self.driver.lock().ended = true;
+        self.waker().wake_by_ref();
         self.progressed.notify_waiters();
     }
 }

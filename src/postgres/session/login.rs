@@ -11,7 +11,6 @@ use tokio_postgres::Config;
 use tokio_postgres::config::{SslMode, SslNegotiation};
 
 use super::Session;
-use super::driver::Driver;
 use super::state::State;
 use super::tap::{AlreadyEncrypted, Tap};
 use crate::backend::ConnectError;
@@ -31,11 +30,12 @@ impl Session {
             link,
             route,
             socket,
+            task: OnceLock::new(),
             cache: OnceLock::new(),
             server: OnceLock::new(),
             owner: OnceLock::new(),
             state: Mutex::new(State::new(options.clone())),
-            driver: Mutex::new(Driver::new()),
+            driver: Mutex::default(),
             progressed: Notify::new(),
             options,
         })

@@ -15,6 +15,7 @@ mod traffic;
 mod work;
 
 use std::sync::{Arc, LazyLock, OnceLock, Weak};
+use std::task::Waker;
 
 use deadpool_postgres::StatementCache;
 use parking_lot::Mutex;
@@ -36,7 +37,8 @@ pub(crate) struct Session {
     options: Arc<Options>,
     route: Route,
     socket: Arc<SocketControl>,
-    /// These three are set once, as the connection opens.
+    /// These four are set once, as the connection opens.
+    task: OnceLock<Waker>,
     cache: OnceLock<Weak<StatementCache>>,
     server: OnceLock<Identity>,
     owner: OnceLock<Weak<dyn Owner>>,
