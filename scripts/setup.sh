@@ -120,7 +120,7 @@ require() {
         is_installed "$program" || missing+=("$program")
     done
     if ((${#missing[@]})); then
-        install_programs "${missing[@]}"
+        install_programs "${missing[@]}" >&2
         for program in "${missing[@]}"; do
             is_installed "$program" || fail "$program is still missing. Install it by hand."
         done
