@@ -164,6 +164,8 @@ impl Server {
     }
 
     pub(crate) async fn stop(&self, signal: Signal) {
+        // Signalled first, so that a frozen server does nothing more once it is thawed.
+        self.signal(signal);
         self.thaw();
         eventually("the server stops", || async { !self.signal(signal) }).await;
     }

@@ -40,7 +40,8 @@ impl Fault {
             }
             Self::Freeze => format!(
                 "SIGSTOP for the leader's Patroni and PostgreSQL. \
-                 They are thawed {THAW_AFTER:?} after another node has taken over."
+                 {THAW_AFTER:?} after another node has taken over, PostgreSQL is thawed and \
+                 Patroni restarted."
             ),
         }
     }
@@ -62,7 +63,7 @@ impl Fault {
         let ((), taken_over) = tokio::join!(fault, takeover);
         if self == Self::Freeze {
             sleep(THAW_AFTER).await;
-            leader.thaw();
+            leader.thaw().await;
         }
         taken_over
     }

@@ -33,10 +33,14 @@ impl PatroniNode {
         };
         let config = node.config(name, etcd, commit_delay);
         node.server.write("patroni.yml", config);
-        let mut patroni = command(&node.server, "patroni");
-        patroni.arg("patroni.yml");
-        node.server.spawn(patroni);
+        node.run_patroni();
         node
+    }
+
+    fn run_patroni(&self) {
+        let mut patroni = command(&self.server, "patroni");
+        patroni.arg("patroni.yml");
+        self.server.spawn(patroni);
     }
 
     /// PostgreSQL's address. It trusts every loopback connection.
@@ -85,8 +89,11 @@ impl PatroniNode {
         }
     }
 
-    pub fn thaw(&self) {
-        self.server.thaw();
+    /// PostgreSQL goes on under a new Patroni. Patroni 3.0.2 renews its lock without checking whose
+    /// it is, so the old one could take it back, and have the successor's commits rewound.
+    pub async fn thaw(&self) {
+        self.server.stop(Signal::SIGKILL).await;
+        self.run_patroni();
     }
 
     /// Ends Patroni and all of PostgreSQL with SIGKILL.
