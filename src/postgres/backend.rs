@@ -10,6 +10,7 @@ use tokio_postgres::tls::{MakeTlsConnect, TlsConnect};
 
 use super::credentials::Credentials;
 use super::dial::Dialer;
+use super::meaning::Pooler;
 use super::options::Options;
 use super::settings::Settings;
 use super::transport::{Socket, Transport};
@@ -113,8 +114,28 @@ impl Postgres {
         self
     }
 
-    /// Says that the pooler in front of the server tracks prepared statements, as PgBouncer 1.21
-    /// and later can, so that the pool's own calls may cache them. Default: off.
+    /// Says what is in front of the server, whatever the connection string says.
+    ///
+    /// By default each login finds out. A process id that is not the backend's own, or
+    /// `pgbouncer=true`, means [`Pooler::Transaction`]. That is safe everywhere, but the server then
+    /// parses a statement at each run, and the pool cannot look at a silent backend.
+    ///
+    /// Declare `None` or `Session` only if each connection does keep its backend. Otherwise a
+    /// statement's name can mean another client's statement.
+    ///
+    /// ```
+    /// use mendpool::postgres::{Pooler, Postgres};
+    ///
+    /// let postgres = Postgres::new("postgres://app@db.example:6432/app")?.pooler(Pooler::Session);
+    /// # Ok::<(), mendpool::Error>(())
+    /// ```
+    pub fn pooler(mut self, pooler: Pooler) -> Self {
+        self.options_mut().pooler = Some(pooler);
+        self
+    }
+
+    /// Says that the pooler in transaction mode tracks prepared statements, as PgBouncer 1.21 and
+    /// later can, so that they may stay prepared on the server. Default: off.
     pub fn pooler_supports_prepared_statements(mut self, supported: bool) -> Self {
         self.options_mut().pooler_prepares = supported;
         self
@@ -143,6 +164,7 @@ impl Postgres {
     fn with_settings(settings: Settings) -> Result<Self, Error> {
         let options = Options {
             transport: Transport::new(&settings)?,
+            pooler: settings.pooler.then_some(Pooler::Transaction),
             settings: Arc::new(settings),
             credentials: None,
             on_connect: None,

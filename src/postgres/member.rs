@@ -93,6 +93,7 @@ impl Observer for Member {
         let condition = self.session.release();
         // Whatever is still outstanding ends in a Sync that came after the last statement.
         if condition == Condition::Quiet && probe && self.link().doomed().is_none() {
+            self.session.expect_idle_probe();
             send_probe(connection);
         }
         condition != Condition::Untidy
@@ -139,7 +140,7 @@ impl Observer for Member {
 
     fn on_probe_timeout(&self) -> Action {
         // A probe queues in a pooler like any statement, so late can mean busy.
-        if self.session.server().behind_pooler {
+        if self.session.server().shares_backend() {
             Action::Close
         } else {
             Action::Reset

@@ -6,6 +6,7 @@ use deadpool_postgres::Client;
 use futures_util::future::BoxFuture;
 
 use super::credentials::Provider;
+use super::meaning::Pooler;
 use super::settings::Settings;
 use super::transport::{Address, Encryption, OpenError, SocketControl, Stream, Transport};
 use super::wire::ServerError;
@@ -24,6 +25,8 @@ pub(crate) struct Options {
     pub on_connect: Option<Arc<Hook>>,
     pub classify: Option<Arc<Classifier>>,
     pub clean_on_return: bool,
+    /// `None`: each login finds out.
+    pub pooler: Option<Pooler>,
     pub pooler_prepares: bool,
 }
 

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 /// From the bottom up. A part may use those before it.
-const LAYERS: [&str; 28] = [
+const LAYERS: [&str; 27] = [
     "shield",
     "error",
     "verdict",
@@ -17,7 +17,6 @@ const LAYERS: [&str; 28] = [
     "postgres/transport",
     "postgres/wire",
     "postgres/meaning",
-    "postgres/rows",
     "postgres/credentials",
     "postgres/options",
     "postgres/error",

@@ -1,7 +1,6 @@
 //! The pool's own statements and transactions, which are repeated when that is safe.
 
 mod failure;
-mod pooler;
 mod statement;
 mod transaction;
 

@@ -3,45 +3,31 @@
 use std::error::Error as _;
 
 use deadpool_postgres::Client;
-use tokio_postgres::types::{ToSql, Type, WrongType};
+use tokio_postgres::types::{ToSql, WrongType};
 use tokio_postgres::{Row, Statement};
 
 use super::failure::failure;
-use super::pooler::{clear_names, forget_names};
 use crate::error::Error;
 use crate::pool::{Call, Failure, Idempotent, Pooled};
 use crate::postgres::backend::Postgres;
+use crate::postgres::error::is_wrong_row_count;
 use crate::postgres::meaning::Work;
-use crate::postgres::member::Member;
 use crate::postgres::pool::PgPool;
 use crate::postgres::session::Session;
 
 type Params<'a> = &'a [&'a (dyn ToSql + Sync)];
 type DriverResult<T> = Result<T, tokio_postgres::Error>;
 
-/// The result of one of the driver's methods, and the two ways to get it.
+/// The result of one of the driver's methods.
 trait Output: Sized {
-    async fn prepared(
-        client: &Client,
-        statement: &Statement,
-        params: Params<'_>,
-    ) -> DriverResult<Self>;
-    async fn unnamed(
-        client: &Client,
-        sql: &str,
-        params: &[(&(dyn ToSql + Sync), Type)],
-    ) -> DriverResult<Self>;
+    async fn of(client: &Client, statement: &Statement, params: Params<'_>) -> DriverResult<Self>;
 }
 
 macro_rules! statements {
-    ($($(#[$doc:meta])* $method:ident / $unnamed:ident -> $output:ty;)*) => {
+    ($($(#[$doc:meta])* $method:ident -> $output:ty;)*) => {
         $(impl Output for $output {
-            async fn prepared(client: &Client, statement: &Statement, params: Params<'_>) -> DriverResult<Self> {
+            async fn of(client: &Client, statement: &Statement, params: Params<'_>) -> DriverResult<Self> {
                 client.$method(statement, params).await
-            }
-
-            async fn unnamed(client: &Client, sql: &str, params: &[(&(dyn ToSql + Sync), Type)]) -> DriverResult<Self> {
-                client.$unnamed(sql, params).await
             }
         })*
 
@@ -81,15 +67,15 @@ macro_rules! statements {
 
 statements! {
     /// Runs a statement, and returns its rows.
-    query / query_typed -> Vec<Row>;
+    query -> Vec<Row>;
     /// Runs a statement that returns exactly one row. With any other count it fails, though it
     /// has taken effect.
-    query_one / query_typed_one -> Row;
+    query_one -> Row;
     /// Runs a statement that returns one row or none. With more it fails, though it has taken
     /// effect.
-    query_opt / query_typed_opt -> Option<Row>;
+    query_opt -> Option<Row>;
     /// Runs a statement, and returns the number of rows that it changed.
-    execute / execute_typed -> u64;
+    execute -> u64;
 }
 
 async fn attempt<T: Output>(
@@ -97,16 +83,18 @@ async fn attempt<T: Output>(
     sql: &str,
     params: Params<'_>,
 ) -> Result<T, Failure<Error>> {
-    let member = connection.member();
-    let result = if member.session.shares_names() {
-        Box::pin(run_unnamed(connection, member, sql, params)).await
-    } else {
-        run_cached(connection, &member.session, sql, params).await
-    };
+    let session = &connection.member().session;
+    session.expect_single_statement();
+    let mut result = run_cached(connection, session, sql, params).await;
+    if let Some(held_rows) = session.held_rows()
+        && (result.as_ref().err()).is_none_or(|error| is_wrong_row_count(error))
+    {
+        result = Box::pin(run_once(connection, held_rows)).await;
+    }
     match result {
         Ok(output) => Ok(output),
         Err(error) => {
-            let account = Box::pin(member.session.account(Work::Single)).await;
+            let account = Box::pin(session.account(Work::Single)).await;
             Err(failure(account, "statement failed", Some(error)))
         }
     }
@@ -124,7 +112,7 @@ async fn run_cached<T: Output>(
             true => client.prepare_cached(sql).await?,
             false => Box::pin(client.prepare(sql)).await?,
         };
-        match T::prepared(client, &statement, params).await {
+        match T::of(client, &statement, params).await {
             // A retyped column can stop a statement in the driver, before anything is sent.
             Err(error) if is_wrong_type(&error) && std::mem::take(&mut may_be_stale) => {
                 client.statement_cache.remove(sql, &[]);
@@ -139,28 +127,6 @@ fn is_wrong_type(error: &tokio_postgres::Error) -> bool {
     error.source().is_some_and(|cause| cause.is::<WrongType>())
 }
 
-/// Learns the types inside a transaction, then runs the statement outside it, without a name.
-async fn run_unnamed<T: Output>(
-    client: &Client,
-    member: &Member,
-    sql: &str,
-    params: Params<'_>,
-) -> DriverResult<T> {
-    let left_over = forget_names(member).await;
-    let (begun, cleared, statement) = tokio::join!(biased; client.batch_execute("BEGIN"), clear_names(client, left_over), client.prepare(sql));
-    let statement = begun.and(cleared).and(statement)?;
-    if statement.params().len() != params.len() {
-        // Fails in the driver, with its own error, before anything is sent.
-        return T::prepared(client, &statement, params).await;
-    }
-    let params: Vec<_> = params
-        .iter()
-        .copied()
-        .zip(statement.params().iter().cloned())
-        .collect();
-    drop(statement);
-    // Awaited: were the ROLLBACK to fail, the statement would run in a transaction and be lost.
-    client.batch_execute("ROLLBACK").await?;
-    member.session.begin_work();
-    T::unnamed(client, sql, &params).await
+async fn run_once<T: Output>(client: &Client, sql: &str) -> DriverResult<T> {
+    T::of(client, &client.prepare(sql).await?, &[]).await
 }

@@ -4,12 +4,10 @@ use deadpool_postgres::{Client, Transaction};
 use tokio_postgres::IsolationLevel;
 
 use super::failure::failure;
-use super::pooler::{clear_names, forget_names};
 use crate::error::{Error, Outcome};
 use crate::pool::{Call, Failure, Idempotent, Pooled};
 use crate::postgres::backend::Postgres;
 use crate::postgres::meaning::Work;
-use crate::postgres::member::Member;
 use crate::postgres::pool::PgPool;
 use crate::postgres::session::Session;
 use crate::postgres::wire::Fate;
@@ -126,17 +124,13 @@ impl TransactionBuilder<'_> {
     ) -> Result<T, Failure<E>> {
         let member = connection.member().clone();
         let session = &*member.session;
-        let transaction = match self.begin(connection, &member).await {
+        let transaction = match self.begin(connection).await {
             Ok(transaction) => transaction,
             Err(error) => {
                 return Err(fail(session, "cannot begin a transaction", Some(error)).await);
             }
         };
-        let result = work(&transaction).await;
-        if session.shares_names() {
-            session.clear_statements();
-        }
-        let output = match result {
+        let output = match work(&transaction).await {
             Ok(output) => output,
             Err(own) => {
                 let failure = fail(session, "transaction failed", None).await;
@@ -149,7 +143,7 @@ impl TransactionBuilder<'_> {
         };
         // What a replaced primary commits is lost. A pooler may have left it since the login.
         let server = session.server();
-        if !server.behind_pooler && member.watchdog.dialer.is_superseded(server) {
+        if !server.shares_backend() && member.watchdog.dialer.is_superseded(server) {
             session.abort("another server has been promoted");
         }
         let mut cause = None;
@@ -169,12 +163,7 @@ impl TransactionBuilder<'_> {
         Err(fail(session, context, cause).await)
     }
 
-    async fn begin<'c>(
-        self,
-        client: &'c mut Client,
-        member: &Member,
-    ) -> Result<Transaction<'c>, tokio_postgres::Error> {
-        let left_over = member.session.shares_names() && forget_names(member).await;
+    async fn begin(self, client: &mut Client) -> Result<Transaction<'_>, tokio_postgres::Error> {
         let mut builder = client.build_transaction();
         if let Some(level) = self.isolation_level {
             builder = builder.isolation_level(level);
@@ -182,9 +171,7 @@ impl TransactionBuilder<'_> {
         if self.read_only {
             builder = builder.read_only(true);
         }
-        let transaction = builder.start().await?;
-        clear_names(transaction.client(), left_over).await?;
-        Ok(transaction)
+        builder.start().await
     }
 }
 

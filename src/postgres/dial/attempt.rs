@@ -94,11 +94,21 @@ impl Search<'_> {
                         Encryption::Off
                     };
                     last_tried = Some(route.encryption);
-                    match self.try_login(route, stream, control, login).await {
+                    let was_encrypted = stream.is_encrypted();
+                    let session = Session::new(
+                        self.dialer.options.clone(),
+                        self.dialer.refused.clone(),
+                        self.link.sibling(),
+                        route,
+                        control.clone(),
+                    );
+                    match self.try_login(session.clone(), stream, login).await {
                         Ok(connected) => return Ok(connected),
                         Err(error) => {
+                            // The refusal may be of the password, which must not go out again in the clear.
+                            let would_expose = was_encrypted && session.sent_password();
                             let by_rule = is_refused_by_rule(&error);
-                            (error, by_rule)
+                            (error, by_rule && !would_expose)
                         }
                     }
                 }
@@ -119,17 +129,10 @@ impl Search<'_> {
 
     async fn try_login(
         &self,
-        route: Route,
+        session: Arc<Session>,
         stream: Stream,
-        control: &Arc<SocketControl>,
         login: &Config,
     ) -> Result<Connected, ConnectError> {
-        let session = Session::new(
-            self.dialer.options.clone(),
-            self.link.sibling(),
-            route,
-            control.clone(),
-        );
         let client = session.log_in(stream, login.clone()).await?;
         let identified = self.dialer.identify(&session, &client).await;
         identified.map_err(|error| ConnectError::new(dial_failure(&error), error))?;

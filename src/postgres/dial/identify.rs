@@ -1,63 +1,62 @@
-//! The questions that end a login.
+//! The questions that end a login. A server may refuse any of them.
 
 use tokio_postgres::{Client, Error};
 
 use super::Dialer;
-use crate::postgres::meaning::{Identity, Instance, Lineage};
-use crate::postgres::rows::{TextRow, first_row};
-use crate::postgres::session::Session;
+use crate::postgres::meaning::{Identity, Instance, Pooler};
+use crate::postgres::session::{READ_ONLY, Session, TextRow};
 
-const ROLE: &str = "SELECT pg_catalog.pg_backend_pid(), pg_catalog.pg_is_in_recovery(), \
-    pg_catalog.current_setting('transaction_read_only')";
+const PID: &str = "SELECT pg_catalog.pg_backend_pid()";
+const STANDBY: &str = "SELECT pg_catalog.pg_is_in_recovery()";
+const SYNCHRONOUS: &str = "SHOW synchronous_standby_names";
 const INSTANCE: &str = "SELECT (EXTRACT(epoch FROM pg_catalog.pg_postmaster_start_time()) * 1000000)::int8, \
     pg_catalog.concat(pg_catalog.inet_server_addr(), ':', pg_catalog.inet_server_port()), \
-    (EXTRACT(epoch FROM pg_catalog.now()) * 1000000)::int8, \
-    pg_catalog.current_setting('synchronous_standby_names', true) <> ''";
+    (EXTRACT(epoch FROM pg_catalog.now()) * 1000000)::int8";
+const CLUSTER: &str = "SELECT system_identifier FROM pg_catalog.pg_control_system()";
 /// The control file's timeline lags until the first checkpoint after a promotion; the WAL's does not.
-const LINEAGE: &str = "SELECT system_identifier, CASE WHEN NOT pg_catalog.pg_is_in_recovery() \
-    THEN pg_catalog.pg_walfile_name(pg_catalog.pg_current_wal_lsn()) END \
-    FROM pg_catalog.pg_control_system()";
+const WAL_FILE: &str = "SELECT CASE WHEN NOT pg_catalog.pg_is_in_recovery() \
+    THEN pg_catalog.pg_walfile_name(pg_catalog.pg_current_wal_lsn()) END";
 
 impl Dialer {
-    /// One round trip. Only the role must be answered: hosted servers may withhold the rest.
+    /// One round trip, but for the first login that is refused something.
     pub(super) async fn identify(&self, session: &Session, client: &Client) -> Result<(), Error> {
-        let (role, instance, lineage) = tokio::join!(
-            first_row(client, ROLE),
-            first_row(client, INSTANCE),
-            self.ask_lineage(client)
-        );
-        let (role, instance) = (role?, instance.ok());
-        let (pid, standby) = (role.parse(0).unwrap_or_default(), role.is("t", 1));
-        session.identify(Identity {
+        let questions = [
+            PID,
+            READ_ONLY,
+            STANDBY,
+            SYNCHRONOUS,
+            INSTANCE,
+            CLUSTER,
+            WAL_FILE,
+        ];
+        let [
             pid,
+            read_only,
             standby,
-            read_only: role.is("on", 2),
-            behind_pooler: self.options.settings.pooler || session.announced_pid() != Some(pid),
-            synchronous: !standby && instance.as_ref().is_some_and(|row| row.is("t", 3)),
-            instance: instance.as_ref().and_then(instance_of),
-            lineage,
+            synchronous,
+            instance,
+            cluster,
+            wal_file,
+        ] = session.ask_together(client, questions).await?;
+        let pid = pid.parse(0);
+        // Each of the two stands in for the other.
+        let (read_only, standby) = (read_only.flag(0), standby.flag(0));
+        let is_standby = standby.or(read_only).unwrap_or(false);
+        let found = Pooler::found(session.announced_pid(), pid);
+        session.identify(Identity {
+            pid: pid.unwrap_or_default(),
+            standby: is_standby,
+            read_only: read_only.unwrap_or(is_standby),
+            pooler: self.options.pooler.unwrap_or(found),
+            // In doubt it counts as one, so that no commit is cancelled.
+            synchronous: !is_standby && synchronous.text(0) != Some(""),
+            instance: pid.and(instance_of(&instance)),
+            cluster: cluster.parse(0),
+            timeline: timeline_of(&wal_file),
         });
         self.memory.lock().met_synchronous |= session.server().synchronous;
         self.note_reached(session);
         Ok(())
-    }
-
-    async fn ask_lineage(&self, client: &Client) -> Option<Lineage> {
-        if self.memory.lock().lineage_withheld {
-            return None;
-        }
-        let row = first_row(client, LINEAGE).await;
-        // Asking again would put an error in the server's log at every connection.
-        let class = row
-            .as_ref()
-            .err()
-            .and_then(|error| error.code()?.code().get(..2));
-        self.memory.lock().lineage_withheld = matches!(class, Some("0A" | "42" | "55"));
-        let row = row.ok()?;
-        Some(Lineage {
-            cluster: row.parse(0)?,
-            timeline: u32::from_str_radix(row.text(1)?.get(..8)?, 16).ok()?,
-        })
     }
 }
 
@@ -67,4 +66,8 @@ fn instance_of(row: &TextRow) -> Option<Instance> {
         address: row.parse(1)?,
         asked_at: row.parse(2)?,
     })
+}
+
+fn timeline_of(wal_file: &TextRow) -> Option<u32> {
+    u32::from_str_radix(wal_file.text(0)?.get(..8)?, 16).ok()
 }

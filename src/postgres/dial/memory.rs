@@ -18,8 +18,6 @@ pub(super) struct Memory {
     pub(super) last_good_host: usize,
     /// For each host, how many dials it has answered in any way.
     pub(super) answers: Vec<u64>,
-    pub(super) lineage_withheld: bool,
-    pub(super) foreign_names: bool,
     pub(super) met_synchronous: bool,
 }
 
@@ -38,15 +36,6 @@ impl Dialer {
             && self.memory.lock().role.wants_writable(Instant::now())
     }
 
-    pub fn note_foreign_names(&self) {
-        self.memory.lock().foreign_names = true;
-    }
-
-    /// Whether other clients leave prepared statements on the pooler's backends.
-    pub fn expects_foreign_names(&self) -> bool {
-        self.memory.lock().foreign_names
-    }
-
     /// Whether any login has found a server whose commits wait for a standby.
     pub fn has_met_synchronous(&self) -> bool {
         self.memory.lock().met_synchronous
@@ -54,7 +43,7 @@ impl Dialer {
 
     /// This session's server has just answered.
     pub fn note_reached(&self, session: &Session) {
-        if let Some(lineage) = session.server().lineage {
+        if let Some(lineage) = session.server().lineage() {
             self.memory
                 .lock()
                 .timelines
@@ -64,7 +53,7 @@ impl Dialer {
 
     pub fn is_superseded(&self, server: &Identity) -> bool {
         let superseded = |lineage| self.memory.lock().timelines.superseded_as_of(lineage);
-        server.lineage.and_then(superseded).is_some()
+        server.lineage().and_then(superseded).is_some()
     }
 
     /// What is wrong with a primary whose successor the pool has met.
@@ -73,7 +62,7 @@ impl Dialer {
         server: &Identity,
         config: &PoolConfig,
     ) -> Option<&'static str> {
-        let (lineage, patience) = (server.lineage?, config.writable_timeout);
+        let (lineage, patience) = (server.lineage()?, config.writable_timeout);
         if self
             .memory
             .lock()

@@ -16,7 +16,7 @@ use tokio::time::{Instant, timeout};
 use super::credentials;
 use super::meaning::Identity;
 use super::options::Options;
-use super::session::Session;
+use super::session::{Refused, Session};
 use super::settings::Target;
 use crate::backend::{ConnectError, DialFailure};
 use crate::pool::Link;
@@ -25,6 +25,7 @@ use race::race;
 
 pub(crate) struct Dialer {
     options: Arc<Options>,
+    refused: Arc<Refused>,
     /// Never held across an await, or while logging.
     memory: Mutex<Memory>,
 }
@@ -84,6 +85,7 @@ impl Dialer {
         };
         Self {
             options,
+            refused: Arc::default(),
             memory: Mutex::new(memory),
         }
     }

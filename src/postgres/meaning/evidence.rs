@@ -31,8 +31,7 @@ pub(crate) fn weigh(
     answering: &Identity,
     activity: Option<&[Activity]>,
 ) -> Option<Evidence> {
-    // A pooler may have moved our statement to any backend, on any server.
-    if ours.behind_pooler || answering.behind_pooler {
+    if ours.shares_backend() || answering.shares_backend() {
         return None;
     }
     if answering.supersedes(ours) {
@@ -40,11 +39,8 @@ pub(crate) fn weigh(
     }
     let (then, now) = ours.instance.as_ref().zip(answering.instance.as_ref())?;
     if then.started != now.started {
-        // A cluster has one primary per timeline, so this is ours again, after a restart.
-        let same_primary = ours.lineage.is_some()
-            && ours.lineage == answering.lineage
-            && then.address == now.address;
-        return (same_primary && then.started < now.started).then_some(Evidence::BackendGone);
+        let restarted = then.address == now.address && then.started < now.started;
+        return is_replaced(ours, answering, restarted).then_some(Evidence::BackendGone);
     }
     // One that started after our login has only inherited the pid.
     let may_be_ours =
@@ -54,5 +50,18 @@ pub(crate) fn weigh(
         Some(backend) => backend.waits_for_client.then(|| Evidence::BackendWaiting {
             since: backend.state_change.clone(),
         }),
+    }
+}
+
+/// Whether another run of a server proves that ours is over. Of standbys there may be any number.
+fn is_replaced(ours: &Identity, answering: &Identity, restarted: bool) -> bool {
+    if ours.standby || answering.standby || ours.cluster != answering.cluster {
+        return false;
+    }
+    match ours.lineage().zip(answering.lineage()) {
+        // A cluster has one primary per timeline, so this is ours again.
+        Some((then, now)) => then == now && restarted,
+        // With the timeline withheld, a cluster's primary is the one that its address leads to.
+        None => restarted || ours.cluster.is_some(),
     }
 }

@@ -1,16 +1,19 @@
 //! Who is at the other end of a connection, as of its login.
 
-#[derive(Clone, Debug, Default)]
+use super::pooler::Pooler;
+
+#[derive(Clone, Debug)]
 pub(crate) struct Identity {
     pub pid: i32,
     pub standby: bool,
     pub read_only: bool,
-    pub behind_pooler: bool,
+    pub pooler: Pooler,
     /// Its commits wait for a synchronous standby.
     pub synchronous: bool,
     pub instance: Option<Instance>,
+    pub cluster: Option<i64>,
     /// Known for a primary only.
-    pub lineage: Option<Lineage>,
+    pub timeline: Option<u32>,
 }
 
 /// One run of one server. Its times are in microseconds, by its own clock.
@@ -30,9 +33,32 @@ pub(crate) struct Lineage {
 }
 
 impl Identity {
+    pub const NOT_YET_ASKED: Self = Self {
+        pid: 0,
+        standby: false,
+        read_only: false,
+        pooler: Pooler::None,
+        synchronous: false,
+        instance: None,
+        cluster: None,
+        timeline: None,
+    };
+
+    /// Whether its next transaction may run on any backend, and on another server.
+    pub fn shares_backend(&self) -> bool {
+        self.pooler == Pooler::Transaction
+    }
+
+    pub fn lineage(&self) -> Option<Lineage> {
+        Some(Lineage {
+            cluster: self.cluster?,
+            timeline: self.timeline?,
+        })
+    }
+
     /// Whether this server was promoted in the place of `other`.
     pub fn supersedes(&self, other: &Self) -> bool {
-        let lineages = self.lineage.zip(other.lineage);
+        let lineages = self.lineage().zip(other.lineage());
         lineages.is_some_and(|(new, old)| new.cluster == old.cluster && new.timeline > old.timeline)
     }
 
@@ -42,7 +68,7 @@ impl Identity {
 
     /// Whether the backend could be found in `pg_stat_activity`.
     pub fn is_traceable(&self) -> bool {
-        !self.behind_pooler && self.instance.is_some()
+        !self.shares_backend() && self.instance.is_some()
     }
 
     /// Whether this server's `pg_stat_activity` is the one to find the backend of `other` in.

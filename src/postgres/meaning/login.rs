@@ -3,18 +3,42 @@
 use std::error::Error as _;
 use std::io;
 
-use crate::backend::DialFailure;
+use crate::backend::DialFailure::{self, LoginRefused, TooManyConnections, Unreachable};
 
-/// PgBouncer (08P01) and Neon's proxy (XX000) give one code for everything, in English only.
-const PROXY_REFUSALS: [&str; 8] = [
-    "authentication failed",
-    "auth failed",
-    "no such database",
-    "no such user",
-    "does not exist",
-    "login rejected",
-    "SSL required",
-    "unsupported startup parameter",
+/// The codes that poolers and proxies give for everything, in English only.
+const CATCH_ALL_CODES: [&str; 3] = ["08P01", "08004", "XX000"];
+
+/// Their texts, in lower case. All the words of a row must occur, and the first such row counts.
+#[rustfmt::skip]
+const PROXY_TEXTS: &[(&[&str], DialFailure)] = &[
+    // PgBouncer
+    (&["max_client_conn"],                  TooManyConnections),
+    (&["max_db_client_connections"],        TooManyConnections),
+    (&["max_user_client_connections"],      TooManyConnections),
+    (&["authentication failed"],            LoginRefused),
+    (&["auth failed"],                      LoginRefused),
+    (&["no such database"],                 LoginRefused),
+    (&["no such user"],                     LoginRefused),
+    (&["does not exist"],                   LoginRefused),
+    (&["login rejected"],                   LoginRefused),
+    (&["ssl required"],                     LoginRefused),
+    (&["unsupported", "startup parameter"], LoginRefused),
+    // Supavisor
+    (&["max client", "reached"],            TooManyConnections),
+    (&["tenant/user", "not found"],         LoginRefused),
+    (&["tenant or user not found"],         LoginRefused),
+    (&["ssl connection is required"],       LoginRefused),
+    (&["address not in tenant allow_list"], LoginRefused),
+    // Neon
+    (&["too many connections"],             TooManyConnections),
+    (&["connection is insecure"],           LoginRefused),
+    (&["endpoint id is not specified"],     LoginRefused),
+    (&["ip address", "is not allowed"],     LoginRefused),
+    (&["endpoint cannot be found"],         LoginRefused),
+    // PgDog
+    (&["only tls connections are allowed"], LoginRefused),
+    // Odyssey
+    (&["ssl is required"],                  LoginRefused),
 ];
 
 pub(crate) fn dial_failure(error: &tokio_postgres::Error) -> DialFailure {
@@ -29,18 +53,23 @@ pub(crate) fn dial_failure(error: &tokio_postgres::Error) -> DialFailure {
             .source()
             .and_then(|cause| cause.downcast_ref::<io::Error>());
         return if objects || cause.is_some_and(|cause| cause.kind() == io::ErrorKind::InvalidData) {
-            DialFailure::LoginRefused
+            LoginRefused
         } else {
-            DialFailure::Unreachable
+            Unreachable
         };
     };
-    let says = |text| refusal.message().contains(text);
     match refusal.code().code() {
-        "53300" => DialFailure::TooManyConnections,
-        "08P01" if says("max_client_conn") => DialFailure::TooManyConnections,
-        "08P01" | "XX000" if PROXY_REFUSALS.into_iter().any(says) => DialFailure::LoginRefused,
-        "3D000" | "22023" | "55P02" => DialFailure::LoginRefused,
-        code if code.starts_with("28") || code.starts_with("42") => DialFailure::LoginRefused,
-        _ => DialFailure::Unreachable,
+        code if CATCH_ALL_CODES.contains(&code) => by_text(refusal.message()),
+        "53300" => TooManyConnections,
+        "3D000" | "22023" | "55P02" => LoginRefused,
+        code if code.starts_with("28") || code.starts_with("42") => LoginRefused,
+        _ => Unreachable,
     }
+}
+
+fn by_text(message: &str) -> DialFailure {
+    let message = message.to_lowercase();
+    let mut rows = PROXY_TEXTS.iter();
+    rows.find(|(words, _)| words.iter().all(|words| message.contains(words)))
+        .map_or(Unreachable, |&(_, failure)| failure)
 }

@@ -4,8 +4,10 @@ mod decision;
 mod evidence;
 mod identity;
 mod login;
+mod pooler;
 
 pub(crate) use decision::{Decision, Facts, Response, Work, decide};
 pub(crate) use evidence::{Activity, Evidence, weigh};
 pub(crate) use identity::{Identity, Instance, Lineage};
 pub(crate) use login::dial_failure;
+pub use pooler::Pooler;

@@ -3,11 +3,11 @@
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
-use super::Session;
 use super::phase::Event;
-use super::state::{Attempt, Role, State};
+use super::state::{Role, State};
+use super::{News, Session};
 use crate::postgres::meaning::{Decision, Facts, Work, decide};
-use crate::postgres::wire::{Fate, Fates, ServerError, Stake, Trouble};
+use crate::postgres::wire::{Fate, Fates, HELD_ROWS_TEXT, ServerError, Stake, Trouble};
 
 /// The check that asks the server's role may first have to cancel, roll back and clean.
 const STEPS_TO_AN_ANSWER: u32 = 6;
@@ -26,9 +26,18 @@ impl Session {
         self.update(|state| state.advance(Event::AttemptBegins));
     }
 
-    /// What was sent so far was preparation, and no part of the work.
-    pub fn begin_work(&self) {
-        self.update(|state| state.attempt = Attempt::default());
+    /// The attempt is one statement, and will ask for its `held_rows`.
+    pub fn expect_single_statement(&self) {
+        self.adapt(|adapter| adapter.hold_changed_rows(true));
+    }
+
+    /// Behind a pooler, a statement whose columns have changed since it was prepared returns no
+    /// rows. This is then the text of a statement that returns them.
+    pub fn held_rows(&self) -> Option<&'static str> {
+        self.adapt(|adapter| adapter.holds_rows()).then(|| {
+            self.tell(News::StatementIsStale);
+            HELD_ROWS_TEXT
+        })
     }
 
     pub fn attempt_succeeded(&self) {

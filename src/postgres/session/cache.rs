@@ -29,11 +29,6 @@ impl Session {
         self.cache().is_some()
     }
 
-    /// Whether a statement's name can mean another client's statement in the next transaction.
-    pub fn shares_names(&self) -> bool {
-        self.server().behind_pooler && !self.options.pooler_prepares
-    }
-
     /// Whether one of the pool's own calls should keep this statement.
     pub fn is_worth_caching(&self, sql: &str) -> bool {
         sql.len() < LARGE || sql.len() <= self.cache_bytes() / 2 && self.has_seen(sql)
@@ -58,10 +53,10 @@ impl Session {
         }
     }
 
-    /// Whether any statement is still prepared, in the cache or not.
-    pub async fn has_statements(&self) -> bool {
-        self.wait_until(|_| true).await;
-        self.state.lock().scanner.statements() > 0
+    /// A pooler that tracks statements keeps a stale one, and serves it to whoever prepares the
+    /// same text.
+    pub fn stop_naming_statements(&self) {
+        self.adapt(|adapter| adapter.stop_naming());
     }
 
     /// The types go at the next `refresh_types`, since that takes the client.
@@ -92,8 +87,8 @@ impl Session {
 
     pub(super) fn forget_statements(&self) {
         let prepared = self.state.lock().scanner.statements();
-        // Behind a pooler the pool deallocates on purpose, and never counts on a statement.
-        if prepared > self.cached() && !self.server().behind_pooler {
+        let have_names = !self.server().shares_backend() || self.options.pooler_prepares;
+        if prepared > self.cached() && have_names {
             self.lose_statements();
         }
         self.clear_statements();

@@ -7,27 +7,31 @@ use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::task::JoinHandle;
+use tokio::time::Instant;
 use tokio_postgres::Config;
 use tokio_postgres::config::{SslMode, SslNegotiation};
 
-use super::Session;
 use super::state::State;
 use super::tap::{AlreadyEncrypted, Tap};
+use super::{Refused, Session};
 use crate::backend::ConnectError;
 use crate::pool::Link;
-use crate::postgres::meaning::{Identity, dial_failure};
+use crate::postgres::meaning::{Identity, Pooler, dial_failure};
 use crate::postgres::options::{Options, Route};
 use crate::postgres::transport::{SocketControl, Stream};
+use crate::postgres::wire::Adapter;
 
 impl Session {
     pub fn new(
         options: Arc<Options>,
+        refused: Arc<Refused>,
         link: Arc<Link>,
         route: Route,
         socket: Arc<SocketControl>,
     ) -> Arc<Self> {
         Arc::new(Self {
             link,
+            refused,
             route,
             socket,
             task: OnceLock::new(),
@@ -75,10 +79,21 @@ impl Session {
         self.state.lock().scanner.key().map(|(pid, _)| pid)
     }
 
+    pub fn sent_password(&self) -> bool {
+        self.state.lock().scanner.sent_password()
+    }
+
     /// Ends the login with what its questions have found out.
     pub fn identify(&self, server: Identity) {
+        let shares_backend = server.shares_backend();
+        let keeps_names = !shares_backend || self.options.pooler_prepares;
+        let adapter = (server.pooler != Pooler::None)
+            .then(|| Box::new(Adapter::new(shares_backend, keeps_names, Instant::now())));
+        self.update(|state| {
+            state.scanner.forget_login();
+            state.adapter = adapter;
+        });
         let _ = self.server.set(server);
-        self.update(|state| state.scanner.forget_login());
     }
 }
 

@@ -4,8 +4,10 @@
 mod attempt;
 mod cache;
 mod driver;
+mod line;
 mod login;
 mod phase;
+mod questions;
 mod respond;
 mod signal;
 mod state;
@@ -14,7 +16,7 @@ mod tidy;
 mod traffic;
 mod work;
 
-use std::sync::{Arc, LazyLock, OnceLock, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::task::Waker;
 
 use deadpool_postgres::StatementCache;
@@ -28,13 +30,16 @@ use crate::config::PoolConfig;
 use crate::pool::Link;
 pub(crate) use attempt::Account;
 use driver::Driver;
+pub(crate) use questions::{Refused, TextRow};
 pub(crate) use signal::Signalled;
 use state::State;
+pub(crate) use tidy::READ_ONLY;
 use traffic::Pulse;
 
 pub(crate) struct Session {
     link: Arc<Link>,
     options: Arc<Options>,
+    refused: Arc<Refused>,
     route: Route,
     socket: Arc<SocketControl>,
     /// These four are set once, as the connection opens.
@@ -57,11 +62,10 @@ pub(crate) trait Owner: Send + Sync {
 
 /// What one session finds out that concerns the others.
 pub(crate) enum News {
-    CachesAreStale,
+    SchemaChanged,
+    StatementIsStale,
     /// By a server that was read-only from the start.
     WriteRefused,
-    /// Other clients leave prepared statements on the pooler's backends.
-    ForeignNames,
 }
 
 impl Session {
@@ -79,8 +83,8 @@ impl Session {
     }
 
     pub fn server(&self) -> &Identity {
-        static NOT_YET_ASKED: LazyLock<Identity> = LazyLock::new(Identity::default);
-        self.server.get().unwrap_or_else(|| &NOT_YET_ASKED)
+        static NOT_YET_ASKED: Identity = Identity::NOT_YET_ASKED;
+        self.server.get().unwrap_or(&NOT_YET_ASKED)
     }
 
     pub fn pulse(&self) -> Pulse {

@@ -23,15 +23,13 @@ impl Session {
             },
             Job::Doom(reason) => self.link.doom(reason),
             Job::ForgetStatements => self.forget_statements(),
-            // No statement is cached there, and a borrower could not look a type up again.
-            Job::SchemaChanged { .. } if self.shares_names() => {}
             Job::SchemaChanged { committed: false } => self.clear_caches(),
             Job::SchemaChanged { committed: true } => {
                 debug!(
                     pool = self.config().name,
                     "the schema changed: clearing every cache"
                 );
-                self.tell(News::CachesAreStale);
+                self.tell(News::SchemaChanged);
             }
             Job::WeighCache => self.weigh_cache(),
         }
@@ -41,13 +39,12 @@ impl Session {
     pub(super) fn facts<'a>(&self, trouble: Option<&'a Trouble>) -> Facts<'a> {
         Facts {
             writable: !self.server().read_only,
-            shares_names: self.shares_names(),
             ..Facts::of(trouble)
         }
     }
 
     fn respond(&self, trouble: &Trouble) {
-        let mut response = decide(&self.facts(Some(trouble))).response;
+        let response = decide(&self.facts(Some(trouble))).response;
         let Some(error) = trouble.server_error() else {
             return self.carry_out(response);
         };
@@ -58,11 +55,6 @@ impl Session {
             && *error.code() == SqlState::INVALID_SQL_STATEMENT_NAME
         {
             self.lose_statements();
-            // A pooler loses names all the time. Clearing the other connections' types would only
-            // make each of them fail in the same way.
-            if self.shares_names() {
-                response = Response::Nothing;
-            }
         }
         self.carry_out(self.overridden(error, response).unwrap_or(response));
     }
@@ -98,13 +90,12 @@ impl Session {
                     pool = self.config().name,
                     "a statement is stale: clearing every cache"
                 );
-                self.tell(News::CachesAreStale);
+                self.tell(News::StatementIsStale);
             }
-            Response::ExpectForeignNames => self.tell(News::ForeignNames),
         }
     }
 
-    fn tell(&self, news: News) {
+    pub(super) fn tell(&self, news: News) {
         if let Some(owner) = self.owner.get().and_then(Weak::upgrade) {
             owner.hear(news);
         }

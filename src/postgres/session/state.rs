@@ -10,7 +10,7 @@ use tokio::time::Instant;
 use super::phase::{Event, Phase};
 use super::traffic::Traffic;
 use crate::postgres::options::Options;
-use crate::postgres::wire::{Fates, Scanner, Seen, Trouble};
+use crate::postgres::wire::{Adapter, Fates, Scanner, Seen, Trouble};
 
 pub(super) struct State {
     pub(super) options: Arc<Options>,
@@ -19,6 +19,8 @@ pub(super) struct State {
     /// Counts returns, so that a cancel handle cannot reach the next borrower.
     pub(super) loan: u64,
     pub(super) scanner: Scanner,
+    /// Behind a pooler. The scanner sees the driver's side of it.
+    pub(super) adapter: Option<Box<Adapter>>,
     pub(super) traffic: Traffic,
     /// Once set, nothing more is sent.
     pub(super) end: Option<End>,
@@ -76,6 +78,7 @@ impl State {
             phase: Phase::LoggingIn,
             loan: 0,
             scanner: Scanner::new(),
+            adapter: None,
             traffic: Traffic::default(),
             end: None,
             attempt: Attempt::default(),
@@ -92,7 +95,12 @@ impl State {
 
     pub(super) fn advance(&mut self, event: Event) {
         match event {
-            Event::Return => self.loan += 1,
+            Event::Return => {
+                self.loan += 1;
+                if let Some(adapter) = &mut self.adapter {
+                    adapter.hold_changed_rows(false);
+                }
+            }
             Event::AttemptBegins => self.attempt = Attempt::default(),
             _ => {}
         }

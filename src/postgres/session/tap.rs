@@ -11,11 +11,12 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_postgres::tls::{ChannelBinding, TlsConnect, TlsStream};
 
 use super::Session;
+use super::line::Line;
 use super::state::State;
 use crate::postgres::transport::Stream;
 
 pub(super) struct Tap {
-    stream: Stream,
+    line: Line,
     session: Arc<Session>,
     shut_down: bool,
 }
@@ -23,7 +24,7 @@ pub(super) struct Tap {
 impl Tap {
     pub(super) fn new(stream: Stream, session: Arc<Session>) -> Self {
         Self {
-            stream,
+            line: Line::new(stream, session.clone()),
             session,
             shut_down: false,
         }
@@ -64,7 +65,7 @@ impl AsyncRead for Tap {
             self.session.socket.set_forced(true);
         }
         let before = buf.filled().len();
-        let poll = Pin::new(&mut self.stream).poll_read(cx, buf);
+        let poll = self.line.poll_read(cx, buf);
         match (poll, &buf.filled()[before..]) {
             (Poll::Pending, _) if !write_failed => {
                 self.session.state.lock().traffic.reading = true;
@@ -96,15 +97,13 @@ impl AsyncWrite for Tap {
         if !self.session.state.lock().may_send() {
             return Poll::Ready(Ok(bytes.len()));
         }
-        let poll = Pin::new(&mut self.stream)
-            .poll_write(cx, bytes)
-            .map(|result| {
-                result.unwrap_or_else(|error| {
-                    self.write_failed(&error, cx);
-                    // They count as sent, since TLS may have got some of them out before it failed.
-                    bytes.len()
-                })
-            });
+        let poll = self.line.poll_write(cx, bytes).map(|result| {
+            result.unwrap_or_else(|error| {
+                self.write_failed(&error, cx);
+                // They count as sent, since TLS may have got some of them out before it failed.
+                bytes.len()
+            })
+        });
         self.update(|state| {
             state.traffic.write_blocked = true;
             if let Poll::Ready(written) = poll {
@@ -116,11 +115,12 @@ impl AsyncWrite for Tap {
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         let state = self.session.state.lock();
-        if !state.may_send() || !state.traffic.write_blocked {
+        // An adapter may have a probe to send.
+        if !state.may_send() || !state.traffic.write_blocked && state.adapter.is_none() {
             return Poll::Ready(Ok(()));
         }
         drop(state);
-        match ready!(Pin::new(&mut self.stream).poll_flush(cx)) {
+        match ready!(self.line.poll_flush(cx)) {
             Ok(()) => self.session.state.lock().traffic.write_blocked = false,
             Err(error) => self.write_failed(&error, cx),
         }
@@ -130,10 +130,11 @@ impl AsyncWrite for Tap {
     /// Waits for the server to close its side, which it does when the backend is gone.
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         if !self.shut_down {
-            ready!(Pin::new(&mut self.stream).poll_shutdown(cx))?;
+            ready!(Pin::new(&mut self.line.stream).poll_shutdown(cx))?;
             self.shut_down = true;
         }
-        let closed = ready!(Pin::new(&mut self.stream).poll_read(cx, &mut ReadBuf::new(&mut [0])));
+        let closed =
+            ready!(Pin::new(&mut self.line.stream).poll_read(cx, &mut ReadBuf::new(&mut [0])));
         self.session.state.lock().traffic.closed_politely = closed.is_ok();
         Poll::Ready(closed)
     }
@@ -141,7 +142,7 @@ impl AsyncWrite for Tap {
 
 impl TlsStream for Tap {
     fn channel_binding(&self) -> ChannelBinding {
-        self.stream.channel_binding()
+        self.line.stream.channel_binding()
     }
 }
 

@@ -10,7 +10,6 @@ use super::phase::{Event, Phase};
 use super::{Owner, Session};
 use crate::error::{BoxError, describe};
 use crate::pool::patiently;
-use crate::postgres::rows::first_row;
 use crate::shield::warn;
 use crate::verdict::{Action, reason};
 
@@ -21,6 +20,8 @@ const CLEAN: &str = "CLOSE ALL; SET SESSION AUTHORIZATION DEFAULT; RESET ALL; UN
 /// Whether the server is read-only, and whether this session is.
 const ROLE: &str = "SELECT pg_catalog.pg_is_in_recovery() OR reset_val = 'on', setting = 'on' \
     FROM pg_catalog.pg_settings WHERE name = 'default_transaction_read_only'";
+/// Either of the two. It needs no grant.
+pub(crate) const READ_ONLY: &str = "SHOW transaction_read_only";
 
 impl Session {
     /// Makes a logged-in connection one for borrowers. The caller sets the deadline.
@@ -90,8 +91,8 @@ impl Session {
         if let Some(hook) = &self.options.on_connect {
             let hooked = AssertUnwindSafe(async { hook(client).await }).catch_unwind();
             hooked.await.map_err(|_| "it panicked")??;
-            let row = first_row(client, "SHOW default_transaction_read_only").await?;
-            self.update(|state| state.read_only_by_hook = row.is("on", 0));
+            let read_only = self.ask_row(client, READ_ONLY).await?.flag(0);
+            self.update(|state| state.read_only_by_hook = read_only == Some(true));
             if self.state.lock().scanner.in_transaction() {
                 return Err("it left a transaction open".into());
             }
@@ -101,13 +102,21 @@ impl Session {
     }
 
     async fn ask_role(&self, client: &Client) -> Result<(), BoxError> {
-        let row = first_row(client, ROLE).await?;
-        if row.is("t", 0) {
-            self.link.report(Action::Reset, reason::ROLE_CHANGE);
-        } else if row.is("t", 1) && !self.state.lock().read_only_by_hook {
-            self.link.doom("read_only_session");
+        let row = self.ask_row(client, ROLE).await?;
+        let (server, session) = match row.flag(0) {
+            Some(server) => (Some(server), row.flag(1)),
+            None => (None, self.ask_row(client, READ_ONLY).await?.flag(0)),
+        };
+        let session = session.map(|session| session && !self.state.lock().read_only_by_hook);
+        match (server, session) {
+            (Some(true), _) => self.link.report(Action::Reset, reason::ROLE_CHANGE),
+            (Some(false), Some(true)) => self.link.doom("read_only_session"),
+            (_, Some(false)) => {}
+            // It may be the server's doing, so the other connections are probed.
+            _ => self.link.report(Action::Close, "read_only_session"),
         }
-        self.resolve_role(self.link.doomed().is_some());
+        // A call is repeated only on evidence, or it would be for as long as it may.
+        self.resolve_role(session.is_some() && self.link.doomed().is_some());
         Ok(())
     }
 }

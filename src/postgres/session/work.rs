@@ -50,6 +50,11 @@ impl Session {
         })
     }
 
+    /// Behind a pooler, the next caller's request may take the place of the next probe.
+    pub fn expect_idle_probe(&self) {
+        self.adapt(|adapter| adapter.let_next_probe_wait());
+    }
+
     pub fn condition(&self) -> Condition {
         self.state.lock().condition()
     }

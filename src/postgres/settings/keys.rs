@@ -3,7 +3,8 @@
 use super::Params;
 use crate::Error;
 
-/// libpq's keys with their environment variables, then those that providers add to their URLs.
+/// libpq's keys with their environment variables, the driver's, and those that providers add to
+/// their URLs.
 pub(super) const KEYS: &[(&str, Option<&str>)] = &[
     ("host", Some("PGHOST")),
     ("hostaddr", Some("PGHOSTADDR")),
@@ -23,6 +24,7 @@ pub(super) const KEYS: &[(&str, Option<&str>)] = &[
     ("keepalives_idle", None),
     ("keepalives_interval", None),
     ("keepalives_count", None),
+    ("keepalives_retries", None),
     ("tcp_user_timeout", None),
     ("channel_binding", Some("PGCHANNELBINDING")),
     ("require_auth", Some("PGREQUIREAUTH")),

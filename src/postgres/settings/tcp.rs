@@ -27,7 +27,16 @@ impl TcpSettings {
         let seconds = |number: u32| Duration::from_secs(number.into());
         let idle = positive("keepalives_idle", MAX_SECONDS, 6)?.map(seconds);
         let interval = positive("keepalives_interval", MAX_SECONDS, 3)?.map(seconds);
-        let probes = positive("keepalives_count", MAX_PROBES, 3)?;
+        // The driver's name for libpq's `keepalives_count`.
+        let retries = params.number("keepalives_retries", MAX_PROBES)?;
+        let count = params.number("keepalives_count", MAX_PROBES)?;
+        if retries
+            .zip(count)
+            .is_some_and(|(retries, count)| retries != count)
+        {
+            return Err(params.invalid("keepalives_retries", "contradicts `keepalives_count`"));
+        }
+        let probes = Some(count.or(retries).unwrap_or(3)).filter(|&probes| probes > 0);
         let user_timeout = match params.number("tcp_user_timeout", i32::MAX)? {
             Some(0) => None,
             Some(millis) => Some(Duration::from_millis(millis.into())),

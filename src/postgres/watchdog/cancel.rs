@@ -27,7 +27,8 @@ impl Watchdog {
         let server = session.server();
         let synchronous = if server.is_traceable() && session.stake() > Stake::Nothing {
             match self.send_errand(session, Task::Cancel).await {
-                Some(signalled) => return Ok(signalled),
+                Some(Ok(signalled)) => return Ok(signalled),
+                Some(Err(server)) => server.synchronous,
                 // Commits that wait for a standby fill the server, so this is when a login fails.
                 None => !server.standby,
             }

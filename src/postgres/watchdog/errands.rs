@@ -27,7 +27,8 @@ pub(super) struct Errand {
 
 /// An errand that cannot be run is dropped, and its sender with it.
 pub(super) enum Task {
-    Cancel(oneshot::Sender<Signalled>),
+    /// Where the backend cannot be looked at, the answer is what its server is like now.
+    Cancel(oneshot::Sender<Result<Signalled, Identity>>),
     /// Who is at the session's host now?
     Identify(oneshot::Sender<Identity>),
 }
@@ -156,7 +157,7 @@ impl Patrol {
             return None;
         }
         let signal = Signal::Terminate(orphan.since.elapsed());
-        let signalled = look_and_signal(&own.client, &orphan.backend, orphan.stake, signal).await;
+        let signalled = look_and_signal(own, &orphan.backend, orphan.stake, signal).await;
         if signalled == Some(Signalled::Sent) {
             info!(
                 pool = self.link.config.name,
@@ -178,13 +179,12 @@ impl Errand {
             Task::Cancel(tell) => {
                 let under_way = server.synchronous.then(|| self.session.distrust_commits());
                 let signalled =
-                    look_and_signal(&own.client, backend, self.session.stake(), Signal::Cancel)
-                        .await;
-                let Some(signalled) = signalled else { return };
-                if let Some(under_way) = under_way.filter(|_| signalled != Signalled::Sent) {
+                    look_and_signal(own, backend, self.session.stake(), Signal::Cancel).await;
+                let was_held_back = signalled.is_some_and(|done| done != Signalled::Sent);
+                if let Some(under_way) = under_way.filter(|_| was_held_back) {
                     under_way.not_sent();
                 }
-                let _ = tell.send(signalled);
+                let _ = tell.send(signalled.ok_or_else(|| server.clone()));
             }
         }
     }

@@ -8,8 +8,8 @@ use super::patrol::Patrol;
 use super::watch::SECOND_LOOK;
 use crate::backend::{ConnectError, DialFailure};
 use crate::pool::backoff;
+use crate::postgres::dial::Connected;
 use crate::postgres::meaning::{Activity, Evidence, Identity, weigh};
-use crate::postgres::rows::rows;
 use crate::postgres::session::Session;
 use crate::shield::warn;
 use crate::verdict::{Action, reason};
@@ -18,6 +18,8 @@ use crate::verdict::{Action, reason};
 const ACTIVITY: &str = "SET LOCAL ROLE NONE; \
     SELECT pid, wait_event IN ('ClientRead', 'ClientWrite'), EXTRACT(epoch FROM state_change), \
     (EXTRACT(epoch FROM backend_start) * 1000000)::int8 FROM pg_catalog.pg_stat_activity";
+/// Only pgpool-II answers this.
+const PGPOOL: &str = "SHOW pool_version";
 const UNANSWERED_DIALS: usize = 3;
 
 struct Answer {
@@ -147,22 +149,40 @@ impl Patrol {
         let deadline = Instant::now() + limit;
         let own = self.dial(hosts, deadline, objection).await?;
         let server = own.session.server().clone();
-        let mut activity = None;
-        if server.is_traceable()
-            && let Ok(Ok(rows)) = timeout_at(deadline, rows(&own.client, ACTIVITY)).await
-        {
-            let backends = rows.iter().map(|row| Activity {
-                pid: row.parse(0).unwrap_or_default(),
-                waits_for_client: row.is("t", 1),
-                state_change: row.parse(2).unwrap_or_default(),
-                started: row.parse(3),
-            });
-            activity = Some(backends.collect::<Vec<_>>());
-        }
+        let activity = timeout_at(deadline, self.activity(&own)).await;
         own.close().await;
-        // A list that lacks the one backend known to exist proves nothing by lacking ours.
-        let activity = activity.filter(|all| all.iter().any(|backend| backend.pid == server.pid));
+        let activity = activity.ok().flatten();
         Ok(Answer { server, activity })
+    }
+
+    async fn activity(&self, Connected { client, session }: &Connected) -> Option<Vec<Activity>> {
+        if !session.server().is_traceable() {
+            return None;
+        }
+        let rows = session.ask(client, ACTIVITY).await.ok()??;
+        let backends = rows.iter().map(|row| Activity {
+            pid: row.parse(0).unwrap_or_default(),
+            waits_for_client: row.flag(1) == Some(true),
+            state_change: row.parse(2).unwrap_or_default(),
+            started: row.parse(3),
+        });
+        let backends: Vec<_> = backends.collect();
+        let is_suspect = |backend: &Activity| {
+            let mut watches = self.watches.iter();
+            watches.any(|watch| {
+                watch.session.server().pid == backend.pid && watch.is_suspect(Instant::now())
+            })
+        };
+        // pgpool-II leaves the primary's backend waiting while a standby runs the statement. Any
+        // other server logs an error for the question, so it is put only when it matters.
+        if (backends.iter()).any(|backend| backend.waits_for_client && is_suspect(backend))
+            && session.ask(client, PGPOOL).await.ok()?.is_some()
+        {
+            return None;
+        }
+        // A list that lacks the one backend known to exist proves nothing by lacking ours.
+        let has_own = (backends.iter()).any(|backend| backend.pid == session.server().pid);
+        has_own.then_some(backends)
     }
 }
 

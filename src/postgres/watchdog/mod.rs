@@ -100,12 +100,17 @@ impl Watchdog {
 impl Owner for Watchdog {
     fn hear(&self, news: News) {
         match news {
-            News::CachesAreStale => self
+            News::SchemaChanged => self
                 .sessions()
                 .iter()
                 .for_each(|session| session.clear_caches()),
+            News::StatementIsStale => {
+                for session in self.sessions() {
+                    session.stop_naming_statements();
+                    session.clear_caches();
+                }
+            }
             News::WriteRefused => self.dialer.note_refused_write(),
-            News::ForeignNames => self.dialer.note_foreign_names(),
         }
     }
 }

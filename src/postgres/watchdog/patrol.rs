@@ -129,9 +129,9 @@ impl Patrol {
             if watch.look(now) {
                 let server = watch.session.server();
                 self.hosts[watch.session.host()].heard(now);
-                primary_is_busy |= server.lineage.is_some();
+                primary_is_busy |= server.lineage().is_some();
                 // A pooler may have moved to another server since the login.
-                if !server.behind_pooler {
+                if !server.shares_backend() {
                     dialer.note_reached(&watch.session);
                 }
             }

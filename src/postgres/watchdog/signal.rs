@@ -6,17 +6,15 @@
 use std::time::Duration;
 
 use tokio::time::sleep;
-use tokio_postgres::Client;
 
+use crate::postgres::dial::Connected;
 use crate::postgres::meaning::Identity;
-use crate::postgres::rows::rows;
 use crate::postgres::session::Signalled;
 use crate::postgres::wire::Stake;
 
 /// After `ALTER ROLE … SET role`, a login may not see even its own user's backends.
 const AS_THE_LOGIN: &str = "BEGIN; SET LOCAL ROLE NONE; SET LOCAL search_path = pg_catalog";
-const SYNCHRONOUS: &str =
-    "current_setting('synchronous_standby_names') <> '' AND NOT pg_is_in_recovery()";
+const SYNCHRONOUS: &str = "current_setting('synchronous_standby_names') <> ''";
 /// A commit writes WAL just before it waits, and a bulk write does all along. Looking again tells
 /// the two apart.
 const LOOKS_AT_A_WRITER: usize = 50;
@@ -29,22 +27,35 @@ pub(super) enum Signal {
     Terminate(Duration),
 }
 
-/// `client` must be on the backend's own server. `None` if that does not show the backend's state,
-/// or refuses the signal.
+impl Signal {
+    fn function(self) -> &'static str {
+        match self {
+            Self::Cancel => "pg_cancel_backend",
+            Self::Terminate(_) => "pg_terminate_backend",
+        }
+    }
+}
+
+/// The connection must be to the backend's own server. `None` if that does not show the backend's
+/// work, or refuses the signal.
 pub(super) async fn look_and_signal(
-    client: &Client,
+    Connected { client, session }: &Connected,
     backend: &Identity,
     stake: Stake,
     signal: Signal,
 ) -> Option<Signalled> {
-    let sql = statement(backend, stake, signal)?;
+    let sql = statement(backend, session.server(), stake, signal)?;
     for _ in 0..LOOKS_AT_A_WRITER {
         let (_, rows, _) = tokio::join!(biased;
             client.batch_execute(AS_THE_LOGIN),
-            rows(client, &sql),
+            session.ask_about(client, signal.function(), &sql),
             client.batch_execute("ROLLBACK"),
         );
-        match rows.ok()?.first().map_or(Some("gone"), |row| row.text(0))? {
+        match rows
+            .ok()??
+            .first()
+            .map_or(Some("gone"), |row| row.text(0))?
+        {
             "sent" => return Some(Signalled::Sent),
             "gone" => return Some(Signalled::Gone),
             "spared" => break,
@@ -56,17 +67,26 @@ pub(super) async fn look_and_signal(
 }
 
 /// A lone `SELECT` with a literal pid, since pgpool-II takes any other terminate for a server's death.
-fn statement(backend: &Identity, stake: Stake, signal: Signal) -> Option<String> {
+fn statement(
+    backend: &Identity,
+    server: &Identity,
+    stake: Stake,
+    signal: Signal,
+) -> Option<String> {
     let (pid, logged_in) = (backend.pid, backend.instance.as_ref()?.asked_at);
     let is_committing = match stake {
         Stake::Commit => "wait_event IS DISTINCT FROM 'ClientRead'",
         _ => "wait_event = 'SyncRep'",
     };
-    let (function, has_moved_on) = match signal {
-        Signal::Cancel => ("pg_cancel_backend", "false".to_owned()),
+    let synchronous = if server.standby { "false" } else { SYNCHRONOUS };
+    let function = signal.function();
+    let (is_elsewhere, has_moved_on) = match signal {
+        // pgpool-II may have sent a read to a standby.
+        Signal::Cancel if stake == Stake::Read => ("wait_event = 'ClientRead'", "false".to_owned()),
+        Signal::Cancel => ("false", "false".to_owned()),
         // A pooler that passes on real pids may have given the backend to another client since.
         Signal::Terminate(ago) => (
-            "pg_terminate_backend",
+            "false",
             format!(
                 "coalesce(xact_start, state_change) > now() - interval '{} ms'",
                 ago.as_millis()
@@ -74,10 +94,10 @@ fn statement(backend: &Identity, stake: Stake, signal: Signal) -> Option<String>
         ),
     };
     Some(format!(
-        "SELECT CASE WHEN backend_start IS NULL THEN 'hidden' \
+        "SELECT CASE WHEN backend_start IS NULL OR {is_elsewhere} THEN 'hidden' \
          WHEN (EXTRACT(epoch FROM backend_start) * 1000000)::int8 > {logged_in} OR {has_moved_on} THEN 'gone' \
-         WHEN {SYNCHRONOUS} AND {is_committing} THEN 'spared' \
-         WHEN {SYNCHRONOUS} AND wait_event ILIKE 'wal%' THEN 'writing' \
+         WHEN {synchronous} AND {is_committing} THEN 'spared' \
+         WHEN {synchronous} AND wait_event ILIKE 'wal%' THEN 'writing' \
          WHEN {function}({pid}) THEN 'sent' ELSE 'gone' END \
          FROM pg_stat_activity WHERE pid = {pid}"
     ))

@@ -1,7 +1,7 @@
 //! Cuts one direction of the stream into frames, however the bytes were split.
 
 /// A tag, and a length that counts itself.
-const HEADER: usize = 5;
+pub(super) const HEADER: usize = 5;
 /// The most that is kept of a frame's start.
 const KEPT: usize = 4096;
 /// Of a longer one's end. An error names its file, line and routine last.
@@ -119,6 +119,16 @@ fn tail_start(length: usize) -> usize {
 
 fn body_len(&[_, length @ ..]: &[u8; HEADER]) -> usize {
     (u32::from_be_bytes(length) as usize).saturating_sub(4)
+}
+
+/// The length of the frame that `bytes` begin with, once its header is there.
+pub(super) fn frame_len(bytes: &[u8]) -> Option<usize> {
+    bytes.first_chunk().map(|header| HEADER + body_len(header))
+}
+
+/// Each frame that is complete, with its header.
+pub(super) fn whole_frames(mut bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || bytes.split_off(..frame_len(bytes)?))
 }
 
 /// The NUL-terminated strings at the start of a body.

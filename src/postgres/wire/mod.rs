@@ -1,5 +1,7 @@
-//! A passive reader of the PostgreSQL protocol: bytes in, facts and fates out. It does no I/O.
+//! The PostgreSQL protocol, without I/O. The scanner only reads it: bytes in, facts and fates out.
+//! The adapter rewrites it for a pooler.
 
+mod adapter;
 mod conversation;
 mod fate;
 mod frames;
@@ -12,7 +14,9 @@ mod statements;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use adapter::{Adapter, HELD_ROWS_TEXT};
 pub(crate) use fate::{Fate, Fates, Stake};
 pub(crate) use scanner::Scanner;
 pub(crate) use seen::{Seen, Trouble};
 pub use server_error::ServerError;
+pub(crate) use server_error::{COLUMNS_CHANGED, COLUMNS_MISCOUNTED};

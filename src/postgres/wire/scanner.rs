@@ -123,6 +123,10 @@ impl Scanner {
         self.received.is_between_frames()
     }
 
+    pub fn sent_password(&self) -> bool {
+        self.talk.sent_password
+    }
+
     /// The process id and the secret that a CancelRequest must name.
     pub fn key(&self) -> Option<(i32, i32)> {
         self.talk.key

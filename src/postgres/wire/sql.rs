@@ -3,6 +3,8 @@
 //! Where the text is unclear, the answer is the one that assumes a commit: a wrong "yes" costs a
 //! retry, and a wrong "no" could repeat a write.
 
+use super::adapter::HELD_ROWS_TEXT;
+
 /// The driver's look-ups of custom types.
 const TYPE_LOOKUPS: [&[u8]; 3] = [
     b"SELECT t.typname, t.typtype, t.typelem, r.rngsubtype, t.typbasetype, n.nspname, t.typrelid\nFROM pg_catalog.pg_type t\n",
@@ -91,6 +93,7 @@ impl Sql {
             makes_temporary,
             resets_all: is_followed("reset", &["all"]),
             is_bookkeeping: is(&["deallocate"])
+                || text == HELD_ROWS_TEXT.as_bytes()
                 || TYPE_LOOKUPS.iter().any(|start| text.starts_with(start)),
         }
     }

@@ -5,11 +5,13 @@
 mod tests;
 
 use crate::error::Outcome;
-use crate::postgres::wire::{Fates, ServerError, Trouble};
+use crate::postgres::wire::{COLUMNS_CHANGED, COLUMNS_MISCOUNTED, Fates, ServerError, Trouble};
 use crate::verdict::{Action, Effect, Verdict, reason};
 
-/// A proxy's own error may be its last word on a lost server, or its opinion of the statement.
-const RERUNS_AFTER_HEARSAY: usize = 3;
+/// For trouble that may be over, or may come from the work itself: a proxy's own error can be its
+/// last word on a lost server, or its opinion of the statement.
+const FEW_RERUNS: usize = 3;
+const STALE: &str = "stale_statement";
 
 /// What an attempt set out to do.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -28,8 +30,6 @@ pub(crate) struct Facts<'a> {
     pub trouble: Option<&'a Trouble>,
     /// The server was writable when the connection opened.
     pub writable: bool,
-    /// Other clients' prepared statements can be met on this connection.
-    pub shares_names: bool,
 }
 
 impl<'a> Facts<'a> {
@@ -39,7 +39,6 @@ impl<'a> Facts<'a> {
             fates: None,
             trouble,
             writable: true,
-            shares_names: false,
         }
     }
 }
@@ -64,8 +63,6 @@ pub(crate) enum Response {
     SeekWritable,
     /// Clear the statement and type caches of every connection.
     ClearCaches,
-    /// Expect other clients' prepared statements from now on.
-    ExpectForeignNames,
 }
 
 pub(crate) fn decide(facts: &Facts<'_>) -> Decision {
@@ -113,14 +110,18 @@ fn read(trouble: &Trouble, facts: &Facts<'_>) -> (Verdict, Response) {
                 Verdict::not_run("time_limit").at_most(1),
                 report(Action::Close, "fatal_error"),
             ),
-            // A pooler gives 08P01 for everything, down to one query that took too long.
-            code if code.starts_with("08") && code != "08P01" => {
+            _ if error.routine() == COLUMNS_CHANGED => (
+                Verdict::not_run(STALE).at_most(FEW_RERUNS),
+                Response::ClearCaches,
+            ),
+            // A pooler gives such codes for everything, down to one idle connection.
+            code if code.starts_with("08") && code != "08P01" && error.is_from_server() => {
                 (lost, report(Action::Reset, reason::CONNECTION_LOST))
             }
             _ => (lost, report(Action::Close, "fatal_error")),
         },
         Trouble::Error { ref error, .. } if !error.is_from_server() => (
-            Verdict::not_run("proxy_error").at_most(RERUNS_AFTER_HEARSAY),
+            Verdict::not_run("proxy_error").at_most(FEW_RERUNS),
             Response::Doom("proxy_error"),
         ),
         Trouble::Error {
@@ -145,14 +146,13 @@ fn read(trouble: &Trouble, facts: &Facts<'_>) -> (Verdict, Response) {
 }
 
 fn read_refusal(error: &ServerError, rebinding: bool, facts: &Facts<'_>) -> (Verdict, Response) {
-    let stale = Verdict::new(Effect::Stale, "stale_statement");
+    let stale = Verdict::new(Effect::Stale, STALE);
     let conflict = |reason| (Verdict::new(Effect::Conflict, reason), Response::Nothing);
     match error.code().code() {
         _ if !error.is_refusal() => (Verdict::not_run("completion_unknown"), Response::Nothing),
         "40001" => conflict("serialization_failure"),
         "40P01" => conflict("deadlock"),
-        "42P05" if facts.shares_names => (stale, Response::ExpectForeignNames),
-        _ if rebinding && is_stale(error) => (stale, Response::ClearCaches),
+        _ if is_stale(error, rebinding) => (stale, Response::ClearCaches),
         _ if refuses_writes(error) && facts.writable => (
             Verdict::new(Effect::ReadOnly, reason::READ_ONLY),
             Response::AskRole,
@@ -164,9 +164,15 @@ fn read_refusal(error: &ServerError, rebinding: bool, facts: &Facts<'_>) -> (Ver
 
 /// A statement that was valid when it was prepared, and no longer is. Only an answer to its Bind
 /// counts: the same codes from inside a running function say nothing about our caches.
-fn is_stale(error: &ServerError) -> bool {
+fn is_stale(error: &ServerError, rebinding: bool) -> bool {
     match error.code().code() {
-        "0A000" => error.routine() == "RevalidateCachedQuery",
+        // CockroachDB finds out later.
+        "0A000" if matches!(error.routine(), "execBind" | "runExecBuilder") => true,
+        _ if !rebinding => false,
+        "0A000" => matches!(
+            error.routine(),
+            "RevalidateCachedQuery" | COLUMNS_MISCOUNTED
+        ),
         "26000" | "3F000" | "XX000" => true,
         // A name that is gone, or a parameter whose type no longer fits. The rest of class 42
         // comes from planning, or from a bad value such as a search phrase.

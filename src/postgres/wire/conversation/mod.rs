@@ -36,6 +36,8 @@ pub(super) struct Conversation {
     /// The last notice said that the server is going down.
     forewarned: bool,
     pub(super) signals: Signals,
+    /// The client has answered a request for its password.
+    pub(super) sent_password: bool,
     pub(super) key: Option<(i32, i32)>,
     pub(super) seen: VecDeque<Seen>,
 }

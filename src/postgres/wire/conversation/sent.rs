@@ -47,6 +47,7 @@ impl Conversation {
                 request.sql = Sql::of_batch(field(), frame.is_truncated());
                 self.finish_request();
             }
+            b'p' => self.sent_password = true,
             b'S' | 0 => self.finish_request(),
             b'X' if self.stage == Stage::Open => self.stage = Stage::Over,
             _ => {}

@@ -1,0 +1,116 @@
+//! The pool's own questions to a server, any of which it can do without. They use the simple
+//! protocol, which prepares nothing.
+
+use std::collections::HashSet;
+
+use parking_lot::Mutex;
+use tokio_postgres::{Client, Error, SimpleQueryMessage, SimpleQueryRow};
+
+use super::Session;
+use super::state::State;
+use crate::postgres::wire::ServerError;
+use crate::shield::info;
+
+/// Without it pgpool-II may have a standby answer.
+const TO_THE_PRIMARY: &str = "/*NO LOAD BALANCE*/";
+/// Conflicts, a lack of resources, time limits and I/O errors.
+const PASSING_CLASSES: [&str; 4] = ["40", "53", "57", "58"];
+
+/// What a backend's servers have refused. Asking again would put an error in their log each time.
+#[derive(Default)]
+pub(crate) struct Refused(Mutex<HashSet<String>>);
+
+/// A missing row or column reads as NULL.
+#[derive(Default)]
+pub(crate) struct TextRow(Option<SimpleQueryRow>);
+
+impl Session {
+    /// `None` if the question about `topic` is refused, now or earlier. It fails only with the
+    /// connection. The caller sets the deadline.
+    pub async fn ask_about(
+        &self,
+        client: &Client,
+        topic: &str,
+        sql: &str,
+    ) -> Result<Option<Vec<TextRow>>, Error> {
+        if self.is_refused(topic) {
+            return Ok(None);
+        }
+        let error = match client
+            .simple_query(&format!("{TO_THE_PRIMARY} {sql}"))
+            .await
+        {
+            Ok(messages) => return Ok(Some(messages.into_iter().filter_map(row).collect())),
+            Err(error) => error,
+        };
+        let refusal = error.as_db_error().map(ServerError::from_driver);
+        let is_of = |refusal: &ServerError, class| refusal.code().code().starts_with(class);
+        let Some(refusal) = refusal.filter(|refusal| !refusal.is_fatal() && !is_of(refusal, "08"))
+        else {
+            return Err(error);
+        };
+        if !PASSING_CLASSES.iter().any(|class| is_of(&refusal, class)) {
+            self.refused.0.lock().insert(topic.to_owned());
+            info!(pool = self.config().name, %refusal, "the server refuses a question: doing without");
+        }
+        // An error comes ahead of the end of its reply, and nothing may be sent behind that.
+        self.wait_until(State::is_at_rest).await;
+        Ok(None)
+    }
+
+    pub async fn ask(&self, client: &Client, sql: &str) -> Result<Option<Vec<TextRow>>, Error> {
+        self.ask_about(client, sql, sql).await
+    }
+
+    pub async fn ask_row(&self, client: &Client, sql: &str) -> Result<TextRow, Error> {
+        let rows = self.ask(client, sql).await?;
+        Ok(rows.into_iter().flatten().next().unwrap_or_default())
+    }
+
+    /// A row for each question. They share one request, unless that is refused.
+    pub async fn ask_together<const N: usize>(
+        &self,
+        client: &Client,
+        questions: [&str; N],
+    ) -> Result<[TextRow; N], Error> {
+        let mut answers = std::array::from_fn(|_| TextRow::default());
+        let (open, places): (Vec<_>, Vec<_>) = (questions.into_iter().zip(&mut answers))
+            .filter(|(sql, _)| !self.is_refused(sql))
+            .unzip();
+        let together = self.ask(client, &open.join("; ")).await?;
+        let mut rows = (together.filter(|rows| rows.len() == open.len()).into_iter()).flatten();
+        for (sql, place) in open.into_iter().zip(places) {
+            *place = match rows.next() {
+                Some(row) => row,
+                None => self.ask_row(client, sql).await?,
+            };
+        }
+        Ok(answers)
+    }
+
+    fn is_refused(&self, topic: &str) -> bool {
+        self.refused.0.lock().contains(topic)
+    }
+}
+
+fn row(message: SimpleQueryMessage) -> Option<TextRow> {
+    match message {
+        SimpleQueryMessage::Row(row) => Some(TextRow(Some(row))),
+        _ => None,
+    }
+}
+
+impl TextRow {
+    pub fn text(&self, column: usize) -> Option<&str> {
+        self.0.as_ref()?.try_get(column).ok()?
+    }
+
+    /// Of a boolean, or of a setting that is on or off.
+    pub fn flag(&self, column: usize) -> Option<bool> {
+        self.text(column).map(|text| matches!(text, "t" | "on"))
+    }
+
+    pub fn parse<T: std::str::FromStr>(&self, column: usize) -> Option<T> {
+        self.text(column)?.parse().ok()
+    }
+}
