@@ -35,6 +35,7 @@ find_postgres() {
 
 is_installed() {
     case $1 in
+        libevent) pkg-config --exists libevent 2>/dev/null ;;
         postgres) [[ -n ${PG_BINDIR:-} ]] || find_postgres >/dev/null ;;
         *) has "$1" ;;
     esac
@@ -53,6 +54,13 @@ packages_of() {
         *:mariadbd) echo mariadb ;;
         apt-get:patroni) echo patroni python3-etcd python3-psycopg2 ;;
         apt-get:etcd) echo etcd-server ;;
+        apt-get:pgpool) echo pgpool2 ;;
+        dnf:pgpool) echo postgresql-pgpool-II ;;
+        pacman:pgpool | brew:pgpool) echo pgpool-ii ;;
+        apt-get:libevent | apk:libevent) echo libevent-dev ;;
+        dnf:libevent) echo libevent-devel ;;
+        apt-get:pkg-config) echo pkg-config ;;
+        *:pkg-config) echo pkgconf ;;
         apt-get:cc) echo gcc libc6-dev ;;
         apk:cc) echo gcc musl-dev ;;
         *:cc) echo gcc ;;
@@ -129,6 +137,31 @@ require() {
     export PG_BINDIR
     say "Using $("$PG_BINDIR/postgres" --version) from $PG_BINDIR"
 }
+
+# PgBouncer treats prepared statements differently before and after 1.21, and a system packages one
+# version. So these two are built from Debian's copies of their sources, as pgbouncer-1.18 and -1.24.
+require_pgbouncers() {
+    build_pgbouncer 1.18.0 9349c9e59f6f88156354f4f6af27cdb014a235b00ae184cbaa37688bd0df544c
+    build_pgbouncer 1.24.1 da72a3aba13072876d055a3e58dd4aba4a5de4ed6148e73033185245598fd3e0
+}
+
+build_pgbouncer() (
+    version=$1 checksum=$2 name=pgbouncer-${1%.*}
+    ! has "$name" || exit 0
+    require curl make pkg-config libevent
+    say "Not found: $name. Building it into /usr/local/sbin."
+    dir=$(mktemp -d)
+    trap 'rm -rf "$dir"' EXIT
+    cd "$dir" || exit
+    curl --fail --silent --show-error --location --retry 3 --output source.tar.gz \
+        "https://deb.debian.org/debian/pool/main/p/pgbouncer/pgbouncer_$version.orig.tar.gz"
+    sha256sum --check --quiet <<<"$checksum  source.tar.gz"
+    tar --extract --strip-components 1 --file source.tar.gz
+    { ./configure --without-cares --without-openssl && make -j2 pgbouncer; } >log 2>&1 ||
+        fail "$(tail -n 20 log)"
+    as_root mkdir -p /usr/local/sbin
+    as_root install pgbouncer "/usr/local/sbin/$name"
+)
 
 can_isolate() { is_root && unshare --net --pid --fork --mount-proc true 2>/dev/null; }
 

@@ -1,4 +1,6 @@
-//! Behind PgBouncer in transaction mode, where all clients share a few backends.
+//! Behind a pooler in transaction mode, where all clients share a few backends.
+
+mod everywhere;
 
 use futures_util::future::join_all;
 use mendpool::{Error, ErrorKind};

@@ -7,7 +7,12 @@ use crate::port::Port;
 use crate::process::{Server, unprivileged};
 use crate::{Cluster, eventually, programs};
 
+const OLD: &str = "pgbouncer-1.18";
+/// It tracks prepared statements.
+const NEW: &str = "pgbouncer-1.24";
+
 /// A throwaway PgBouncer in front of all of a cluster's databases, in transaction mode.
+/// It is version 1.18, unless said otherwise.
 pub struct PgBouncer {
     server: Server,
     port: Port,
@@ -16,17 +21,22 @@ pub struct PgBouncer {
 impl PgBouncer {
     /// Trusts `postgres`. The lines of `extra_ini` go last in the `[pgbouncer]` section, and win.
     pub async fn start(cluster: &Cluster, extra_ini: &str) -> Self {
-        Self::launch(cluster.addr(), "trust", "", extra_ini).await
+        Self::launch(OLD, cluster.addr(), "trust", "", extra_ini).await
+    }
+
+    /// The same with version 1.24.
+    pub async fn start_1_24(cluster: &Cluster, extra_ini: &str) -> Self {
+        Self::launch(NEW, cluster.addr(), "trust", "", extra_ini).await
     }
 
     /// Asks `postgres` for a password, by SCRAM. [`url`](Self::url) does not include it.
     pub async fn start_with_password(cluster: &Cluster, password: &str, extra_ini: &str) -> Self {
-        Self::launch(cluster.addr(), "scram-sha-256", password, extra_ini).await
+        Self::launch(OLD, cluster.addr(), "scram-sha-256", password, extra_ini).await
     }
 
     /// Like [`start`](Self::start), in front of any address, such as a load balancer's.
     pub async fn in_front_of(target: SocketAddr) -> Self {
-        Self::launch(target, "trust", "", "").await
+        Self::launch(OLD, target, "trust", "", "").await
     }
 
     pub fn addr(&self) -> SocketAddr {
@@ -45,7 +55,13 @@ impl PgBouncer {
         self.server.log()
     }
 
-    async fn launch(target: SocketAddr, auth_type: &str, password: &str, extra_ini: &str) -> Self {
+    async fn launch(
+        program: &str,
+        target: SocketAddr,
+        auth_type: &str,
+        password: &str,
+        extra_ini: &str,
+    ) -> Self {
         let (server, port) = (Server::new(Signal::SIGKILL), Port::reserve());
         let ini = [
             "[databases]",
@@ -66,7 +82,7 @@ impl PgBouncer {
             "users.txt",
             format!("\"postgres\" \"{}\"\n", password.replace('"', "\"\"")),
         );
-        let mut command = unprivileged(programs::system("pgbouncer"));
+        let mut command = unprivileged(programs::system(program));
         command.current_dir(server.dir()).arg("pgbouncer.ini");
         server.spawn(command);
         eventually("PgBouncer listens", || async {

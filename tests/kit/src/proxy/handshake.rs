@@ -1,4 +1,4 @@
-//! Just enough of PostgreSQL's startup to fail it.
+//! Just enough of PostgreSQL's startup to read it and fail it.
 
 use std::io;
 
@@ -19,19 +19,24 @@ pub(super) async fn read_message(client: &mut TcpStream) -> io::Result<Vec<u8>> 
     Ok(body)
 }
 
-pub(super) async fn reject(client: &mut TcpStream, code: &str, message: &str) -> io::Result<()> {
+/// Declines encryption, and returns the body of the startup message.
+pub(crate) async fn read_startup(client: &mut TcpStream) -> io::Result<Vec<u8>> {
     loop {
         let body = read_message(client).await?;
         if body != SSL_REQUEST && body != GSS_REQUEST {
-            break;
+            return Ok(body);
         }
         client.write_all(b"N").await?;
     }
+}
+
+pub(super) async fn reject(client: &mut TcpStream, code: &str, message: &str) -> io::Result<()> {
+    read_startup(client).await?;
     client.write_all(&error("FATAL", code, message)).await
 }
 
 /// An ErrorResponse as a proxy makes it up: with no file, line or routine.
-pub(super) fn error(severity: &str, code: &str, message: &str) -> Vec<u8> {
+pub(crate) fn error(severity: &str, code: &str, message: &str) -> Vec<u8> {
     let fields = format!("S{severity}\0V{severity}\0C{code}\0M{message}\0\0");
     let length = (fields.len() as u32 + 4).to_be_bytes();
     [b"E", &length[..], fields.as_bytes()].concat()

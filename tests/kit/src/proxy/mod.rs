@@ -1,4 +1,4 @@
-mod handshake;
+pub(crate) mod handshake;
 mod relay;
 
 use std::net::{Shutdown, SocketAddr};
