@@ -35,4 +35,5 @@ mod support;
 mod synchronous;
 mod tls;
 mod transactions;
+mod withheld;
 mod wrappers;

@@ -1,17 +1,17 @@
 //! Behind a pooler in transaction mode, where all clients share a few backends.
 
 mod everywhere;
+mod faults;
+mod statements;
 
 use futures_util::future::join_all;
 use mendpool::{Error, ErrorKind};
-use testkit::{PgBouncer, Proxy, Shutdown};
+use testkit::{PgBouncer, Proxy};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 
 use crate::process::Process;
-use crate::support::{
-    INSERT, Writers, assert_exactly_once, cluster, config, count_numbers, pool, warm,
-};
+use crate::support::{INSERT, cluster, config, count_numbers, pool, warm};
 
 /// Every process names its statements alike, so a mix-up gives the other one's answer.
 async fn ask_for_own_name(url: &str, name: &str) {
@@ -50,24 +50,7 @@ async fn two_processes_each_get_their_own_answers() {
 }
 
 #[tokio::test]
-async fn no_write_is_doubled_when_the_server_behind_restarts() {
-    let cluster = cluster().await;
-    let bouncer = PgBouncer::start(&cluster, "server_login_retry = 1").await;
-    let pool = pool(&bouncer.url(), config("pooler_restart"));
-    let writers = Writers::start_with(&pool, async |pool, n| {
-        pool.execute(INSERT, &[&n]).await?;
-        Ok(())
-    })
-    .await;
-    cluster.restart(Shutdown::Immediate).await;
-    writers.progress().await;
-    let outcomes = writers.finish().await;
-    assert_exactly_once(&cluster, &outcomes.acknowledged).await;
-    assert!(outcomes.errors.len() <= 8, "{:#?}", outcomes.errors);
-}
-
-#[tokio::test]
-async fn a_second_custom_type_costs_each_connection_once() {
+async fn a_second_custom_type_costs_no_connection() {
     let cluster = cluster().await;
     let types = "CREATE TYPE mood AS ENUM ('calm'); CREATE TYPE size AS ENUM ('big')";
     cluster.sql(types).await;
@@ -85,11 +68,11 @@ async fn a_second_custom_type_costs_each_connection_once() {
     for _ in 0..5 {
         on_all(both).await;
     }
-    assert!(pool.status().closed <= 8, "{:?}", pool.status());
+    assert_eq!(pool.status().closed, 0);
 }
 
 #[tokio::test]
-async fn ddl_leaves_a_borrower_the_types_that_its_connection_knows() {
+async fn a_borrower_looks_a_type_up_again_after_ddl() {
     let cluster = cluster().await;
     cluster.sql("CREATE TYPE mood AS ENUM ('calm')").await;
     let bouncer = PgBouncer::start(&cluster, "").await;
@@ -109,10 +92,10 @@ async fn a_connection_that_is_lost_before_the_statement_leaves_no_doubt() {
     let bouncer = PgBouncer::start(&cluster, "").await;
     let proxy = Proxy::start(bouncer.addr()).await;
     let pool = pool(&proxy.url(), config("pooler_early_loss").max_size(1));
-    // The look-up of a type leaves names behind, which the next call clears first.
-    pool.query("SELECT 'calm'::mood", &[]).await.unwrap();
-    proxy.drop_reply_to(b"DEALLOCATE ALL");
-    pool.execute(INSERT, &[&1_i64]).await.unwrap();
+    // The look-up of a type runs statements that commit by themselves.
+    proxy.drop_reply_to(b"enumlabel");
+    let with_enum = "INSERT INTO numbers VALUES ($1) RETURNING 'calm'::mood";
+    pool.execute(with_enum, &[&1_i64]).await.unwrap();
     assert_eq!(
         (count_numbers(&cluster).await, pool.status().retries),
         (1, 1)

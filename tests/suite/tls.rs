@@ -14,6 +14,7 @@ hostssl   all only_tls   samenet scram-sha-256
 hostnossl all only_plain samenet scram-sha-256
 host      all app        samenet scram-sha-256
 host      all trusted    samenet trust
+host      all locked     samenet password
 hostssl   all certified  samenet cert
 ";
 
@@ -266,4 +267,22 @@ async fn a_client_certificate_is_accepted_or_rejected_and_can_be_replaced_in_pla
     std::fs::copy(&good.cert, &misnamed.cert).unwrap();
     std::fs::copy(&good.key, &misnamed.key).unwrap();
     assert_outcome(&pool, Tls, "after").await;
+}
+
+/// The server checks the password first, and then refuses the role with the code of `pg_hba.conf`.
+#[tokio::test]
+async fn a_password_that_went_over_tls_is_not_sent_again_in_the_clear() {
+    let certificates = Certificates::new();
+    let cluster = cluster(&certificates).await;
+    cluster.sql("CREATE ROLE locked PASSWORD 'pw'").await;
+    cluster.set("log_connections", "on").await;
+    let pool = pool(&string(cluster.port(), "user=locked"), config("no_clear"));
+    assert_outcome(&pool, Refused("not permitted to log in"), "locked").await;
+    let log = cluster.log();
+    let logins = || {
+        log.lines()
+            .filter(|line| line.contains("authorized: user=locked"))
+    };
+    assert!(logins().count() > 0, "{log}");
+    assert!(logins().all(|line| line.contains("SSL enabled")), "{log}");
 }

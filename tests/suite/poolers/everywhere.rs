@@ -90,24 +90,35 @@ async fn pipelines(client: &Client) {
     assert_eq!(ask(5).await.unwrap(), 5);
 }
 
-async fn copies_and_portals(client: &mut Client) {
+async fn portals(client: &mut Client) {
+    let transaction = client.transaction().await.unwrap();
+    let numbers = "SELECT generate_series(1, 9)";
+    let portal = transaction.bind(numbers, &[]).await.unwrap();
+    for first in [1, 4] {
+        let rows = transaction.query_portal(&portal, 3).await.unwrap();
+        assert_eq!((rows.len(), rows[0].get(0)), (3, first));
+        transaction.execute("SELECT 1", &[]).await.unwrap();
+    }
+    drop((portal, transaction));
+    client.execute("SELECT 1", &[]).await.unwrap();
+}
+
+async fn copies(client: &Client) {
     let mut sink = Box::pin(client.copy_in("COPY copied FROM STDIN").await.unwrap());
     let lines = "a line\n".repeat(20_000);
     sink.send(Cursor::new(lines.clone())).await.unwrap();
     assert_eq!(sink.as_mut().finish().await.unwrap(), 20_000);
 
-    let transaction = client.transaction().await.unwrap();
-    let delete = "WITH gone AS (DELETE FROM copied RETURNING t) TABLE gone";
-    let portal = transaction.bind(delete, &[]).await.unwrap();
-    for _ in 0..2 {
-        assert_eq!(transaction.query_portal(&portal, 3).await.unwrap().len(), 3);
-        transaction.execute("SELECT 1", &[]).await.unwrap();
-    }
-    drop((portal, transaction));
-
-    let copy = "COPY (DELETE FROM copied RETURNING t) TO STDOUT";
-    let chunks: Vec<_> = (client.copy_out(copy).await.unwrap().try_collect().await).unwrap();
+    let copy = client.copy_out("COPY (DELETE FROM copied RETURNING t) TO STDOUT");
+    let chunks: Vec<_> = copy.await.unwrap().try_collect().await.unwrap();
     assert_eq!(chunks.concat(), lines.as_bytes());
+}
+
+/// The driver's COPY fails through pgpool-II, with or without a pool.
+#[derive(Clone, Copy, PartialEq)]
+enum Copies {
+    Work,
+    Fail,
 }
 
 /// What each writer was told agrees with the table, both ways.
@@ -139,6 +150,7 @@ async fn restarts(cluster: &Cluster, pool: &PgPool) {
 /// `front` starts the pooler, and returns its URL and whatever keeps it running.
 async fn serves<P>(
     declarations: &[Declaration],
+    copying: Copies,
     front: impl AsyncFnOnce(&Cluster) -> (String, P),
 ) -> P {
     let cluster = cluster().await;
@@ -153,7 +165,10 @@ async fn serves<P>(
         ends(own_calls(&pool)).await;
         let mut client = pool.get().await.unwrap();
         ends(pipelines(&client)).await;
-        ends(copies_and_portals(&mut client)).await;
+        ends(portals(&mut client)).await;
+        if copying == Copies::Work {
+            ends(copies(&client)).await;
+        }
         drop(client);
         let status = pool.status();
         assert_eq!((status.retries, status.closed), (0, 0), "{status:?}");
@@ -170,7 +185,7 @@ const PER_SESSION: &str = "pool_mode = session\nserver_login_retry = 1";
 
 #[tokio::test]
 async fn pgbouncer_1_18_in_transaction_mode() {
-    serves(&[UNDECLARED, TRANSACTION], async |cluster| {
+    serves(&[UNDECLARED, TRANSACTION], Copies::Work, async |cluster| {
         let bouncer = PgBouncer::start(cluster, PER_TRANSACTION).await;
         (bouncer.url(), bouncer)
     })
@@ -179,43 +194,59 @@ async fn pgbouncer_1_18_in_transaction_mode() {
 
 #[tokio::test]
 async fn pgbouncer_1_24_in_transaction_mode() {
-    serves(&[UNDECLARED, TRACKING, TRANSACTION], async |cluster| {
-        let bouncer = PgBouncer::start_1_24(cluster, PER_TRANSACTION).await;
-        (bouncer.url(), bouncer)
-    })
+    serves(
+        &[UNDECLARED, TRACKING, TRANSACTION],
+        Copies::Work,
+        async |cluster| {
+            let bouncer = PgBouncer::start_1_24(cluster, PER_TRANSACTION).await;
+            (bouncer.url(), bouncer)
+        },
+    )
     .await;
 }
 
 #[tokio::test]
 async fn pgbouncer_1_18_in_session_mode() {
-    serves(&[UNDECLARED, SESSION, TRANSACTION], async |cluster| {
-        let bouncer = PgBouncer::start(cluster, PER_SESSION).await;
-        (bouncer.url(), bouncer)
-    })
+    serves(
+        &[UNDECLARED, SESSION, TRANSACTION],
+        Copies::Work,
+        async |cluster| {
+            let bouncer = PgBouncer::start(cluster, PER_SESSION).await;
+            (bouncer.url(), bouncer)
+        },
+    )
     .await;
 }
 
 #[tokio::test]
 async fn pgbouncer_1_24_in_session_mode() {
-    serves(&[UNDECLARED, SESSION, TRACKING], async |cluster| {
-        let bouncer = PgBouncer::start_1_24(cluster, PER_SESSION).await;
-        (bouncer.url(), bouncer)
-    })
+    serves(
+        &[UNDECLARED, SESSION, TRACKING],
+        Copies::Work,
+        async |cluster| {
+            let bouncer = PgBouncer::start_1_24(cluster, PER_SESSION).await;
+            (bouncer.url(), bouncer)
+        },
+    )
     .await;
 }
 
 #[tokio::test]
 async fn pgpool_with_one_node() {
-    serves(&[UNDECLARED, SESSION, TRANSACTION], async |cluster| {
-        let pgpool = PgPoolII::start(&[(cluster, 1)]).await;
-        (pgpool.url(), pgpool)
-    })
+    serves(
+        &[UNDECLARED, SESSION, TRANSACTION],
+        Copies::Fail,
+        async |cluster| {
+            let pgpool = PgPoolII::start(&[(cluster, 1)]).await;
+            (pgpool.url(), pgpool)
+        },
+    )
     .await;
 }
 
 #[tokio::test]
 async fn pgpool_with_a_standby() {
-    serves(&[UNDECLARED, SESSION], async |cluster| {
+    serves(&[UNDECLARED, SESSION], Copies::Fail, async |cluster| {
         let standby = cluster.standby().await;
         let pgpool = PgPoolII::start(&[(cluster, 0), (&standby, 1)]).await;
         (pgpool.url(), (pgpool, standby))
@@ -224,7 +255,7 @@ async fn pgpool_with_a_standby() {
 }
 
 async fn stand_in_serves(rules: Rules, declarations: &[Declaration]) {
-    let stand_in = serves(declarations, async |cluster| {
+    let stand_in = serves(declarations, Copies::Work, async |cluster| {
         let stand_in = StandIn::start(cluster.addr(), rules).await;
         (stand_in.url(), stand_in)
     });

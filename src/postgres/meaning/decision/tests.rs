@@ -121,3 +121,12 @@ fn only_a_refused_write_casts_doubt_on_the_role() {
         assert_eq!(decide(&facts).response, response, "{code} {routine}");
     }
 }
+
+#[test]
+fn cockroachdb_names_other_routines_for_a_stale_plan() {
+    for routine in ["execBind", "runExecBuilder"] {
+        let trouble = error("ERROR", "0A000", routine);
+        let decision = decide(&Facts::of(trouble.as_ref()));
+        assert_eq!(decision.response, Response::ClearCaches);
+    }
+}

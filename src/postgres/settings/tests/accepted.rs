@@ -165,3 +165,14 @@ fn debug_shows_no_secret() {
         parse("host=h password=zq options=zq sslkey=zq")
     ));
 }
+
+#[test]
+fn every_key_of_the_driver_is_taken() {
+    let string = "user=u password=p dbname=d options=-cx.y=z application_name=a sslmode=require \
+        sslnegotiation=direct host=h hostaddr=127.0.0.1 port=1 connect_timeout=2 \
+        tcp_user_timeout=3 keepalives=1 keepalives_idle=4 keepalives_interval=5 \
+        keepalives_retries=9 target_session_attrs=read-only channel_binding=require \
+        load_balance_hosts=random";
+    let theirs: tokio_postgres::Config = string.parse().unwrap();
+    assert_eq!(parse(string).tcp.probes, theirs.get_keepalives_retries());
+}

@@ -53,6 +53,7 @@ fn bad_keys_and_values() {
         ("postgres://[::1/d", "IPv6"),
         ("connect_timeout=5s", "whole number"),
         ("keepalives_count=128", "at most 127"),
+        ("keepalives_count=2 keepalives_retries=3", "contradicts"),
     ]);
 }
 

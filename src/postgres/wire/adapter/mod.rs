@@ -6,6 +6,8 @@
 
 mod replies;
 mod statements;
+#[cfg(test)]
+mod tests;
 
 use std::collections::VecDeque;
 use std::time::Duration;

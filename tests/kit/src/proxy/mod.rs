@@ -58,6 +58,7 @@ struct State {
     open: usize,
     most_open: usize,
     bytes_to_server: usize,
+    packets_to_server: usize,
     terminates: usize,
 }
 
@@ -88,6 +89,7 @@ impl Proxy {
             open: 0,
             most_open: 0,
             bytes_to_server: 0,
+            packets_to_server: 0,
             terminates: 0,
         };
         let runtime = Builder::new_multi_thread()
@@ -207,6 +209,11 @@ impl Proxy {
     /// How many bytes clients have sent, including those that went into a black hole.
     pub fn bytes_to_server(&self) -> usize {
         self.state.lock().bytes_to_server
+    }
+
+    /// In how many pieces they came: at least one for each round trip.
+    pub fn packets_to_server(&self) -> usize {
+        self.state.lock().packets_to_server
     }
 
     /// How many connections ended with a Terminate message as the client's last bytes.

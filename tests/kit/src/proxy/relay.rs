@@ -229,7 +229,9 @@ impl Tally {
     }
 
     fn count(&mut self, bytes: &[u8]) {
-        self.state.lock().bytes_to_server += bytes.len();
+        let mut state = self.state.lock();
+        state.bytes_to_server += bytes.len();
+        state.packets_to_server += 1;
         self.last_bytes
             .extend(&bytes[bytes.len().saturating_sub(TERMINATE.len())..]);
         self.last_bytes

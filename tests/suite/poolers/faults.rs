@@ -1,0 +1,177 @@
+//! What a pooler's refusals, errors and silences mean.
+
+use std::time::Duration;
+
+use mendpool::postgres::Pooler;
+use mendpool::tokio_postgres::error::SqlState;
+use mendpool::{ErrorKind, PgPool, Pool, Postgres};
+use testkit::{Cluster, Mode, PgBouncer, PgPoolII, Proxy, Rules, StandIn, eventually};
+
+use crate::support::{cluster, config, drop_at, ends, pool, scrape, waiting_in, warm};
+
+const SHORT: Duration = Duration::from_millis(300);
+
+fn watchful(url: &str, pooler: Option<Pooler>) -> PgPool {
+    let postgres = pooler
+        .into_iter()
+        .fold(Postgres::new(url).unwrap(), Postgres::pooler);
+    Pool::with_backend(postgres, config("watchful").check_after_silence(SHORT)).unwrap()
+}
+
+#[tokio::test]
+async fn a_declared_proxy_leaves_the_watchdog_its_evidence() {
+    let cluster = cluster().await;
+    let neon = StandIn::start(cluster.addr(), Rules::Neon).await;
+    let bouncer = PgBouncer::start_1_24(&cluster, "pool_mode = session").await;
+    for (front, pooler) in [
+        (neon.addr(), Pooler::None),
+        (bouncer.addr(), Pooler::Session),
+    ] {
+        let proxy = Proxy::start(front).await;
+        let pool = watchful(&proxy.url(), Some(pooler));
+        let client = pool.get().await.unwrap();
+        client.batch_execute("SELECT pg_sleep(3)").await.unwrap();
+        proxy.black_hole();
+        let error = ends(client.batch_execute("SELECT 1")).await.unwrap_err();
+        assert!(format!("{error:?}").contains("waiting for us"), "{error:?}");
+    }
+}
+
+/// With the primary as its last node, pgpool-II announces the true process id.
+async fn reads_on_a_standby() -> (PgPoolII, Cluster, Cluster) {
+    let primary = cluster().await;
+    let standby = primary.standby().await;
+    let pgpool = PgPoolII::start(&[(&standby, 1), (&primary, 0)]).await;
+    (pgpool, standby, primary)
+}
+
+/// pgpool-II sends a call of a volatile function to the primary, but does not look into a view.
+async fn create_slow_view(primary: &Cluster, standby: &Cluster, seconds: u32) {
+    let view = format!("CREATE VIEW slow AS SELECT pg_is_in_recovery() FROM pg_sleep({seconds})");
+    primary.sql(&view).await;
+    standby.wait_for_replay(primary).await;
+}
+
+#[tokio::test]
+async fn a_slow_read_on_a_standby_of_pgpool_is_left_alone() {
+    let (pgpool, standby, primary) = reads_on_a_standby().await;
+    create_slow_view(&primary, &standby, 5).await;
+    let read = async |pooler| {
+        let pool = watchful(&pgpool.url(), pooler);
+        let on_standby: bool = pool
+            .query_one("SELECT * FROM slow", &[])
+            .await
+            .unwrap()
+            .get(0);
+        assert_eq!((on_standby, pool.status().resets), (true, 0));
+    };
+    tokio::join!(read(None), read(Some(Pooler::Session)));
+}
+
+#[tokio::test]
+async fn a_read_on_a_standby_of_pgpool_can_be_cancelled() {
+    let (pgpool, standby, primary) = reads_on_a_standby().await;
+    create_slow_view(&primary, &standby, 600).await;
+    let url = format!("{}?target_session_attrs=read-write", pgpool.url());
+    let pool = pool(&url, config("pgpool_cancel"));
+    let client = pool.get().await.unwrap();
+    let cancel = async {
+        waiting_in(&standby, "PgSleep", 1).await;
+        client.cancel_handle().cancel().await.unwrap();
+    };
+    let (read, ()) = tokio::join!(ends(client.batch_execute("SELECT * FROM slow")), cancel);
+    assert_eq!(read.unwrap_err().code(), Some(&SqlState::QUERY_CANCELED));
+
+    let read = pool.query("SELECT * FROM slow", &[]);
+    drop_at(read, waiting_in(&standby, "PgSleep", 1)).await;
+    waiting_in(&standby, "PgSleep", 0).await;
+    assert_eq!(pool.status().resets, 0);
+}
+
+#[tokio::test]
+async fn an_idle_connection_that_the_pooler_ends_closes_alone() {
+    let cluster = cluster().await;
+    let odyssey = StandIn::start(cluster.addr(), Rules::Odyssey).await;
+    let pool = pool(&odyssey.url(), config("idle_08006").max_size(4));
+    warm(&pool, 4).await;
+    odyssey.end_an_idle_client();
+    eventually("it is closed", || async { pool.status().closed > 0 }).await;
+    warm(&pool, 4).await;
+    assert_eq!((pool.status().closed, pool.status().resets), (1, 0));
+}
+
+#[tokio::test]
+async fn a_refusal_that_waiting_will_not_mend_fails_at_once() {
+    let proxy = Proxy::start(([127, 0, 0, 1], testkit::free_port()).into()).await;
+    for (code, message) in [
+        ("XX000", "(ENOTFOUND) tenant/user postgres.abc not found"),
+        ("XX000", "Tenant or user not found"),
+        ("XX000", "SSL connection is required"),
+        ("XX000", "Address not in tenant allow_list: {192, 0, 2, 1}"),
+        (
+            "XX000",
+            "connection is insecure (try using `sslmode=require`)",
+        ),
+        ("XX000", "Endpoint ID is not specified."),
+        (
+            "XX000",
+            "This IP address 192.0.2.1 is not allowed to connect",
+        ),
+        ("XX000", "endpoint cannot be found"),
+        ("08004", "only TLS connections are allowed"),
+        ("08P01", "SSL is required"),
+    ] {
+        proxy.on_connect(Mode::Reject { code, message });
+        let pool = pool(&proxy.url(), config("proxy_refusal"));
+        let error = pool.get().await.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::LoginRefused, "{error}");
+        assert_eq!(pool.status().acquire_timeouts, 0);
+    }
+}
+
+/// `reach_limit` runs once the pool has one connection.
+async fn assert_limit(name: &str, url: &str, reach_limit: impl FnOnce()) {
+    let pool = pool(url, config(name));
+    let held = pool.get().await.unwrap();
+    reach_limit();
+    let refused = eventually("a dial fails", || async {
+        pool.status().connect_errors > 0
+    });
+    drop_at(pool.get(), refused).await;
+    assert_eq!(
+        pool.get_timeout(SHORT).await.unwrap_err().kind(),
+        ErrorKind::Busy
+    );
+    let labels = [("pool", name), ("reason", "too_many_connections")];
+    let counted = scrape().await.sum("mendpool_connect_errors_total", &labels);
+    assert!(counted > 0.0, "{name}");
+    drop(held);
+}
+
+#[tokio::test]
+async fn a_poolers_limit_counts_as_too_many_connections() {
+    let cluster = cluster().await;
+    for limit in [
+        "max_client_conn",
+        "max_db_client_connections",
+        "max_user_client_connections",
+    ] {
+        // An administrator is exempt.
+        let ini = format!("admin_users =\n{limit} = 1");
+        let bouncer = PgBouncer::start_1_24(&cluster, &ini).await;
+        assert_limit(limit, &bouncer.url(), || {}).await;
+    }
+    for (name, message) in [
+        ("supavisor_limit", "Max client connections reached"),
+        (
+            "supavisor_sessions",
+            "(EMAXCONNSESSION) max clients reached in session mode",
+        ),
+    ] {
+        let (proxy, code) = (Proxy::start(cluster.addr()).await, "XX000");
+        assert_limit(name, &proxy.url(), || {
+            proxy.on_connect(Mode::Reject { code, message })
+        })
+        .await;
+    }
+}

@@ -1,0 +1,251 @@
+//! Prepared statements behind a pooler: what they cost, and what a change of schema does to them.
+
+use futures_util::future::join_all;
+use mendpool::postgres::Pooler;
+use mendpool::tokio_postgres::error::SqlState;
+use mendpool::tokio_postgres::{self, NoTls};
+use mendpool::{Error, Outcome, PgPool, Pool, Postgres};
+use testkit::{Cluster, PgBouncer, Proxy, Rules, StandIn, eventually};
+
+use crate::support::{INSERT, cluster, config, count_numbers, ends, pool};
+
+const ALL: &str = "SELECT * FROM numbers";
+const RETURNING: &str = "INSERT INTO numbers VALUES (1) RETURNING *";
+
+async fn with_enum() -> Cluster {
+    let cluster = cluster().await;
+    cluster.sql("CREATE TYPE mood AS ENUM ('calm')").await;
+    cluster
+}
+
+fn tracking(url: &str, tracks: bool) -> PgPool {
+    let postgres = Postgres::new(url).unwrap();
+    let postgres = postgres.pooler_supports_prepared_statements(tracks);
+    Pool::with_backend(postgres, config("tracking")).unwrap()
+}
+
+#[tokio::test]
+async fn another_client_with_the_same_text_is_unharmed() {
+    const SQL: &str = "SELECT $1::int4, 'calm'::mood";
+    let cluster = with_enum().await;
+    let bouncer = PgBouncer::start_1_24(&cluster, "").await;
+    let pool = pool(&bouncer.url(), config("same_text"));
+    let (other, connection) = tokio_postgres::connect(&bouncer.url(), NoTls)
+        .await
+        .unwrap();
+    tokio::spawn(connection);
+    let statement = other.prepare(SQL).await.unwrap();
+    let theirs = async {
+        for n in 0..500 {
+            let row = other.query_one(&statement, &[&n]).await.unwrap();
+            assert_eq!(row.get::<_, i32>(0), n);
+        }
+    };
+    let ours = async |_| {
+        for n in 0..250 {
+            let row = pool.query_one(SQL, &[&n]).await.unwrap();
+            assert_eq!(row.get::<_, i32>(0), n);
+        }
+    };
+    tokio::join!(theirs, join_all((0..4).map(ours)));
+    assert_eq!(pool.status().retries, 0);
+}
+
+#[tokio::test]
+async fn a_repeated_statement_takes_one_round_trip() {
+    let cluster = with_enum().await;
+    let bouncer = PgBouncer::start(&cluster, "").await;
+    let proxy = Proxy::start(bouncer.addr()).await;
+    let config = config("one_trip").max_size(1).exercise_on_return(false);
+    let pool = pool(
+        &proxy.url(),
+        config.check_after_idle(std::time::Duration::from_secs(60)),
+    );
+    let call = || pool.query_one("SELECT $1::int8, 'calm'::mood", &[&1_i64]);
+    call().await.unwrap();
+    let before = proxy.packets_to_server();
+    for _ in 0..20 {
+        call().await.unwrap();
+    }
+    assert_eq!(proxy.packets_to_server() - before, 20);
+}
+
+#[tokio::test]
+async fn a_connection_that_goes_idle_is_probed() {
+    let cluster = cluster().await;
+    let bouncer = PgBouncer::start(&cluster, "").await;
+    let proxy = Proxy::start(bouncer.addr()).await;
+    let pool = pool(&proxy.url(), config("idle_probe"));
+    let client = pool.get().await.unwrap();
+    client.batch_execute("SELECT 1").await.unwrap();
+    let before = proxy.bytes_to_server();
+    std::thread::spawn(|| drop(client)).join().unwrap();
+    let is_probed = || async { proxy.bytes_to_server() == before + b"S\0\0\0\x04".len() };
+    eventually("the probe is sent", is_probed).await;
+}
+
+#[tokio::test]
+async fn statements_stay_on_the_server_only_where_that_is_declared_safe() {
+    let cluster = cluster().await;
+    let neon = StandIn::start(cluster.addr(), Rules::Neon).await;
+    let new = |url: &str| Postgres::new(url).unwrap();
+    let (url, flagged) = (neon.url(), format!("{}?pgbouncer=true", cluster.url()));
+    for (postgres, prepared) in [
+        (new(&url), 0),
+        (new(&url).pooler(Pooler::None), 1),
+        (new(&url).pooler(Pooler::Session), 1),
+        (new(&url).pooler_supports_prepared_statements(true), 1),
+        (new(&cluster.url()), 1),
+        (new(&cluster.url()).pooler(Pooler::Transaction), 0),
+        (new(&flagged), 0),
+        (new(&flagged).pooler(Pooler::Session), 1),
+    ] {
+        let pool = Pool::with_backend(postgres, config("declared")).unwrap();
+        let count = pool.query_one("SELECT count(*) FROM pg_prepared_statements", &[]);
+        assert_eq!(count.await.unwrap().get::<_, i64>(0), prepared);
+    }
+}
+
+/// The pooler keeps the other client's stale statement for as long as it keeps its server.
+#[tokio::test]
+async fn own_calls_see_no_error_after_a_column_is_added_elsewhere() {
+    for tracks in [false, true] {
+        let cluster = cluster().await;
+        cluster.sql("INSERT INTO numbers VALUES (1)").await;
+        let bouncer = PgBouncer::start_1_24(&cluster, "default_pool_size = 1").await;
+        let other = tracking(&bouncer.url(), true);
+        other.query(ALL, &[]).await.unwrap();
+        let pool = tracking(&bouncer.url(), tracks);
+        let alone = || async { pool.query_one(ALL, &[]).await.unwrap().len() };
+        let in_transaction = || async {
+            let row = pool.transaction(async |tx| {
+                Ok::<_, Error>(tx.query_one(&tx.prepare_cached(ALL).await?, &[]).await?)
+            });
+            row.await.unwrap().len()
+        };
+        for columns in 1..=4 {
+            let found = match columns % 2 {
+                0 => join_all((0..8).map(|_| alone())).await,
+                _ => join_all((0..8).map(|_| in_transaction())).await,
+            };
+            assert_eq!(found, [columns; 8]);
+            let add = format!("ALTER TABLE numbers ADD COLUMN c{columns} int");
+            cluster.sql(&add).await;
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_large_result_with_an_unmet_type_arrives_whole_and_is_written_once() {
+    const ROWS: usize = 20_000;
+    const WRITE: &str = "INSERT INTO numbers SELECT generate_series(1, 20000) RETURNING *";
+    let cluster = with_enum().await;
+    let bouncer = PgBouncer::start(&cluster, "").await;
+    let pool = pool(&bouncer.url(), config("unmet_type").max_size(1));
+    let read = "SELECT 'calm'::mood FROM generate_series(1, 20000)";
+    assert_eq!(ends(pool.query(read, &[])).await.unwrap().len(), ROWS);
+
+    // The server notices only the second column that is added.
+    let changes = [
+        ("", "int8"),
+        (
+            "CREATE TYPE a AS ENUM ('x'); ALTER TABLE numbers ADD a a",
+            "a",
+        ),
+        (
+            "CREATE TYPE b AS ENUM ('x'); ALTER TABLE numbers ADD b b",
+            "b",
+        ),
+        (
+            "CREATE TYPE c AS ENUM ('x'); ALTER TABLE numbers ALTER b TYPE c USING 'x'",
+            "c",
+        ),
+    ];
+    for (round, (change, last_type)) in (1..).zip(changes) {
+        cluster.sql(change).await;
+        let rows = ends(pool.query(WRITE, &[])).await.unwrap();
+        let numbers = rows.iter().map(|row| row.get::<_, i64>(0));
+        assert!(numbers.eq(1..=ROWS as i64));
+        assert_eq!(rows[0].columns().last().unwrap().type_().name(), last_type);
+        assert_eq!(count_numbers(&cluster).await, round * ROWS as i64);
+    }
+    assert_eq!(pool.status().closed, 0);
+}
+
+/// Both types take eight bytes, so the driver would decode one as the other.
+#[tokio::test]
+async fn a_retyped_column_is_never_read_as_its_old_type() {
+    let cluster = cluster().await;
+    let bouncer = PgBouncer::start(&cluster, "").await;
+    let pool = pool(&bouncer.url(), config("retyped").max_size(1));
+    let retype = async |to: &str| {
+        pool.query_one(RETURNING, &[]).await.unwrap();
+        let sql = format!("TRUNCATE numbers; ALTER TABLE numbers ALTER n TYPE {to}");
+        cluster.sql(&sql).await;
+    };
+    retype("float8").await;
+    let row = pool.query_one(RETURNING, &[]).await.unwrap();
+    assert_eq!((row.get(0), count_numbers(&cluster).await), (1.0, 1));
+
+    retype("int8").await;
+    let changed = pool.execute(RETURNING, &[]).await.unwrap();
+    assert_eq!((changed, count_numbers(&cluster).await), (1, 1));
+
+    retype("float8").await;
+    let row = pool.transaction(async |tx| {
+        Ok::<_, Error>(
+            tx.query_one(&tx.prepare_cached(RETURNING).await?, &[])
+                .await?,
+        )
+    });
+    let row = row.await.unwrap();
+    assert_eq!((row.get(0), count_numbers(&cluster).await), (1.0, 1));
+
+    retype("int8").await;
+    let client = pool.get().await.unwrap();
+    let statement = client.prepare_cached(RETURNING).await.unwrap();
+    let error = Error::from(client.query_one(&statement, &[]).await.unwrap_err());
+    assert_eq!(error.outcome(), Outcome::Unknown);
+    assert!(
+        error.to_string().contains("columns have changed"),
+        "{error}"
+    );
+    assert_eq!(pool.status().resets, 0);
+}
+
+#[tokio::test]
+async fn a_failure_among_changed_rows_is_still_reported() {
+    const FAILS_LATE: &str = "SELECT * FROM numbers WHERE 1 / (3 - n) >= 0";
+    let cluster = cluster().await;
+    let bouncer = PgBouncer::start(&cluster, "").await;
+    let pool = pool(&bouncer.url(), config("late_failure").max_size(1));
+    pool.query(FAILS_LATE, &[]).await.unwrap();
+    pool.query_opt(ALL, &[]).await.unwrap();
+    let change = "ALTER TABLE numbers ADD m int; INSERT INTO numbers VALUES (1), (2), (3)";
+    cluster.sql(change).await;
+    let error = pool.query(FAILS_LATE, &[]).await.unwrap_err();
+    assert_eq!(error.code(), Some(&SqlState::DIVISION_BY_ZERO));
+    assert_eq!(pool.query(ALL, &[]).await.unwrap().len(), 3);
+    pool.execute(INSERT, &[&4_i64]).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_borrowers_write_is_refused_when_its_columns_are_more_than_before() {
+    let cluster = cluster().await;
+    cluster.sql("ALTER TABLE numbers ADD a int").await;
+    let bouncer = PgBouncer::start(&cluster, "").await;
+    let pool = pool(&bouncer.url(), config("miscounted"));
+    let client = pool.get().await.unwrap();
+    let write = || async {
+        client
+            .query_one(&client.prepare_cached(RETURNING).await?, &[])
+            .await
+    };
+    write().await.unwrap();
+    cluster.sql("ALTER TABLE numbers ADD b int").await;
+    let error = Error::from(write().await.unwrap_err());
+    assert_eq!(error.code(), Some(&SqlState::FEATURE_NOT_SUPPORTED));
+    assert_eq!(error.outcome(), Outcome::NotApplied);
+    assert_eq!(write().await.unwrap().len(), 3);
+    assert_eq!(count_numbers(&cluster).await, 2);
+}
