@@ -150,6 +150,7 @@ impl Observer for Member {
     fn begin_attempt(&self, afresh: bool) {
         self.session.begin_attempt();
         if afresh {
+            self.session.stop_naming_statements();
             self.session.clear_statements();
         }
     }

@@ -7,6 +7,7 @@ use anyhow::{Result, bail};
 use futures_util::future::try_join_all;
 use sqlx::Executor;
 use tokio_postgres::Client;
+use tokio_postgres::types::Type;
 
 pub use kind::Kind;
 
@@ -49,6 +50,19 @@ impl Peer {
             Self::Mendpool(pool) => pool.query(sql, &[&n]).await?,
             _ => self.get().await?.client()?.query(sql, &[&n]).await?,
         };
+        Ok(rows[0].try_get(0)?)
+    }
+
+    /// The same in the fastest way that is safe behind any pooler. The driver needs the types for that.
+    pub async fn value_behind_pooler(&self, sql: &'static str, n: i64) -> Result<i64> {
+        if let Self::Mendpool(_) = self {
+            return self.value_from_text(sql, n).await;
+        }
+        let lease = self.get().await?;
+        let rows = lease
+            .client()?
+            .query_typed(sql, &[(&n, Type::INT8)])
+            .await?;
         Ok(rows[0].try_get(0)?)
     }
 

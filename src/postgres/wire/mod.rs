@@ -19,4 +19,4 @@ pub(crate) use fate::{Fate, Fates, Stake};
 pub(crate) use scanner::Scanner;
 pub(crate) use seen::{Seen, Trouble};
 pub use server_error::ServerError;
-pub(crate) use server_error::{COLUMNS_CHANGED, COLUMNS_MISCOUNTED};
+pub(crate) use server_error::{COLUMNS_CHANGED, COLUMNS_MISCOUNTED, PLAN_IS_STALE};

@@ -29,7 +29,7 @@ pub(crate) enum Seen {
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Trouble {
-    /// `rebinding`: it answers the Bind of a statement prepared earlier, so nothing has run.
+    /// `rebinding`: it is about a statement that was prepared earlier, and nothing has run.
     Error { error: ServerError, rebinding: bool },
     /// The stream ended or failed, with no FATAL before it.
     Lost { outstanding: bool, forewarned: bool },

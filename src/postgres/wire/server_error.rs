@@ -6,9 +6,11 @@ use tokio_postgres::error::{DbError, SqlState};
 
 use super::frames::{Frame, strings};
 
-/// The routine in which the server refuses a Bind that expects another number of columns.
+/// The routine in which the server refuses a named statement whose columns have changed.
+pub(crate) const PLAN_IS_STALE: &str = "RevalidateCachedQuery";
+/// The one in which it refuses a Bind that expects another number of columns.
 pub(crate) const COLUMNS_MISCOUNTED: &str = "PortalSetResultFormat";
-/// The routine that the adapter names as it ends a connection over columns that have changed.
+/// The one that the adapter names as it ends a connection over columns that have changed.
 pub(crate) const COLUMNS_CHANGED: &str = "mendpool_columns_changed";
 
 /// An error that the server sent, as the pool read it off the wire.

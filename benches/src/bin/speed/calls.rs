@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use bench::in_memory::InMemory;
 use bench::peer::{ECHO, Kind, Peer};
 use bench::report::{Samples, millis, table};
-use testkit::Proxy;
+use testkit::{PgBouncer, Proxy};
 
 use crate::load::turn;
 use crate::{Bench, plain};
@@ -17,6 +17,8 @@ const CONNECTIONS: usize = 8;
 pub enum Path {
     Cached,
     Text,
+    /// The same behind PgBouncer in transaction mode.
+    Pooler,
 }
 
 #[derive(Clone, Copy)]
@@ -26,11 +28,19 @@ pub enum Link {
 }
 
 pub async fn compare(bench: &Bench<'_>, path: Path, link: Link, tasks: usize) -> Result<()> {
-    let relay = Proxy::start(bench.cluster.addr()).await;
+    let bouncer = match path {
+        Path::Pooler => Some(PgBouncer::start_1_24(bench.cluster, "").await),
+        Path::Cached | Path::Text => None,
+    };
+    let (address, url) = match &bouncer {
+        Some(bouncer) => (bouncer.addr(), bouncer.url()),
+        None => (bench.cluster.addr(), bench.cluster.url()),
+    };
+    let relay = Proxy::start(address).await;
     let delay = bench.options.delay;
     relay.latency(delay / 2);
     let (url, over) = match link {
-        Link::Loopback => (bench.cluster.url(), "on loopback".into()),
+        Link::Loopback => (url, "on loopback".into()),
         Link::Delayed => (
             relay.url(),
             format!(
@@ -41,6 +51,7 @@ pub async fn compare(bench: &Bench<'_>, path: Path, link: Link, tasks: usize) ->
     let work = match path {
         Path::Cached => "Get, cached statement, return",
         Path::Text => "`query(\"text\")`",
+        Path::Pooler => "`query(\"text\")` against `query_typed`, through PgBouncer 1.24",
     };
     println!("{work}: {tasks} at a time on {CONNECTIONS} connections, {over}.\n");
 
@@ -100,6 +111,7 @@ async fn echo(peer: Arc<Peer>, path: Path, n: i64) -> Result<()> {
     let answer = match path {
         Path::Cached => peer.value(ECHO, n).await?,
         Path::Text => peer.value_from_text(ECHO, n).await?,
+        Path::Pooler => peer.value_behind_pooler(ECHO, n).await?,
     };
     ensure!(answer == n, "task {n} got the answer of task {answer}");
     Ok(())

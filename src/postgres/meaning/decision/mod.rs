@@ -5,7 +5,9 @@
 mod tests;
 
 use crate::error::Outcome;
-use crate::postgres::wire::{COLUMNS_CHANGED, COLUMNS_MISCOUNTED, Fates, ServerError, Trouble};
+use crate::postgres::wire::{
+    COLUMNS_CHANGED, COLUMNS_MISCOUNTED, Fates, PLAN_IS_STALE, ServerError, Trouble,
+};
 use crate::verdict::{Action, Effect, Verdict, reason};
 
 /// For trouble that may be over, or may come from the work itself: a proxy's own error can be its
@@ -169,10 +171,7 @@ fn is_stale(error: &ServerError, rebinding: bool) -> bool {
         // CockroachDB finds out later.
         "0A000" if matches!(error.routine(), "execBind" | "runExecBuilder") => true,
         _ if !rebinding => false,
-        "0A000" => matches!(
-            error.routine(),
-            "RevalidateCachedQuery" | COLUMNS_MISCOUNTED
-        ),
+        "0A000" => matches!(error.routine(), PLAN_IS_STALE | COLUMNS_MISCOUNTED),
         "26000" | "3F000" | "XX000" => true,
         // A name that is gone, or a parameter whose type no longer fits. The rest of class 42
         // comes from planning, or from a bad value such as a search phrase.

@@ -7,7 +7,7 @@ use crate::postgres::wire::fate::Fate;
 use crate::postgres::wire::frames::{Frame, strings};
 use crate::postgres::wire::request::Failure;
 use crate::postgres::wire::seen::{Seen, Trouble};
-use crate::postgres::wire::server_error::ServerError;
+use crate::postgres::wire::server_error::{PLAN_IS_STALE, ServerError};
 use crate::postgres::wire::sql::Ddl;
 
 impl Conversation {
@@ -108,7 +108,11 @@ impl Conversation {
 
     fn error(&mut self, error: ServerError) {
         let request = self.outstanding.front().unwrap_or(&self.unfinished);
-        let rebinding = request.binds && request.parses.is_none() && !self.reply.bound;
+        let rebinding = match request.binds {
+            true => request.parses.is_none() && !self.reply.bound,
+            // A pooler that tracks statements answers a Parse with an earlier one of that text.
+            false => request.parses.is_some() && error.routine() == PLAN_IS_STALE,
+        };
         if error.is_fatal() {
             // Only a backend that is waiting for its next request meets these two time limits.
             let was_idle = matches!(error.code().code(), "57P05" | "25P03");
