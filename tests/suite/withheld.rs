@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use mendpool::tokio_postgres::error::SqlState;
 use mendpool::{Error, PgPool, Pool, Postgres};
-use testkit::{Cluster, Mode, Proxy, Rules, Shutdown, StandIn};
+use testkit::{Cluster, Mode, PgBouncer, Proxy, Rules, Shutdown, StandIn};
 
 use crate::support::{
     INSERT, cluster, config, count_numbers, drop_at, ends, pool, waiting_in, warm,
@@ -83,17 +83,36 @@ async fn any_question_may_be_refused_and_is_then_not_asked_again() {
 }
 
 #[tokio::test]
+async fn a_passing_error_is_not_taken_for_a_refusal() {
+    let cluster = cluster().await;
+    let proxy = Proxy::start(cluster.addr()).await;
+    let pool = pool(&proxy.url(), config("passing"));
+    proxy.replace_reply_to(b"pg_backend_pid", "XX000");
+    let _first = pool.get().await.unwrap();
+    let before = proxy.packets_to_server();
+    let _second = pool.get().await.unwrap();
+    // The request for TLS, the startup message, and all the questions at once.
+    assert_eq!(proxy.packets_to_server() - before, 3);
+}
+
+#[tokio::test]
 async fn a_fenced_primary_is_left_without_pg_settings() {
-    let (old, new) = tokio::join!(withholding(&[SETTINGS]), withholding(&[SETTINGS]));
-    let proxy = Proxy::start(old.addr()).await;
-    let pool = pool(&as_app(proxy.url()), config("fenced_unseen"));
-    warm(&pool, 4).await;
-    old.set("default_transaction_read_only", "on").await;
-    proxy.point_to(new.addr());
-    for n in 0..8_i64 {
-        pool.execute(INSERT, &[&n]).await.unwrap();
+    for clean in [false, true] {
+        let (old, new) = tokio::join!(withholding(&[SETTINGS]), withholding(&[SETTINGS]));
+        let proxy = Proxy::start(old.addr()).await;
+        let postgres = Postgres::new(&as_app(proxy.url()))
+            .unwrap()
+            .clean_on_return(clean);
+        let postgres = postgres.on_connect(|_| Box::pin(async { Ok(()) }));
+        let pool = Pool::with_backend(postgres, config("fenced_unseen")).unwrap();
+        warm(&pool, 4).await;
+        old.set("default_transaction_read_only", "on").await;
+        proxy.point_to(new.addr());
+        for n in 0..8_i64 {
+            pool.execute(INSERT, &[&n]).await.unwrap();
+        }
+        assert_eq!(count_numbers(&new).await, 8);
     }
-    assert_eq!(count_numbers(&new).await, 8);
 }
 
 #[tokio::test]
@@ -180,4 +199,29 @@ async fn a_standby_or_an_unknown_server_is_no_evidence() {
         slow_query_survives(&known, &standby),
         slow_query_survives(&nameless, &other)
     );
+}
+
+/// It refuses every question, with the code that PgBouncer also hangs up with, and takes no probe.
+#[tokio::test]
+async fn pgbouncers_console_can_be_queried() {
+    let cluster = cluster().await;
+    let (old, new) = tokio::join!(
+        PgBouncer::start(&cluster, ""),
+        PgBouncer::start_1_24(&cluster, "")
+    );
+    for bouncer in [old, new] {
+        let url = format!("postgres://postgres@{}/pgbouncer", bouncer.addr());
+        let pool = pool(
+            &url,
+            config("console").acquire_timeout(Duration::from_secs(20)),
+        );
+        let mut counts = Vec::new();
+        for _ in 0..2 {
+            let client = pool.get().await.unwrap();
+            assert!(client.simple_query("SHOW VERSION").await.unwrap().len() > 1);
+            counts.push(bouncer.log().matches("invalid command").count());
+            client.discard();
+        }
+        assert!(counts[0] > 0 && counts[0] == counts[1], "{counts:?}");
+    }
 }

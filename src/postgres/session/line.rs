@@ -101,8 +101,15 @@ impl Line {
 
     /// Returns whether there is more to send, and sees to it that the driver is polled in time.
     fn refill(&mut self, cx: &mut Context<'_>) -> bool {
-        let ((unsent, probe_due), has_reply) = (self.session)
-            .adapt(|adapter| (adapter.next_for_server(Instant::now()), adapter.has_reply()));
+        let mut state = self.session.state.lock();
+        let is_reading = state.traffic.reading;
+        let Some(adapter) = &mut state.adapter else {
+            return false;
+        };
+        let (unsent, probe_due) = adapter.next_for_server(Instant::now());
+        // A driver that waits for a slow reader comes back by itself.
+        let has_reply = adapter.has_reply() && is_reading;
+        drop(state);
         self.unsent = unsent;
         let rings = probe_due.is_some_and(|due| {
             self.alarm.as_mut().reset(due);

@@ -13,8 +13,10 @@ use crate::shield::info;
 
 /// Without it pgpool-II may have a standby answer.
 const TO_THE_PRIMARY: &str = "/*NO LOAD BALANCE*/";
-/// Conflicts, a lack of resources, time limits and I/O errors.
-const PASSING_CLASSES: [&str; 4] = ["40", "53", "57", "58"];
+/// A failed transaction, a conflict, a lack of resources, a lock, a time limit, an I/O error.
+const PASSING: [&str; 6] = ["25", "40", "53", "55P03", "57", "58"];
+/// A proxy's own error may be about anything, unless it says "not supported" or "not allowed".
+const LASTING_FROM_A_PROXY: [&str; 3] = ["0A", "42", "55000"];
 
 /// What a backend's servers have refused. Asking again would put an error in their log each time.
 #[derive(Default)]
@@ -44,12 +46,16 @@ impl Session {
             Err(error) => error,
         };
         let refusal = error.as_db_error().map(ServerError::from_driver);
-        let is_of = |refusal: &ServerError, class| refusal.code().code().starts_with(class);
-        let Some(refusal) = refusal.filter(|refusal| !refusal.is_fatal() && !is_of(refusal, "08"))
+        let Some(refusal) =
+            refusal.filter(|refusal| !refusal.is_fatal() && !is_of(refusal, &["08"]))
         else {
             return Err(error);
         };
-        if !PASSING_CLASSES.iter().any(|class| is_of(&refusal, class)) {
+        let will_last = match refusal.is_from_server() {
+            true => !is_of(&refusal, &PASSING),
+            false => is_of(&refusal, &LASTING_FROM_A_PROXY),
+        };
+        if will_last {
             self.refused.0.lock().insert(topic.to_owned());
             info!(pool = self.config().name, %refusal, "the server refuses a question: doing without");
         }
@@ -91,6 +97,10 @@ impl Session {
     fn is_refused(&self, topic: &str) -> bool {
         self.refused.0.lock().contains(topic)
     }
+}
+
+fn is_of(error: &ServerError, classes: &[&str]) -> bool {
+    (classes.iter()).any(|class| error.code().code().starts_with(class))
 }
 
 fn row(message: SimpleQueryMessage) -> Option<TextRow> {

@@ -7,6 +7,7 @@ use deadpool_postgres::Client;
 use futures_util::FutureExt;
 
 use super::phase::{Event, Phase};
+use super::state::State;
 use super::{Owner, Session};
 use crate::error::{BoxError, describe};
 use crate::pool::patiently;
@@ -32,7 +33,13 @@ impl Session {
     ) -> Result<(), BoxError> {
         let _ = self.owner.set(owner);
         self.update(|state| state.advance(Event::SetUpBegins));
-        self.run_hook(client).await
+        self.run_hook(client).await?;
+        // Not after a cleaning: by then the server may have turned read-only.
+        if self.options.on_connect.is_some() {
+            let read_only = self.ask_row(client, READ_ONLY).await?.flag(0);
+            self.update(|state| state.read_only_by_hook = read_only == Some(true));
+        }
+        Ok(())
     }
 
     pub fn is_tidy(&self) -> bool {
@@ -91,8 +98,7 @@ impl Session {
         if let Some(hook) = &self.options.on_connect {
             let hooked = AssertUnwindSafe(async { hook(client).await }).catch_unwind();
             hooked.await.map_err(|_| "it panicked")??;
-            let read_only = self.ask_row(client, READ_ONLY).await?.flag(0);
-            self.update(|state| state.read_only_by_hook = read_only == Some(true));
+            self.wait_until(State::is_at_rest).await;
             if self.state.lock().scanner.in_transaction() {
                 return Err("it left a transaction open".into());
             }

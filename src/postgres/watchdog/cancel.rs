@@ -9,6 +9,7 @@ use super::Watchdog;
 use super::errands::Task;
 use crate::backend::ConnectError;
 use crate::pool::backoff;
+use crate::postgres::meaning::Pooler;
 use crate::postgres::session::{Session, Signalled};
 use crate::postgres::wire::Stake;
 
@@ -29,6 +30,8 @@ impl Watchdog {
             match self.send_errand(session, Task::Cancel).await {
                 Some(Ok(signalled)) => return Ok(signalled),
                 Some(Err(server)) => server.synchronous,
+                // A session pooler may simply have no backend to spare.
+                None if server.pooler == Pooler::Session => self.dialer.has_met_synchronous(),
                 // Commits that wait for a standby fill the server, so this is when a login fails.
                 None => !server.standby,
             }

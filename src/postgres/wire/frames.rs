@@ -3,7 +3,7 @@
 /// A tag, and a length that counts itself.
 pub(super) const HEADER: usize = 5;
 /// The most that is kept of a frame's start.
-const KEPT: usize = 4096;
+pub(super) const KEPT: usize = 4096;
 /// Of a longer one's end. An error names its file, line and routine last.
 const TAIL: usize = 256;
 

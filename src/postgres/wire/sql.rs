@@ -92,8 +92,7 @@ impl Sql {
             ddl,
             makes_temporary,
             resets_all: is_followed("reset", &["all"]),
-            is_bookkeeping: is(&["deallocate"])
-                || text == HELD_ROWS_TEXT.as_bytes()
+            is_bookkeeping: text == HELD_ROWS_TEXT.as_bytes()
                 || TYPE_LOOKUPS.iter().any(|start| text.starts_with(start)),
         }
     }

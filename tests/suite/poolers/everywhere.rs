@@ -99,7 +99,8 @@ async fn portals(client: &mut Client) {
         assert_eq!((rows.len(), rows[0].get(0)), (3, first));
         transaction.execute("SELECT 1", &[]).await.unwrap();
     }
-    drop((portal, transaction));
+    let other = transaction.bind(numbers, &[]).await.unwrap();
+    drop((transaction, portal, other));
     client.execute("SELECT 1", &[]).await.unwrap();
 }
 

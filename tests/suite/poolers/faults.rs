@@ -1,11 +1,18 @@
 //! What a pooler's refusals, errors and silences mean.
 
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::Poll;
 use std::time::Duration;
 
+use mendpool::deadpool_postgres::Transaction;
 use mendpool::postgres::Pooler;
 use mendpool::tokio_postgres::error::SqlState;
-use mendpool::{ErrorKind, PgPool, Pool, Postgres};
-use testkit::{Cluster, Mode, PgBouncer, PgPoolII, Proxy, Rules, StandIn, eventually};
+use mendpool::{Error, ErrorKind, PgPool, Pool, Postgres};
+use testkit::{
+    Cluster, Ledger, Mode, PgBouncer, PgPoolII, Proxy, Rules, StandIn, Told, eventually,
+};
+use tokio::task::JoinSet;
 
 use crate::support::{cluster, config, drop_at, ends, pool, scrape, waiting_in, warm};
 
@@ -174,4 +181,69 @@ async fn a_poolers_limit_counts_as_too_many_connections() {
         })
         .await;
     }
+}
+
+/// The pooler has no backend left for a look at the write.
+#[tokio::test]
+async fn a_dropped_write_is_cancelled_behind_a_full_session_pooler() {
+    let cluster = cluster().await;
+    let bouncer = PgBouncer::start(&cluster, "pool_mode = session\ndefault_pool_size = 1").await;
+    let postgres = Postgres::new(&bouncer.url())
+        .unwrap()
+        .pooler(Pooler::Session);
+    let pool = Pool::with_backend(postgres, config("full_sessions").max_size(1)).unwrap();
+    let write = pool.execute("INSERT INTO numbers SELECT 1 FROM pg_sleep(600)", &[]);
+    drop_at(write, waiting_in(&cluster, "PgSleep", 1)).await;
+    waiting_in(&cluster, "PgSleep", 0).await;
+    assert!(cluster.log().contains("canceling statement"));
+}
+
+/// Returns the number that the server says it has stored.
+async fn write(pool: &PgPool, n: i64) -> Result<i64, Error> {
+    const SQL: &str = "INSERT INTO numbers VALUES ($1) RETURNING n";
+    let in_transaction = async |tx: &Transaction<'_>| Ok(tx.query_one(SQL, &[&n]).await?);
+    let row = match n % 3 {
+        0 => pool.query_one(SQL, &[&n]).await?,
+        1 => pool.get().await?.query_one(SQL, &[&n]).await?,
+        _ => pool.transaction::<_, Error, _>(in_transaction).await?,
+    };
+    Ok(row.get(0))
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn calls_that_are_dropped_anywhere_disturb_no_other() {
+    let cluster = cluster().await;
+    let lossy = StandIn::start(cluster.addr(), Rules::OldSupavisor).await;
+    let pool = pool(&lossy.url(), config("dropped_anywhere").max_size(4));
+    let (ledger, mut writers) = (Arc::new(Ledger::default()), JoinSet::new());
+    for seed in 0..6 {
+        let (pool, ledger) = (pool.clone(), ledger.clone());
+        let mut random = fastrand::Rng::with_seed(seed);
+        writers.spawn(async move {
+            for _ in 0..200 {
+                let n = ledger.next_number();
+                let mut call = Box::pin(write(&pool, n));
+                let mut polls_left = random.u8(1..12);
+                let ended = poll_fn(|cx| {
+                    polls_left -= 1;
+                    match call.as_mut().poll(cx) {
+                        Poll::Pending if polls_left == 0 => Poll::Ready(None),
+                        poll => poll.map(Some),
+                    }
+                });
+                if let Some(stored) = ended.await {
+                    assert_eq!(stored.unwrap(), n);
+                    ledger.record(n, Told::Acknowledged);
+                }
+            }
+        });
+    }
+    ends(writers.join_all()).await;
+    let stored: Vec<i64> = cluster.value("SELECT array_agg(n) FROM numbers").await;
+    let audit = ledger.audit(&stored);
+    assert_eq!((audit.mismatches(), lossy.losses()), (vec![], 0));
+    assert!(
+        audit.acknowledged > 100 && audit.unanswered > 100,
+        "{audit:?}"
+    );
 }

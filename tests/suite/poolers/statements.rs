@@ -1,11 +1,15 @@
 //! Prepared statements behind a pooler: what they cost, and what a change of schema does to them.
 
+use std::time::Duration;
+
+use futures_util::StreamExt;
 use futures_util::future::join_all;
 use mendpool::postgres::Pooler;
 use mendpool::tokio_postgres::error::SqlState;
 use mendpool::tokio_postgres::{self, NoTls};
 use mendpool::{Error, Outcome, PgPool, Pool, Postgres};
 use testkit::{Cluster, PgBouncer, Proxy, Rules, StandIn, eventually};
+use tokio::time::sleep;
 
 use crate::support::{INSERT, cluster, config, count_numbers, ends, pool};
 
@@ -59,7 +63,7 @@ async fn a_repeated_statement_takes_one_round_trip() {
     let config = config("one_trip").max_size(1).exercise_on_return(false);
     let pool = pool(
         &proxy.url(),
-        config.check_after_idle(std::time::Duration::from_secs(60)),
+        config.check_after_idle(Duration::from_secs(60)),
     );
     let call = || pool.query_one("SELECT $1::int8, 'calm'::mood", &[&1_i64]);
     call().await.unwrap();
@@ -248,4 +252,97 @@ async fn a_borrowers_write_is_refused_when_its_columns_are_more_than_before() {
     assert_eq!(error.outcome(), Outcome::NotApplied);
     assert_eq!(write().await.unwrap().len(), 3);
     assert_eq!(count_numbers(&cluster).await, 2);
+}
+
+/// Each tenant's enum is a type of its own, so a statement cached by one is stale for the next.
+#[tokio::test]
+async fn changed_columns_fail_a_transaction_and_spare_its_connection() {
+    let cluster = cluster().await;
+    for tenant in 0..4 {
+        let schema = format!(
+            "CREATE SCHEMA t{tenant}; SET search_path = t{tenant}; \
+             CREATE TYPE mood AS ENUM ('calm'); CREATE TABLE users (m mood)"
+        );
+        cluster.sql(&schema).await;
+    }
+    let bouncer = PgBouncer::start(&cluster, "").await;
+    let pool = pool(&bouncer.url(), config("tenants"));
+    let worker = async |tenant| {
+        for _ in 0..10 {
+            let row = pool.transaction(async |tx| {
+                tx.batch_execute(&format!("SET LOCAL search_path = t{tenant}"))
+                    .await?;
+                let write = tx.prepare_cached("INSERT INTO users VALUES ('calm') RETURNING m");
+                Ok::<_, Error>(tx.query_one(&write.await?, &[]).await?)
+            });
+            let row = row.await.unwrap();
+            assert_eq!(row.columns()[0].type_().schema(), format!("t{tenant}"));
+        }
+    };
+    join_all((0..16).map(|n| worker(n % 4))).await;
+    assert_eq!(
+        cluster.value::<i64>("SELECT count(*) FROM t1.users").await,
+        40
+    );
+    assert_eq!(pool.status().closed, 0);
+}
+
+#[tokio::test]
+async fn a_write_that_was_refused_over_its_columns_cannot_be_committed() {
+    let cluster = cluster().await;
+    let bouncer = PgBouncer::start(&cluster, "").await;
+    let pool = pool(&bouncer.url(), config("refused_late"));
+    for is_pipelined in [false, true] {
+        let client = pool.get().await.unwrap();
+        let write = client.prepare(RETURNING).await.unwrap();
+        let to = if is_pipelined { "int8" } else { "float8" };
+        cluster
+            .sql(&format!("ALTER TABLE numbers ALTER n TYPE {to}"))
+            .await;
+        client.batch_execute("BEGIN").await.unwrap();
+        let (written, commit) = (client.execute(&write, &[]), client.batch_execute("COMMIT"));
+        if is_pipelined {
+            let (written, _) = tokio::join!(biased; written, commit);
+            assert_eq!(
+                Error::from(written.unwrap_err()).outcome(),
+                Outcome::Unknown
+            );
+        } else {
+            let error = written.await.unwrap_err();
+            assert_eq!(error.code(), Some(&SqlState::FEATURE_NOT_SUPPORTED));
+            commit.await.unwrap();
+            assert_eq!(count_numbers(&cluster).await, 0);
+        }
+    }
+}
+
+#[test]
+fn a_reader_that_pauses_leaves_the_runtime_asleep() {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .unwrap();
+    runtime.block_on(async {
+        let cluster = cluster().await;
+        let bouncer = PgBouncer::start(&cluster, "").await;
+        let pool = pool(&bouncer.url(), config("paused_reader"));
+        let (client, pause) = (pool.get().await.unwrap(), Duration::from_millis(50));
+        // For one of these sizes the reply has arrived, and the driver has no room for its end.
+        for rows in (400..3000).step_by(400) {
+            let other = client.prepare("SELECT 1").await.unwrap();
+            let stream = client.query_raw("SELECT generate_series(1, $1)", [rows]);
+            let stream = stream.await.unwrap();
+            sleep(pause).await;
+            drop(other);
+            sleep(pause).await;
+            // A runtime whose task spins never parks.
+            let parks = runtime.metrics().worker_park_count(0);
+            sleep(pause).await;
+            assert!(
+                runtime.metrics().worker_park_count(0) > parks,
+                "{rows} rows"
+            );
+            assert_eq!(stream.count().await, rows as usize);
+        }
+    });
 }

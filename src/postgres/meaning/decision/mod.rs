@@ -168,10 +168,17 @@ fn read_refusal(error: &ServerError, rebinding: bool, facts: &Facts<'_>) -> (Ver
 /// counts: the same codes from inside a running function say nothing about our caches.
 fn is_stale(error: &ServerError, rebinding: bool) -> bool {
     match error.code().code() {
-        // CockroachDB finds out later.
-        "0A000" if matches!(error.routine(), "execBind" | "runExecBuilder") => true,
+        // CockroachDB, and the adapter in a transaction, find out later.
+        "0A000"
+            if matches!(
+                error.routine(),
+                "execBind" | "runExecBuilder" | COLUMNS_MISCOUNTED
+            ) =>
+        {
+            true
+        }
         _ if !rebinding => false,
-        "0A000" => matches!(error.routine(), PLAN_IS_STALE | COLUMNS_MISCOUNTED),
+        "0A000" => error.routine() == PLAN_IS_STALE,
         "26000" | "3F000" | "XX000" => true,
         // A name that is gone, or a parameter whose type no longer fits. The rest of class 42
         // comes from planning, or from a bad value such as a search phrase.

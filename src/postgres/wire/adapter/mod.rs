@@ -4,6 +4,7 @@
 //! holds that back until the reply has come. A probe would then cost the next caller a round trip,
 //! so it waits a moment, and is answered here if a request comes first.
 
+mod columns;
 mod replies;
 mod statements;
 #[cfg(test)]
@@ -17,9 +18,10 @@ use tokio::time::Instant;
 
 use super::frames::whole_frames;
 use super::sql::{Control, Sql};
+pub(crate) use columns::HELD_ROWS_TEXT;
+use columns::HeldRows;
 use replies::Incoming;
-pub(crate) use statements::HELD_ROWS_TEXT;
-use statements::{Edit, HeldRows, Statements, Translated};
+use statements::{Edit, Statements, Translated, closed_by};
 
 /// For this long a reply proves as much as a probe would.
 const FRESH: Duration = Duration::from_millis(10);
@@ -140,7 +142,7 @@ impl Adapter {
     }
 
     fn take_request(&mut self, request: &[u8], now: Instant) -> bool {
-        let tag = request[0];
+        let (tag, closes) = (request[0], closed_by(request).is_some());
         if request == SYNC {
             let can_wait = std::mem::take(&mut self.next_probe_can_wait);
             let due = if can_wait {
@@ -161,10 +163,10 @@ impl Adapter {
             if tag != b'd' && self.shares_backend && !self.in_transaction && self.awaits_server() {
                 self.gate = Gate::Shut;
             }
-        } else if self.gate == Gate::Open || self.gate == Gate::OnlyCloses && tag == b'C' {
+        } else if self.gate == Gate::Open || self.gate == Gate::OnlyCloses && closes {
             self.skip_probe();
             match self.statements.translate(request, &mut self.to_server) {
-                Translated::Sent(sql, edit) => self.sent(tag, sql, edit),
+                Translated::Sent(sql, edit) => self.sent(sql, edit, closes),
                 Translated::Answered(frames) => {
                     self.owed.extend([Owed::Frames(frames), Owed::Ready]);
                 }
@@ -175,14 +177,14 @@ impl Adapter {
         true
     }
 
-    fn sent(&mut self, tag: u8, sql: Sql, edit: Edit) {
+    fn sent(&mut self, sql: Sql, edit: Edit, closes: bool) {
         self.owed.push_back(Owed::Reply(edit));
         self.in_transaction |= sql.control == Control::Begin;
         self.in_transaction &= !sql.may_end_transaction();
-        self.gate = match tag {
+        self.gate = match closes {
             _ if self.in_transaction || !self.shares_backend => Gate::Open,
-            b'C' => Gate::OnlyCloses,
-            _ => Gate::Shut,
+            true => Gate::OnlyCloses,
+            false => Gate::Shut,
         };
     }
 

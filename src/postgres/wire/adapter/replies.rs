@@ -1,10 +1,13 @@
 //! The server's frames, on their way to the driver. Rows stream through; the few frames that may
 //! have to be edited are gathered first.
 
+use std::sync::Arc;
+
 use bytes::BufMut;
 use tokio::time::Instant;
 
-use super::statements::{Edit, Unreadable};
+use super::columns;
+use super::statements::{ColumnsChanged, Edit};
 use super::{Adapter, Gate, Owed};
 use crate::postgres::wire::frames::{HEADER, frame_len};
 
@@ -20,7 +23,7 @@ pub(super) struct Incoming {
 
 impl Incoming {
     pub(super) fn is_between_frames(&self) -> bool {
-        self.gathered.is_empty() && self.row_left == 0
+        self.gathered.is_empty() && self.row_left == 0 && !self.is_over
     }
 }
 
@@ -67,6 +70,7 @@ impl Adapter {
     fn pass_row(&mut self, bytes: &[u8]) {
         match self.owed.front() {
             Some(Owed::Reply(Edit::Holds)) => self.statements.hold(bytes),
+            Some(Owed::Reply(Edit::Discards)) => {}
             _ => self.to_driver.put_slice(bytes),
         }
     }
@@ -75,9 +79,8 @@ impl Adapter {
         let Some(Owed::Reply(edit)) = self.owed.front_mut() else {
             return self.to_driver.put_slice(frame);
         };
-        if let Err(Unreadable) = self.statements.edit(edit, frame, &mut self.to_driver) {
-            self.incoming.is_over = true;
-            return;
+        if let Err(ColumnsChanged) = self.statements.edit(edit, frame, &mut self.to_driver) {
+            return self.keep_rows_from_driver(&frame[HEADER..]);
         }
         match (frame[0], frame.get(HEADER)) {
             // The server now waits for the data of a COPY, or for whatever makes that fail.
@@ -90,6 +93,24 @@ impl Adapter {
                 }
             }
             _ => {}
+        }
+    }
+
+    /// `description` is that of the reply under way, and not the one that the driver has.
+    fn keep_rows_from_driver(&mut self, description: &[u8]) {
+        self.owed.pop_front();
+        if let Some(held) = &mut self.statements.held {
+            held.columns = description.into();
+            self.owed.push_front(Owed::Reply(Edit::Holds));
+        } else if self.status == b'T' && !self.awaits_server() {
+            // No COMMIT is on its way, so the statement can be undone, and truly be refused.
+            columns::put_miscounted_request(&mut self.to_server);
+            self.owed
+                .push_front(Owed::Reply(Edit::Runs(Arc::default())));
+            self.owed.push_front(Owed::Reply(Edit::Discards));
+        } else {
+            columns::put_farewell(&mut self.to_driver);
+            self.incoming.is_over = true;
         }
     }
 }

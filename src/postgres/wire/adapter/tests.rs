@@ -116,3 +116,14 @@ fn a_reply_is_edited_alike_however_it_is_split() {
         assert!(!to_server.windows(2).any(|name| name == b"s0"));
     }
 }
+
+/// Reading all of a script would take time in proportion to its square.
+#[test]
+fn a_long_script_is_not_read_and_so_may_end_its_transaction() {
+    let now = Instant::now();
+    let script = query(&"DROP TABLE t; ".repeat(1000));
+    let bytes = [query("BEGIN"), script, query("COMMIT")].concat();
+    let mut adapter = Adapter::new(true, false, now);
+    adapter.take_requests(&bytes, now);
+    assert_eq!(sent(&mut adapter, now), "QQ");
+}
