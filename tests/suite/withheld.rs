@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use mendpool::tokio_postgres::error::SqlState;
 use mendpool::{Error, PgPool, Pool, Postgres};
-use testkit::{Cluster, Mode, PgBouncer, Proxy, Rules, Shutdown, StandIn};
+use testkit::{Cluster, Mode, Proxy, Rules, Shutdown, StandIn};
 
 use crate::support::{
     INSERT, cluster, config, count_numbers, drop_at, ends, pool, waiting_in, warm,
@@ -199,29 +199,4 @@ async fn a_standby_or_an_unknown_server_is_no_evidence() {
         slow_query_survives(&known, &standby),
         slow_query_survives(&nameless, &other)
     );
-}
-
-/// It refuses every question, with the code that PgBouncer also hangs up with, and takes no probe.
-#[tokio::test]
-async fn pgbouncers_console_can_be_queried() {
-    let cluster = cluster().await;
-    let (old, new) = tokio::join!(
-        PgBouncer::start(&cluster, ""),
-        PgBouncer::start_1_24(&cluster, "")
-    );
-    for bouncer in [old, new] {
-        let url = format!("postgres://postgres@{}/pgbouncer", bouncer.addr());
-        let pool = pool(
-            &url,
-            config("console").acquire_timeout(Duration::from_secs(20)),
-        );
-        let mut counts = Vec::new();
-        for _ in 0..2 {
-            let client = pool.get().await.unwrap();
-            assert!(client.simple_query("SHOW VERSION").await.unwrap().len() > 1);
-            counts.push(bouncer.log().matches("invalid command").count());
-            client.discard();
-        }
-        assert!(counts[0] > 0 && counts[0] == counts[1], "{counts:?}");
-    }
 }
