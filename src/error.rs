@@ -26,6 +26,8 @@ pub enum ErrorKind {
     Statement,
     /// The reply was lost or cannot be trusted: the work may or may not have taken effect.
     OutcomeUnknown,
+    /// A scope's timeout ran out. [`Error::outcome`] says what became of the work.
+    TimedOut,
 }
 
 /// What became of the work of a call that failed. See [`Error::outcome`].
@@ -86,6 +88,10 @@ impl Error {
         Self::new(ErrorKind::Closed, "the pool is closed")
     }
 
+    pub(crate) fn no_runtime() -> Self {
+        Self::config("the pool must be used inside a tokio runtime")
+    }
+
     /// An error whose message goes on with that of `source`.
     pub(crate) fn caused(kind: ErrorKind, context: &str, source: impl Into<BoxError>) -> Self {
         let source = Source::from(source.into());
@@ -115,11 +121,16 @@ impl Error {
         self.source.is_some()
     }
 
-    pub(crate) fn into_unknown(mut self) -> Self {
-        self.kind = ErrorKind::OutcomeUnknown;
-        self.outcome = Outcome::Unknown;
-        self.message.insert_str(0, "outcome unknown: ");
+    /// The same source and outcome, as the cause of something else.
+    pub(crate) fn within(mut self, kind: ErrorKind, context: &str) -> Self {
+        self.kind = kind;
+        self.message = format!("{context}: {}", self.message);
         self
+    }
+
+    pub(crate) fn into_unknown(self) -> Self {
+        self.within(ErrorKind::OutcomeUnknown, "outcome unknown")
+            .with_outcome(Outcome::Unknown)
     }
 }
 

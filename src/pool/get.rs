@@ -57,9 +57,7 @@ struct Waiter<'a, B: Backend> {
 impl<'a, B: Backend> Waiter<'a, B> {
     async fn wait(&mut self, limit: Duration, woken: Notified<'a>) -> Result<Pooled<B>, Error> {
         if Handle::try_current().is_err() {
-            return Err(Error::config(
-                "the pool must be used inside a tokio runtime",
-            ));
+            return Err(Error::no_runtime());
         }
         let shared = self.shared;
         let mut turn = pin!(shared.queue.remove());

@@ -1,6 +1,7 @@
 //! The engine. It knows no protocol.
 
 pub(crate) mod backoff;
+mod call;
 mod check;
 mod close;
 mod context;
@@ -39,11 +40,11 @@ pub use run::Idempotent;
 use shared::Shared;
 #[cfg(feature = "postgres")]
 pub(crate) use {
+    call::{Call, Doubt, Failure, Limits},
     context::{Dial, observed_verdict},
     link::Link,
     observer::{Condition, Judgement, Observer},
     patience::patiently,
-    retry::{Call, Failure},
 };
 
 /// A pool of connections to one server. Clones share the same connections.

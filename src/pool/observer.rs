@@ -53,6 +53,9 @@ pub(crate) trait Observer: Any + Send + Sync {
     /// What became of the requests since `begin_attempt`, given that they ended in `error`.
     fn judge(&self, error: &(dyn Error + 'static)) -> BoxFuture<'_, Judgement>;
 
+    /// What became of them, given that their attempt has been dropped. It waits for no reply.
+    fn outcome_so_far(&self) -> BoxFuture<'_, Outcome>;
+
     /// Whether another connection might take the write that this one refused. The answer comes
     /// from the check that follows the return.
     fn refused_by_role(&self) -> BoxFuture<'static, bool>;

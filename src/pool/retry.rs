@@ -1,14 +1,17 @@
 //! The one retry loop.
 
+use std::pin::{Pin, pin};
+use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
-use super::state::Caller;
+use super::call::{Call, Clock, Failure};
+use super::observer::Observer;
 use super::{Pool, Pooled, backoff};
 use crate::backend::Backend;
 use crate::config::PoolConfig;
-use crate::error::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind, Outcome};
 use crate::shield::{info, warn};
 use crate::telemetry::{Count, Timing};
 use crate::verdict::{Effect, Verdict};
@@ -17,24 +20,6 @@ use crate::verdict::{Effect, Verdict};
 const SAME_OUTAGE: Duration = Duration::from_secs(10);
 /// Work that is stale more often than this is simply wrong.
 const STALE_RETRIES: usize = 4;
-
-pub(crate) struct Failure<E> {
-    pub(crate) verdict: Verdict,
-    /// What went wrong and what became of the work, as far as the pool can tell.
-    pub(crate) error: Error,
-    /// The app's own error, which the caller gets instead unless the outcome is unknown.
-    pub(crate) own: Option<E>,
-}
-
-impl<E> Failure<E> {
-    pub(crate) fn new(verdict: Verdict, error: Error) -> Self {
-        Self {
-            verdict,
-            error,
-            own: None,
-        }
-    }
-}
 
 /// What the failed attempts of one call add up to.
 #[derive(Default)]
@@ -60,9 +45,10 @@ impl History {
         self.stale += usize::from(verdict.effect == Effect::Stale);
         self.limited += usize::from(verdict.reruns.is_some());
         let delay = match verdict.effect {
+            _ if call.limits.max_attempts == Some(self.retries + 1) => return None,
             _ if verdict.reruns.is_some_and(|most| self.limited > most) => return None,
             Effect::Failed => return None,
-            Effect::Unknown if !call.idempotent => return None,
+            Effect::Unknown if !call.limits.idempotent => return None,
             Effect::Stale if self.stale > stale_limit => return None,
             Effect::Conflict | Effect::Stale => backoff::after_conflict(self.retries),
             Effect::NotRun | Effect::ReadOnly | Effect::Unknown => {
@@ -74,79 +60,60 @@ impl History {
     }
 }
 
-/// Who asked for some work, and on what terms.
-#[derive(Clone, Copy)]
-pub(crate) struct Call {
-    method: &'static str,
-    idempotent: bool,
-    caller: Caller,
-}
-
-impl Call {
-    #[track_caller]
-    pub(crate) fn new(method: &'static str, idempotent: bool) -> Self {
-        Self {
-            method,
-            idempotent,
-            caller: std::panic::Location::caller(),
-        }
-    }
-}
-
 impl<B: Backend> Pool<B> {
     /// The bound on `attempt` is the one that compiles everywhere. With `AsyncFnMut`, or a trait
     /// of our own, the compiler cannot prove the future `Send` once a closure borrows anything.
     pub(crate) async fn retry<T, E, F>(&self, call: Call, attempt: F) -> Result<T, E>
     where
-        F: AsyncFnOnce(&mut Pooled<B>) -> Result<T, Failure<E>> + Clone,
+        F: AsyncFnOnce(&mut Pooled<B>) -> Result<T, Failure<T, E>> + Clone,
         E: From<Error>,
     {
+        call.validate()?;
         let shared = self.shared();
-        let _timer = CallTimer(self, call.method, Instant::now());
-        let limit = shared.config.acquire_timeout;
-        let mut connection = shared.get(limit, call.caller).await?;
-        let mut deadline = None;
+        let timer = CallTimer(self, call.method, Instant::now());
+        let mut clock = Clock::new(call.limits, shared.config.acquire_timeout, timer.2);
+        let first = shared.get(clock.left(), call.caller).await;
+        let mut connection = first.map_err(|error| clock.timed_out(&error).unwrap_or(error))?;
         let mut history = History::default();
         let failure = loop {
             if let Some(observer) = connection.observer() {
                 // Other calls may have filled the cache since, with statements as stale for this one.
                 observer.begin_attempt(history.stale > 0);
             }
-            let mut failure = match attempt.clone()(&mut connection).await {
-                Ok(output) => {
+            let result = clock.limit(pin!(attempt.clone()(&mut connection))).await;
+            let failure = match result {
+                Some(Ok(output)) => {
                     connection
                         .observer()
                         .inspect(|observer| observer.attempt_succeeded());
                     return Ok(output);
                 }
-                Err(failure) => failure,
+                Some(Err(failure)) => failure,
+                None => Box::pin(interrupted(connection.observer().cloned())).await,
             };
+            clock.note_failure();
             // Staleness that only closing cures may be met once on every connection.
             let doomed = connection.link().doomed();
             let stale_limit = STALE_RETRIES + doomed.map_or(0, |_| shared.status().max_size);
-            let refused_by_role = (connection.observer())
-                .filter(|_| failure.verdict.effect == Effect::ReadOnly)
-                .map(|observer| observer.refused_by_role());
-            drop(connection);
-            if let Some(refused_by_role) = refused_by_role
-                && !refused_by_role.await
-            {
-                failure.verdict = Verdict::failed();
-            }
+            let failure = match Box::pin(self.look_into(failure, connection, &clock)).await {
+                Ok(output) => return Ok(output),
+                Err(failure) => failure,
+            };
 
             let Some(delay) = history.add(failure.verdict, call, stale_limit, &shared.config)
             else {
                 break failure;
             };
-            let now = Instant::now();
-            let deadline = *deadline.get_or_insert(now + limit);
-            if now + delay >= deadline {
+            if delay >= clock.left() {
+                if clock.has_timeout() {
+                    shared.until_closed(sleep(clock.left())).await;
+                }
                 break failure;
             }
             self.announce_retry(call.method, failure.verdict, &failure.error, delay);
 
             shared.until_closed(sleep(delay)).await;
-            connection = match shared.get(deadline - Instant::now(), call.caller).await {
+            connection = match shared.get(clock.left(), call.caller).await {
                 Ok(connection) => connection,
                 // An error with no source says less than the one that started the retries.
                 Err(error) if error.kind() != ErrorKind::Closed && !error.has_source() => {
@@ -155,11 +122,61 @@ impl<B: Backend> Pool<B> {
                 Err(error) => break Failure::new(Verdict::failed(), error),
             };
         };
-        if history.in_doubt {
-            shared.telemetry.count(Count::UnknownOutcome);
-            return Err(failure.error.into_unknown().into());
+        let (error, own) = match history.in_doubt {
+            true => {
+                shared.telemetry.count(Count::UnknownOutcome);
+                (failure.error.into_unknown(), None)
+            }
+            false => (failure.error, failure.own),
+        };
+        Err(match clock.timed_out(&error) {
+            Some(timed_out) => timed_out.into(),
+            None => own.unwrap_or_else(|| error.into()),
+        })
+    }
+
+    /// Returns the connection, and asks what can only be asked after that. `Ok` if the work turns
+    /// out to have been applied.
+    async fn look_into<T, E>(
+        &self,
+        mut failure: Failure<T, E>,
+        connection: Pooled<B>,
+        clock: &Clock,
+    ) -> Result<T, Failure<T, E>> {
+        let refused_by_role = (connection.observer())
+            .filter(|_| failure.verdict.effect == Effect::ReadOnly)
+            .map(|observer| observer.refused_by_role());
+        drop(connection);
+        if let Some(mut refused_by_role) = refused_by_role
+            && clock.limit(Pin::new(&mut refused_by_role)).await == Some(false)
+        {
+            failure.verdict = Verdict::failed();
         }
-        Err(failure.own.unwrap_or_else(|| failure.error.into()))
+        let Some(doubt) = failure.doubt.take() else {
+            return Err(failure);
+        };
+        let settled = match timeout(clock.left(), doubt.settling).await {
+            Ok(settled) => settled.map_err(|error| error.to_string()),
+            Err(_) => Err("there was no answer in time".to_owned()),
+        };
+        let count = |outcome| self.shared().telemetry.count(Count::settling(outcome));
+        let (reason, error) = (failure.verdict.reason, failure.error);
+        match settled {
+            Ok(true) => {
+                count(Outcome::Applied);
+                Ok(doubt.output)
+            }
+            Ok(false) => {
+                count(Outcome::NotApplied);
+                let error = error.with_outcome(Outcome::NotApplied);
+                Err(Failure::new(Verdict::not_run(reason), error))
+            }
+            Err(why) => {
+                count(Outcome::Unknown);
+                let error = error.adding(Some(format!("cannot settle it: {why}")));
+                Err(Failure::new(failure.verdict, error))
+            }
+        }
     }
 
     fn announce_retry(&self, method: &str, verdict: Verdict, error: &Error, delay: Duration) {
@@ -177,6 +194,20 @@ impl<B: Backend> Pool<B> {
             warn!(pool, method, reason, %error, "retrying");
         }
     }
+}
+
+/// The failure of an attempt that its timeout has ended. Returning its connection cancels it.
+async fn interrupted<T, E>(observer: Option<Arc<dyn Observer>>) -> Failure<T, E> {
+    let outcome = match observer {
+        Some(observer) => observer.outcome_so_far().await,
+        None => Outcome::Unknown,
+    };
+    let verdict = match outcome {
+        Outcome::Unknown => Verdict::unknown("timeout").at_most(0),
+        Outcome::Applied | Outcome::NotApplied => Verdict::failed(),
+    };
+    let error = Error::new(ErrorKind::Statement, "the work had not finished");
+    Failure::new(verdict, error.with_outcome(outcome))
 }
 
 /// Times a call however it ends, cancellation included.

@@ -3,9 +3,9 @@
 use std::fmt;
 use std::sync::Arc;
 
+use super::call::{Call, Failure, Limits};
 use super::context::with_observed;
 use super::link::Link;
-use super::retry::{Call, Failure};
 use super::{Pool, Pooled};
 use crate::backend::Backend;
 use crate::error::{Error, ErrorKind};
@@ -32,9 +32,10 @@ impl<B: Backend> Pool<B> {
     where
         F: AsyncFnOnce(&mut B::Connection) -> Result<T, B::Error> + Clone,
     {
-        self.retry(Call::new(method, false), async move |connection| {
-            attempt(connection, request).await
-        })
+        self.retry(
+            Call::new(method, Limits::default()),
+            async move |connection| attempt(connection, request).await,
+        )
     }
 
     /// Declares that the next call does no harm if it takes effect twice. It is then repeated
@@ -59,10 +60,10 @@ impl<B: Backend> Idempotent<'_, B> {
     where
         F: AsyncFnOnce(&mut B::Connection) -> Result<T, B::Error> + Clone,
     {
-        self.0
-            .retry(Call::new(method, true), async move |connection| {
-                attempt(connection, request).await
-            })
+        self.0.retry(
+            Call::new(method, Limits::idempotent()),
+            async move |connection| attempt(connection, request).await,
+        )
     }
 }
 
@@ -75,7 +76,7 @@ impl<B: Backend> fmt::Debug for Idempotent<'_, B> {
 async fn attempt<B: Backend, T>(
     connection: &mut Pooled<B>,
     request: impl AsyncFnOnce(&mut B::Connection) -> Result<T, B::Error>,
-) -> Result<T, Failure<Error>> {
+) -> Result<T, Failure<T, Error>> {
     let mut interrupted = DoomOnDrop(Some(connection.link().clone()));
     let result = request(connection).await;
     interrupted.0 = None;

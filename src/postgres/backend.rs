@@ -8,6 +8,7 @@ use deadpool_postgres::Client;
 use futures_util::future::BoxFuture;
 use tokio_postgres::tls::{MakeTlsConnect, TlsConnect};
 
+use super::commit_table::CommitTable;
 use super::credentials::Credentials;
 use super::dial::Dialer;
 use super::meaning::Pooler;
@@ -36,6 +37,7 @@ pub struct Postgres {
     /// Made at the first dial. This is why `Postgres` is not `Clone`: two pools must not share
     /// what they learn.
     watchdog: OnceLock<Arc<Watchdog>>,
+    pub(super) commit_table: Arc<CommitTable>,
 }
 
 impl Postgres {
@@ -151,6 +153,17 @@ impl Postgres {
         self
     }
 
+    /// Names the table that [exactly-once](super::Scope::exactly_once) writes use. Both names are
+    /// taken as they are, with their case and without quotes. Default: `mendpool_commits`, on the
+    /// connection's own `search_path`.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Config`](crate::ErrorKind::Config) unless each name has 1 to 63 bytes.
+    pub fn commit_table(mut self, schema: &str, table: &str) -> Result<Self, Error> {
+        self.commit_table = Arc::new(CommitTable::named(schema, table)?);
+        Ok(self)
+    }
+
     pub(super) fn watchdog(&self) -> &Arc<Watchdog> {
         self.watchdog
             .get_or_init(|| Watchdog::new(Dialer::new(self.options.clone())))
@@ -175,6 +188,7 @@ impl Postgres {
         Ok(Self {
             options: Arc::new(options),
             watchdog: OnceLock::new(),
+            commit_table: Arc::default(),
         })
     }
 

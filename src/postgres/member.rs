@@ -12,6 +12,7 @@ use tokio::time::timeout;
 use super::error::is_wrong_row_count;
 use super::session::Session;
 use super::watchdog::Watchdog;
+use crate::error::Outcome;
 use crate::pool::{Condition, Judgement, Link, Observer};
 use crate::shield::info;
 use crate::verdict::{Action, reason};
@@ -166,6 +167,10 @@ impl Observer for Member {
             verdict: account.decision.verdict,
             cause_of_end: account.cause_of_end,
         }))
+    }
+
+    fn outcome_so_far(&self) -> BoxFuture<'_, Outcome> {
+        Box::pin(self.session.outcome_so_far())
     }
 
     fn refused_by_role(&self) -> BoxFuture<'static, bool> {

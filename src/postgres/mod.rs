@@ -3,6 +3,7 @@
 mod backend;
 mod calls;
 mod cancel;
+mod commit_table;
 mod contract;
 mod credentials;
 mod dial;
@@ -18,7 +19,7 @@ mod watchdog;
 mod wire;
 
 pub use backend::Postgres;
-pub use calls::TransactionBuilder;
+pub use calls::{Executor, Scope, TransactionBuilder, Tx};
 pub use cancel::CancelHandle;
 pub use credentials::Credentials;
 pub use meaning::Pooler;

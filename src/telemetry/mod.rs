@@ -12,6 +12,7 @@ use std::time::Duration;
 use metrics::Histogram;
 use parking_lot::RwLock;
 
+use crate::error::Outcome;
 use crate::shield::shield;
 use crate::status::Status;
 use series::Membership;
@@ -25,6 +26,17 @@ pub(crate) enum Count {
     AcquireTimeout,
     Retry(&'static str),
     UnknownOutcome,
+    Settling(&'static str),
+}
+
+impl Count {
+    pub(crate) fn settling(result: Outcome) -> Self {
+        Self::Settling(match result {
+            Outcome::Applied => "applied",
+            Outcome::NotApplied => "not_applied",
+            Outcome::Unknown => "unknown",
+        })
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -57,6 +69,7 @@ impl Telemetry {
     }
 
     pub(crate) fn count(&self, count: Count) {
+        self.record(|series| series.count(count));
         let total = match count {
             Count::Opened => &self.opened,
             Count::Closed(_) => &self.closed,
@@ -65,9 +78,9 @@ impl Telemetry {
             Count::AcquireTimeout => &self.acquire_timeouts,
             Count::Retry(_) => &self.retries,
             Count::UnknownOutcome => &self.unknown_outcomes,
+            Count::Settling(_) => return,
         };
         total.fetch_add(1, Relaxed);
-        self.record(|series| series.count(count));
     }
 
     pub(crate) fn time(&self, timing: Timing, elapsed: Duration) {

@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 
 use super::{Count, Timing};
 use crate::backend::DialFailure;
+use crate::error::Outcome;
 use crate::status::{Status, mean};
 use crate::verdict::reason;
 
@@ -87,7 +88,7 @@ impl Membership {
     }
 
     fn publish_total(&self, count: Count, total: u64) {
-        let (name, help, reason) = match count {
+        let (name, help, label) = match count {
             Count::Opened => (
                 "mendpool_connections_opened_total",
                 "Connections opened.",
@@ -123,9 +124,18 @@ impl Membership {
                 "Calls whose reply was lost or could not be trusted.",
                 None,
             ),
+            Count::Settling(result) => (
+                "mendpool_settlings_total",
+                "Exactly-once writes whose outcome the pool had to look up.",
+                Some(result),
+            ),
+        };
+        let key = match count {
+            Count::Settling(_) => "result",
+            _ => "reason",
         };
         describe_counter!(name, help);
-        counter!(name, self.labels_with("reason", reason)).absolute(total);
+        counter!(name, self.labels_with(key, label)).absolute(total);
     }
 
     fn publish_all(&self, series: &Series) {
@@ -187,7 +197,9 @@ impl Series {
         let errors = DialFailure::ALL.map(|failure| Count::ConnectError(failure.label()));
         let plain = [Count::Opened, Count::AcquireTimeout, Count::UnknownOutcome];
         let retries = reason::RETRIES.map(Count::Retry);
-        for count in resets.into_iter().chain(errors).chain(retries).chain(plain) {
+        let settlings =
+            [Outcome::Applied, Outcome::NotApplied, Outcome::Unknown].map(Count::settling);
+        for count in [&resets[..], &errors, &retries, &settlings, &plain].concat() {
             self.totals.entry(count).or_default();
         }
         self.joined += 1;

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 /// From the bottom up. A part may use those before it.
-const LAYERS: [&str; 27] = [
+const LAYERS: [&str; 28] = [
     "shield",
     "error",
     "verdict",
@@ -25,6 +25,7 @@ const LAYERS: [&str; 27] = [
     "postgres/watchdog",
     "postgres/member",
     "postgres/cancel",
+    "postgres/commit_table",
     "postgres/backend",
     "postgres/contract",
     "postgres/pool",

@@ -1,132 +1,177 @@
-//! Single statements.
+//! An attempt at one statement or batch: by itself, or in a transaction that takes as few round
+//! trips as is safe.
 
-use std::error::Error as _;
+use futures_util::future::{OptionFuture, join};
+use tokio_postgres::Client;
 
-use deadpool_postgres::Client;
-use tokio_postgres::types::{ToSql, WrongType};
-use tokio_postgres::{Row, Statement};
-
-use super::failure::failure;
+use super::failure::Setback;
+use super::pipeline::queue;
+use super::runner::{DriverResult, Output, Params, Runner};
+use super::terms::{Ending, Terms};
+use super::transaction;
 use crate::error::Error;
-use crate::pool::{Call, Failure, Idempotent, Pooled};
-use crate::postgres::backend::Postgres;
+use crate::pool::{Call, Failure};
 use crate::postgres::error::is_wrong_row_count;
 use crate::postgres::meaning::Work;
-use crate::postgres::pool::PgPool;
-use crate::postgres::session::Session;
+use crate::postgres::pool::PgConnection;
+use crate::postgres::wire::{Fate, ServerError, Sql};
 
-type Params<'a> = &'a [&'a (dyn ToSql + Sync)];
-type DriverResult<T> = Result<T, tokio_postgres::Error>;
-
-/// The result of one of the driver's methods.
-trait Output: Sized {
-    async fn of(client: &Client, statement: &Statement, params: Params<'_>) -> DriverResult<Self>;
-}
-
-macro_rules! statements {
-    ($($(#[$doc:meta])* $method:ident -> $output:ty;)*) => {
-        $(impl Output for $output {
-            async fn of(client: &Client, statement: &Statement, params: Params<'_>) -> DriverResult<Self> {
-                client.$method(statement, params).await
-            }
-        })*
-
-        impl PgPool {$(
-            $(#[$doc])*
-            ///
-            /// The statement is cached, and repeated whenever it provably took no effect.
-            /// If the future is dropped, the statement is cancelled, and may still take effect.
-            ///
-            /// # Errors
-            /// Those of [`get`](Self::get); [`Statement`](crate::ErrorKind::Statement), with the
-            /// driver's error as its source; [`OutcomeUnknown`](crate::ErrorKind::OutcomeUnknown)
-            /// if the reply was lost. [`Error::outcome`] says what became of the statement.
-            #[track_caller]
-            pub fn $method<'a>(
-                &'a self,
-                sql: &'a str,
-                params: &'a [&'a (dyn ToSql + Sync)],
-            ) -> impl Future<Output = Result<$output, Error>> + Send + 'a {
-                self.retry(Call::new(stringify!($method), false), async move |connection| attempt(connection, sql, params).await)
-            }
-        )*}
-
-        impl<'a> Idempotent<'a, Postgres> {$(
-            #[doc = concat!("Like [`PgPool::", stringify!($method), "`], also in what cancelling it does.")]
-            #[track_caller]
-            pub fn $method(
-                self,
-                sql: &'a str,
-                params: &'a [&'a (dyn ToSql + Sync)],
-            ) -> impl Future<Output = Result<$output, Error>> + Send + 'a {
-                self.0.retry(Call::new(stringify!($method), true), async move |connection| attempt(connection, sql, params).await)
-            }
-        )*}
-    };
-}
-
-statements! {
-    /// Runs a statement, and returns its rows.
-    query -> Vec<Row>;
-    /// Runs a statement that returns exactly one row. With any other count it fails, though it
-    /// has taken effect.
-    query_one -> Row;
-    /// Runs a statement that returns one row or none. With more it fails, though it has taken
-    /// effect.
-    query_opt -> Option<Row>;
-    /// Runs a statement, and returns the number of rows that it changed.
-    execute -> u64;
+impl<'a> Terms<'a> {
+    #[track_caller]
+    pub(super) fn statement<T: Output>(
+        self,
+        method: &'static str,
+        sql: &'a str,
+        params: Params<'a>,
+    ) -> impl Future<Output = Result<T, Error>> {
+        let call = Call::new(method, self.options.limits);
+        self.pool.retry(call, async move |connection| {
+            attempt(&self, connection, sql, params).await
+        })
+    }
 }
 
 async fn attempt<T: Output>(
-    connection: &mut Pooled<Postgres>,
+    terms: &Terms<'_>,
+    connection: &mut PgConnection,
     sql: &str,
     params: Params<'_>,
-) -> Result<T, Failure<Error>> {
-    let session = &connection.member().session;
-    session.expect_single_statement();
-    let mut result = run_cached(connection, session, sql, params).await;
-    if let Some(held_rows) = session.held_rows()
-        && (result.as_ref().err()).is_none_or(|error| is_wrong_row_count(error))
-    {
-        result = Box::pin(run_once(connection, held_rows)).await;
+) -> Result<T, Failure<T, Error>> {
+    let text = (terms.need_transaction()).then(|| Sql::skim(sql.as_bytes(), T::IS_BATCH));
+    // The result must be in hand before a mark, and the transaction still open before its end.
+    if terms.need_mark() || text.is_some_and(Sql::may_end_transaction) {
+        return Box::pin(as_transaction(terms, connection, sql, params)).await;
     }
+    let session = &*connection.member().session;
+    let runner = Runner {
+        client: connection,
+        cache: Some(&connection.statement_cache),
+        session,
+        namespace: terms.settings.namespace(),
+    };
+    if !T::IS_BATCH {
+        session.expect_single_statement();
+    }
+    let result = match text {
+        Some(text) => Box::pin(enclosed(terms, runner, text, sql, params)).await,
+        None => bare(runner, sql, params).await,
+    };
+    let work = match T::IS_BATCH {
+        true => Work::Several,
+        false => Work::Single,
+    };
     match result {
         Ok(output) => Ok(output),
-        Err(error) => {
-            let account = Box::pin(session.account(Work::Single)).await;
-            Err(failure(account, "statement failed", Some(error)))
-        }
+        Err(setback) => Err(setback.judge(session, work).await),
     }
 }
 
-async fn run_cached<T: Output>(
-    client: &Client,
-    session: &Session,
+async fn as_transaction<T: Output>(
+    terms: &Terms<'_>,
+    connection: &mut PgConnection,
     sql: &str,
     params: Params<'_>,
-) -> DriverResult<T> {
-    let mut may_be_stale = true;
-    loop {
-        let statement = match session.is_worth_caching(sql) {
-            true => client.prepare_cached(sql).await?,
-            false => Box::pin(client.prepare(sql)).await?,
-        };
-        match T::of(client, &statement, params).await {
-            // A retyped column can stop a statement in the driver, before anything is sent.
-            Err(error) if is_wrong_type(&error) && std::mem::take(&mut may_be_stale) => {
-                client.statement_cache.remove(sql, &[]);
-                client.clear_type_cache();
-            }
-            result => return result,
-        }
+) -> Result<T, Failure<T, Error>> {
+    transaction::attempt(terms, connection, async |tx| tx.run(sql, params).await).await
+}
+
+async fn bare<T: Output>(runner: Runner<'_>, sql: &str, params: Params<'_>) -> Result<T, Setback> {
+    let result = T::run(runner, sql, params, || ()).await;
+    let output = with_held_rows(runner, result).await?;
+    // The pool would roll it back, after the caller had been told of a success.
+    if T::IS_BATCH && runner.session.fates().last == Some(Fate::Done) {
+        return Err(Setback::new("the batch left a transaction open", None));
+    }
+    Ok(output)
+}
+
+/// The end of the transaction goes out with the statement. Only a read goes out with its `BEGIN`
+/// too: were that to fail, a write would commit by itself.
+async fn enclosed<T: Output>(
+    terms: &Terms<'_>,
+    runner: Runner<'_>,
+    text: Sql,
+    sql: &str,
+    params: Params<'_>,
+) -> Result<T, Setback> {
+    let (session, ending) = (runner.session, terms.ending());
+    session.declare_harmless(terms.options.read_only);
+    let mut end = None;
+    let opening = open(terms, runner);
+    let run = T::run(runner, sql, params, || {
+        end = Some(queue(close(ending, runner.client)));
+    });
+    let result = if terms.options.read_only && text.looks_like_read {
+        let (opened, result) = join(opening, run).await;
+        opened.inspect_err(|setback| note_escape(runner, setback))?;
+        result
+    } else {
+        opening.await?;
+        run.await
+    };
+    // Surplus rows may go on for long, so then it is the account that waits, with a deadline.
+    let is_whole = !(result.as_ref()).is_err_and(|error| is_wrong_row_count(error))
+        || session.held_rows().is_some();
+    let cause = OptionFuture::from(end.filter(|_| is_whole)).await;
+    let output = with_held_rows(runner, result).await?;
+    // The wire decides. A second commit shows that the statement ran outside the transaction.
+    let fates = session.fates();
+    let has_ended_well = match ending {
+        Ending::Rollback => fates.commits == 0 && fates.last == Some(Fate::RolledBack),
+        Ending::Commit | Ending::UndoAndCommit => fates.commits == 1 && fates.all_committed(),
+    };
+    if has_ended_well {
+        return Ok(output);
+    }
+    if fates.commits > 0 {
+        session.declare_harmless(false);
+    }
+    let cause = cause.and_then(Result::err);
+    Err(Setback::new("cannot end the transaction", cause))
+}
+
+async fn open(terms: &Terms<'_>, runner: Runner<'_>) -> Result<(), Setback> {
+    let sql = terms.begin_sql();
+    let begun = queue(runner.client.batch_execute(&sql));
+    let furnished = terms.furnish(runner.client);
+    (begun.await).map_err(|error| Setback::new(transaction::CANNOT_BEGIN, error))?;
+    furnished.await
+}
+
+async fn close(ending: Ending, client: &Client) -> DriverResult<()> {
+    let undone = ending.undo(client);
+    let ended = queue(client.batch_execute(match ending {
+        Ending::Rollback => "ROLLBACK",
+        Ending::Commit | Ending::UndoAndCommit => "COMMIT",
+    }));
+    undone.await?;
+    ended.await
+}
+
+/// If `BEGIN` failed, or a proxy spoke for the server, the read behind it may have been prepared
+/// and run without its settings, and free to write.
+fn note_escape(runner: Runner<'_>, setback: &Setback) {
+    let error = (setback.cause.as_ref()).and_then(tokio_postgres::Error::as_db_error);
+    let has_escaped = error.map(ServerError::from_driver).is_some_and(|error| {
+        let has_begun = setback.context != transaction::CANNOT_BEGIN && error.is_from_server();
+        !has_begun && !error.is_fatal()
+    });
+    if has_escaped {
+        let session = runner.session;
+        session.clear_statements();
+        session.declare_harmless(session.server().standby);
     }
 }
 
-fn is_wrong_type(error: &tokio_postgres::Error) -> bool {
-    error.source().is_some_and(|cause| cause.is::<WrongType>())
-}
-
-async fn run_once<T: Output>(client: &Client, sql: &str) -> DriverResult<T> {
-    T::of(client, &client.prepare(sql).await?, &[]).await
+/// See `Session::held_rows`.
+async fn with_held_rows<T: Output>(
+    runner: Runner<'_>,
+    mut result: DriverResult<T>,
+) -> Result<T, Setback> {
+    if let Some(held_rows) = runner.session.held_rows()
+        && (result.as_ref().err()).is_none_or(|error| is_wrong_row_count(error))
+    {
+        result = Box::pin(T::run(runner.without_cache(), held_rows, &[], || ())).await;
+    }
+    result.map_err(|error| Setback::new("statement failed", error))
 }

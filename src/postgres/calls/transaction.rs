@@ -1,193 +1,160 @@
-//! Transactions.
+//! An attempt at a transaction.
 
 use deadpool_postgres::{Client, Transaction};
-use tokio_postgres::IsolationLevel;
+use futures_util::future::join;
 
-use super::failure::failure;
+use super::exactly_once;
+use super::failure::Setback;
+use super::terms::{Ending, Terms};
+use super::tx::{ENDED_BY_THE_WORK, Tx};
 use crate::error::{Error, Outcome};
-use crate::pool::{Call, Failure, Idempotent, Pooled};
-use crate::postgres::backend::Postgres;
+use crate::pool::{Call, Failure};
 use crate::postgres::meaning::Work;
-use crate::postgres::pool::PgPool;
-use crate::postgres::session::Session;
+use crate::postgres::member::Member;
+use crate::postgres::pool::PgConnection;
+use crate::postgres::session::{Account, Session};
 use crate::postgres::wire::Fate;
-use crate::verdict::Effect;
+use crate::verdict::{Effect, Verdict};
 
-impl PgPool {
-    /// Runs `work` in a transaction: commits on `Ok`, rolls back on `Err`.
-    ///
-    /// It is run again after a failover before COMMIT, a serialization failure, a deadlock or a
-    /// stale statement, so it should do nothing outside the database that must happen only once.
-    /// Each run gets a clone of the closure: to count or collect across runs, borrow an atomic or
-    /// a mutex.
-    ///
-    /// Dropping the future rolls the transaction back, unless COMMIT was already sent.
-    ///
-    /// ```no_run
-    /// # async fn example(pool: mendpool::PgPool, from: i64, to: i64) -> Result<(), mendpool::Error> {
-    /// pool.transaction(async |tx| {
-    ///     tx.execute("UPDATE accounts SET balance = balance - 10 WHERE id = $1", &[&from]).await?;
-    ///     tx.execute("UPDATE accounts SET balance = balance + 10 WHERE id = $1", &[&to]).await?;
-    ///     Ok::<_, mendpool::Error>(())
-    /// })
-    /// .await?;
-    /// # Ok(()) }
-    /// ```
-    ///
-    /// # Errors
-    /// The closure's own error, after which nothing has been committed. Or an [`Error`] converted
-    /// to its type: those of [`get`](Self::get); [`Statement`](crate::ErrorKind::Statement) if
-    /// COMMIT failed or rolled back, the connection was lost before it, or the closure failed after
-    /// a commit of its own; [`OutcomeUnknown`](crate::ErrorKind::OutcomeUnknown) if the reply to
-    /// COMMIT was lost.
+pub(super) const CANNOT_BEGIN: &str = "cannot begin a transaction";
+
+impl Terms<'_> {
     #[track_caller]
-    pub fn transaction<T, E, F>(&self, work: F) -> impl Future<Output = Result<T, E>>
+    pub(super) fn transaction<T, E, F>(self, work: F) -> impl Future<Output = Result<T, E>>
     where
-        F: AsyncFnOnce(&Transaction<'_>) -> Result<T, E> + Clone,
+        F: AsyncFnOnce(&Tx<'_>) -> Result<T, E> + Clone,
         E: From<Error>,
     {
-        self.build_transaction().run(work)
-    }
-
-    /// Starts on a [`transaction`](Self::transaction) with options.
-    pub fn build_transaction(&self) -> TransactionBuilder<'_> {
-        TransactionBuilder {
-            pool: self,
-            isolation_level: None,
-            read_only: false,
-            idempotent: false,
-        }
-    }
-}
-
-impl<'a> Idempotent<'a, Postgres> {
-    /// Like [`PgPool::transaction`], also in what cancelling it does.
-    #[track_caller]
-    pub fn transaction<T, E, F>(self, work: F) -> impl Future<Output = Result<T, E>>
-    where
-        F: AsyncFnOnce(&Transaction<'_>) -> Result<T, E> + Clone,
-        E: From<Error>,
-    {
-        self.build_transaction().run(work)
-    }
-
-    /// Like [`PgPool::build_transaction`].
-    pub fn build_transaction(self) -> TransactionBuilder<'a> {
-        TransactionBuilder {
-            idempotent: true,
-            ..self.0.build_transaction()
-        }
-    }
-}
-
-/// The options of a transaction. See [`PgPool::build_transaction`].
-#[derive(Clone, Copy, Debug)]
-#[must_use]
-pub struct TransactionBuilder<'a> {
-    pool: &'a PgPool,
-    isolation_level: Option<IsolationLevel>,
-    read_only: bool,
-    idempotent: bool,
-}
-
-impl TransactionBuilder<'_> {
-    /// Sets the isolation level. Default: the server's.
-    pub fn isolation_level(mut self, level: IsolationLevel) -> Self {
-        self.isolation_level = Some(level);
-        self
-    }
-
-    /// Makes the transaction `READ ONLY`. `false` leaves the server's default in force, since that
-    /// may be what fences off a former primary.
-    pub fn read_only(mut self, read_only: bool) -> Self {
-        self.read_only = read_only;
-        self
-    }
-
-    /// Runs the transaction, like [`PgPool::transaction`], also in what cancelling it does.
-    #[track_caller]
-    pub fn run<T, E, F>(self, work: F) -> impl Future<Output = Result<T, E>>
-    where
-        F: AsyncFnOnce(&Transaction<'_>) -> Result<T, E> + Clone,
-        E: From<Error>,
-    {
-        let call = Call::new("transaction", self.idempotent);
+        let call = Call::new("transaction", self.options.limits);
         self.pool.retry(call, async move |connection| {
-            self.attempt(connection, work).await
+            attempt(&self, connection, work).await
         })
     }
+}
 
-    async fn attempt<T, E: From<Error>>(
-        self,
-        connection: &mut Pooled<Postgres>,
-        work: impl AsyncFnOnce(&Transaction<'_>) -> Result<T, E>,
-    ) -> Result<T, Failure<E>> {
-        let member = connection.member().clone();
-        let session = &*member.session;
-        let transaction = match self.begin(connection).await {
-            Ok(transaction) => transaction,
-            Err(error) => {
-                return Err(fail(session, "cannot begin a transaction", Some(error)).await);
-            }
-        };
-        let output = match work(&transaction).await {
-            Ok(output) => output,
-            Err(own) => {
-                let failure = fail(session, "transaction failed", None).await;
-                // The closure's error could not tell of a commit, nor why its connection ended.
-                let tells_all = failure.error.outcome() == Outcome::NotApplied
-                    && failure.verdict.effect != Effect::NotRun;
-                let own = Some(own).filter(|_| tells_all);
-                return Err(Failure { own, ..failure });
-            }
-        };
-        // What a replaced primary commits is lost. A pooler may have left it since the login.
-        let server = session.server();
-        if !server.shares_backend() && member.watchdog.dialer.is_superseded(server) {
-            session.abort("another server has been promoted");
-        }
-        let mut cause = None;
-        if session.may_commit().await {
-            // The wire decides. The driver takes a COMMIT that is answered with ROLLBACK for a
-            // success, and one that is acknowledged just before a FATAL for a failure.
-            cause = transaction.commit().await.err();
-            if session.has_committed_all() {
-                return Ok(output);
-            }
-        }
-        let context = if cause.is_some() {
-            "cannot commit"
-        } else {
-            "the transaction was rolled back"
-        };
-        Err(fail(session, context, cause).await)
+pub(super) async fn attempt<T, E>(
+    terms: &Terms<'_>,
+    connection: &mut PgConnection,
+    work: impl AsyncFnOnce(&Tx<'_>) -> Result<T, E>,
+) -> Result<T, Failure<T, E>> {
+    let member = connection.member().clone();
+    let session = &*member.session;
+    if terms.need_mark() {
+        exactly_once::register(terms, connection, session).await?;
     }
-
-    async fn begin(self, client: &mut Client) -> Result<Transaction<'_>, tokio_postgres::Error> {
-        let mut builder = client.build_transaction();
-        if let Some(level) = self.isolation_level {
-            builder = builder.isolation_level(level);
+    let transaction = match begin(terms, connection).await {
+        Ok(transaction) => transaction,
+        Err(error) => return Err(fail(session, Setback::new(CANNOT_BEGIN, error)).await),
+    };
+    let tx = Tx::new(transaction, session, terms.settings.namespace());
+    // The settings go out with the work's first statement, which fails if they do.
+    let (furnished, result) = join(terms.furnish(tx.client()), work(&tx)).await;
+    let output = match (furnished, result) {
+        (Ok(()), Ok(output)) => output,
+        (Err(setback), _) => return Err(fail_work(terms, session, setback, None).await),
+        (Ok(()), Err(own)) => {
+            let setback = Setback::new("transaction failed", None);
+            return Err(fail_work(terms, session, setback, Some(own)).await);
         }
-        if self.read_only {
-            builder = builder.read_only(true);
-        }
-        builder.start().await
+    };
+    if let Some(objection) = objection(terms, &member, &tx).await {
+        return Err(fail_work(terms, session, Setback::new(objection, None), None).await);
+    }
+    if terms.need_mark() {
+        return exactly_once::commit(terms, tx.into_inner(), session, output).await;
+    }
+    match end(terms.ending(), tx.into_inner(), session).await {
+        Ok(()) => Ok(output),
+        Err(setback) => Err(fail(session, setback).await),
     }
 }
 
-/// `context` is for a transaction that the closure has left to the pool to commit.
-async fn fail<E>(
-    session: &Session,
-    context: &str,
-    cause: Option<tokio_postgres::Error>,
-) -> Failure<E> {
-    let account = Box::pin(session.account(Work::Several)).await;
-    let context = match account.fates.first_commit_or_rollback {
-        _ if account.decision.outcome == Outcome::NotApplied => context,
-        Some(Fate::Committed) => "the closure committed a part of its work, and the rest failed",
-        Some(_) => "the transaction was rolled back, but what ran after that may be committed",
-        None if cause.is_some() => context,
-        None => "the transaction failed, and may have committed a part of its work",
+async fn begin<'c>(
+    terms: &Terms<'_>,
+    client: &'c mut Client,
+) -> Result<Transaction<'c>, tokio_postgres::Error> {
+    let mut builder = client.build_transaction();
+    if let Some(level) = terms.options.isolation_level {
+        builder = builder.isolation_level(level);
+    }
+    if terms.options.read_only {
+        builder = builder.read_only(true);
+    }
+    builder.start().await
+}
+
+/// Why work that returned `Ok` must not be committed.
+async fn objection(terms: &Terms<'_>, member: &Member, tx: &Tx<'_>) -> Option<&'static str> {
+    let session = &member.session;
+    if tx.has_dropped_savepoint() {
+        return Some("the transaction was rolled back, because a savepoint was left unfinished");
+    }
+    let is_intact = terms.options.lenient || {
+        let fates = session.fates_at_rest().await;
+        fates.first_commit_or_rollback.is_none() && fates.last == Some(Fate::Done)
     };
-    failure(account, context, cause)
+    // What a replaced primary commits is lost. A pooler may have left it since the login.
+    let server = session.server();
+    if !server.shares_backend() && member.watchdog.dialer.is_superseded(server) {
+        session.abort("another server has been promoted");
+    }
+    (!is_intact || !session.may_commit().await).then_some(Setback::ROLLED_BACK)
+}
+
+async fn end(
+    ending: Ending,
+    transaction: Transaction<'_>,
+    session: &Session,
+) -> Result<(), Setback> {
+    session.declare_harmless(ending != Ending::Commit);
+    if ending == Ending::Rollback {
+        let ended = transaction.rollback().await;
+        return ended.map_err(|error| Setback::new("cannot end the transaction", error));
+    }
+    // If it fails, so does the commit.
+    drop(ending.undo(transaction.client()));
+    Setback::of_commit(session, transaction.commit().await)
+}
+
+/// For a transaction that the pool has not tried to end.
+async fn fail_work<T, E>(
+    terms: &Terms<'_>,
+    session: &Session,
+    setback: Setback,
+    own: Option<E>,
+) -> Failure<T, E> {
+    let account = Box::pin(session.account(Work::Several)).await;
+    if !terms.options.lenient && account.fates.first_commit_or_rollback.is_some() {
+        // A rerun would do the same, and again without the scope's settings and its mark.
+        let failure = Setback::new(ENDED_BY_THE_WORK, None).with_account(account);
+        let verdict = Verdict::failed();
+        return Failure { verdict, ..failure };
+    }
+    let failure = explain(setback, account);
+    // The closure's error could not tell of a commit, nor why its connection ended.
+    let tells_all =
+        failure.error.outcome() == Outcome::NotApplied && failure.verdict.effect != Effect::NotRun;
+    let own = own.filter(|_| tells_all);
+    Failure { own, ..failure }
+}
+
+async fn fail<T, E>(session: &Session, setback: Setback) -> Failure<T, E> {
+    explain(setback, Box::pin(session.account(Work::Several)).await)
+}
+
+/// A setback's own words are for a transaction that the closure has left to the pool to end.
+fn explain<T, E>(mut setback: Setback, account: Account) -> Failure<T, E> {
+    let context = match account.fates.first_commit_or_rollback {
+        _ if account.decision.outcome == Outcome::NotApplied => None,
+        Some(Fate::Committed) => {
+            Some("the closure committed a part of its work, and the rest failed")
+        }
+        Some(_) => {
+            Some("the transaction was rolled back, but what ran after that may be committed")
+        }
+        None if setback.cause.is_some() => None,
+        None => Some("the transaction failed, and may have committed a part of its work"),
+    };
+    setback.context = context.map_or(setback.context, Into::into);
+    setback.with_account(account)
 }

@@ -6,6 +6,7 @@ use tokio::time::timeout;
 use super::phase::Event;
 use super::state::{Role, State};
 use super::{News, Session};
+use crate::error::Outcome;
 use crate::postgres::meaning::{Decision, Facts, Work, decide};
 use crate::postgres::wire::{Fate, Fates, HELD_ROWS_TEXT, ServerError, Stake, Trouble};
 
@@ -55,6 +56,41 @@ impl Session {
             && !fates.any_unknown
             && !state.scanner.is_out_of_step()
             && state.end.is_none()
+    }
+
+    /// Says whether the attempt stores nothing of its caller's, whatever its requests' fates.
+    pub fn declare_harmless(&self, is_harmless: bool) {
+        self.state.lock().attempt.is_harmless = is_harmless;
+    }
+
+    /// Those of the requests that have been answered.
+    pub fn fates(&self) -> Fates {
+        self.state.lock().attempt.fates
+    }
+
+    /// The same, once the statements that the work has dropped are answered too. The next request
+    /// would have to wait as long.
+    pub async fn fates_at_rest(&self) -> Fates {
+        self.wait_until(|state| state.is_at_rest() || state.scanner.is_out_of_step())
+            .await;
+        self.fates()
+    }
+
+    /// Whether the transaction that the attempt began is still the one that is open.
+    pub fn is_in_first_transaction(&self) -> bool {
+        let state = self.state.lock();
+        state.attempt.fates.first_commit_or_rollback.is_none() && !state.scanner.is_out_of_step()
+    }
+
+    /// Whether anything has committed, or would be in doubt if the connection ended now.
+    pub fn may_have_committed(&self) -> bool {
+        let fates = self.state.lock().fates();
+        fates.commits > 0 || fates.any_unknown
+    }
+
+    pub async fn outcome_so_far(&self) -> Outcome {
+        self.wait_until(|_| true).await;
+        self.close_account(Work::Several).await.decision.outcome
     }
 
     pub fn has_committed_all(&self) -> bool {
@@ -110,10 +146,13 @@ impl Session {
             self.abort("its call has failed");
             self.ended().await;
         }
-        let fates = self.state.lock().fates();
+        let (fates, is_harmless) = {
+            let state = self.state.lock();
+            (state.fates(), state.attempt.is_harmless)
+        };
         Account {
             decision: decide(&Facts {
-                work,
+                work: if is_harmless { Work::Harmless } else { work },
                 fates: Some(fates),
                 ..self.facts(trouble.as_ref())
             }),

@@ -41,6 +41,7 @@ impl Session {
             state: Mutex::new(State::new(options.clone())),
             driver: Mutex::default(),
             progressed: Notify::new(),
+            kept: Mutex::default(),
             options,
         })
     }

@@ -16,6 +16,7 @@ mod tidy;
 mod traffic;
 mod work;
 
+use std::any::Any;
 use std::sync::{Arc, OnceLock, Weak};
 use std::task::Waker;
 
@@ -53,6 +54,8 @@ pub(crate) struct Session {
     driver: Mutex<Driver>,
     /// Notified whenever the connection's task has run.
     progressed: Notify,
+    /// What a feature keeps for as long as the connection lives.
+    kept: Mutex<Option<Box<dyn Any + Send>>>,
 }
 
 /// Whoever looks after all the sessions of a backend.
@@ -89,6 +92,14 @@ impl Session {
 
     pub fn pulse(&self) -> Pulse {
         self.state.lock().pulse()
+    }
+
+    pub fn keep<T: Any + Send>(&self, value: Box<T>) {
+        *self.kept.lock() = Some(value);
+    }
+
+    pub fn take_kept<T: Any>(&self) -> Option<Box<T>> {
+        self.kept.lock().take()?.downcast().ok()
     }
 
     fn update<R>(&self, change: impl FnOnce(&mut State) -> R) -> R {

@@ -111,6 +111,10 @@ fn row(message: SimpleQueryMessage) -> Option<TextRow> {
 }
 
 impl TextRow {
+    pub fn last_of(messages: Vec<SimpleQueryMessage>) -> Self {
+        messages.into_iter().rev().find_map(row).unwrap_or_default()
+    }
+
     pub fn text(&self, column: usize) -> Option<&str> {
         self.0.as_ref()?.try_get(column).ok()?
     }

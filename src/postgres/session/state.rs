@@ -59,6 +59,7 @@ pub(super) struct Attempt {
     pub(super) fates: Fates,
     /// The last one that the connection survived.
     pub(super) trouble: Option<Trouble>,
+    pub(super) is_harmless: bool,
 }
 
 /// Whether the connection takes writes as it did when it opened.

@@ -4,6 +4,7 @@
 //! retry, and a wrong "no" could repeat a write.
 
 use super::adapter::HELD_ROWS_TEXT;
+use super::frames::KEPT;
 
 /// The driver's look-ups of custom types.
 const TYPE_LOOKUPS: [&[u8]; 3] = [
@@ -40,12 +41,12 @@ pub(super) enum Ddl {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) struct Sql {
+pub(crate) struct Sql {
     pub(super) control: Control,
     /// Outside a transaction block it can commit a part and then fail, as a procedure can.
     pub(super) commits_midway: bool,
     /// A guess, since a `SELECT` can call a function that writes. No proof rests on it.
-    pub(super) looks_like_read: bool,
+    pub(crate) looks_like_read: bool,
     pub(super) ddl: Ddl,
     pub(super) makes_temporary: bool,
     pub(super) resets_all: bool,
@@ -63,6 +64,15 @@ impl Sql {
         resets_all: true,
         is_bookkeeping: false,
     };
+
+    /// Reads no more of a whole text than the scanner does, since a long script would take too long.
+    pub(crate) fn skim(text: &[u8], is_batch: bool) -> Self {
+        let (start, truncated) = (&text[..text.len().min(KEPT)], text.len() > KEPT);
+        match is_batch {
+            true => Self::of_batch(start, truncated),
+            false => Self::of_statement(start, truncated),
+        }
+    }
 
     /// Of one statement, whose start is enough unless that is all comment.
     pub(super) fn of_statement(text: &[u8], truncated: bool) -> Self {
@@ -88,6 +98,7 @@ impl Sql {
             commits_midway: is(&["call", "do"])
                 || (is_ddl || is(&["reindex"])) && mentions(text, &["concurrently"]),
             looks_like_read: is(&["select", "table", "values", "show", "begin", "start"])
+                || verb.is_empty() && rest.starts_with(b"(")
                 || is(&["with"]) && !may_mention(&["insert", "update", "delete", "merge"]),
             ddl,
             makes_temporary,
@@ -113,7 +124,7 @@ impl Sql {
             .unwrap_or_default()
     }
 
-    pub(super) fn may_end_transaction(self) -> bool {
+    pub(crate) fn may_end_transaction(self) -> bool {
         !matches!(self.control, Control::None | Control::Begin)
     }
 

@@ -22,6 +22,8 @@ pub(crate) enum Work {
     Single,
     /// A transaction or a closure. If it fails after a commit, that may have been of a part.
     Several,
+    /// A read-only transaction, or the pool's own bookkeeping: none of the caller's work is stored.
+    Harmless,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -90,6 +92,9 @@ pub(crate) fn decide(facts: &Facts<'_>) -> Decision {
 }
 
 fn outcome(facts: &Facts<'_>) -> Outcome {
+    if facts.work == Work::Harmless {
+        return Outcome::NotApplied;
+    }
     let Some(fates) = facts.fates.filter(|fates| !fates.any_unknown) else {
         return Outcome::Unknown;
     };

@@ -11,7 +11,7 @@ use bytes::{BufMut, BytesMut};
 
 use super::columns::{self, HELD_ROWS_TEXT, HeldRows};
 use super::{SYNC, frame, put_frame};
-use crate::postgres::wire::frames::{HEADER, KEPT, strings, whole_frames};
+use crate::postgres::wire::frames::{HEADER, strings, whole_frames};
 use crate::postgres::wire::sql::Sql;
 use crate::postgres::wire::statements::Name;
 
@@ -85,8 +85,8 @@ impl Statements {
         let mut fields = strings(body);
         let mut field = || fields.next().unwrap_or_default();
         let sql = match (first[0], field(), field()) {
-            (b'Q', text, _) => read(text, Sql::of_batch),
-            (b'P', [], text) => read(text, Sql::of_statement),
+            (b'Q', text, _) => Sql::skim(text, true),
+            (b'P', [], text) => Sql::skim(text, false),
             (b'P', name, text) if text == HELD_ROWS_TEXT.as_bytes() && self.holds_rows() => {
                 self.by_name.insert(name.into(), Statement::HeldRows);
                 return Translated::Answered(
@@ -95,7 +95,7 @@ impl Statements {
             }
             (b'P', name, text) if self.keeps_names => {
                 out.put_slice(request);
-                let edit = Edit::Names(name.into(), read(text, Sql::of_statement));
+                let edit = Edit::Names(name.into(), Sql::skim(text, false));
                 return Translated::Sent(Sql::default(), edit);
             }
             (b'P', name, text) => {
@@ -104,7 +104,7 @@ impl Statements {
                 out.put_slice(SYNC);
                 let statement = Unnamed {
                     text: text.into(),
-                    sql: read(text, Sql::of_statement),
+                    sql: Sql::skim(text, false),
                     ..Unnamed::default()
                 };
                 return Translated::Sent(Sql::default(), Edit::Describes(name.into(), statement));
@@ -195,9 +195,4 @@ pub(super) fn closed_by(request: &[u8]) -> Option<&[u8]> {
         return None;
     };
     strings(name).next()
-}
-
-/// No more of it than the scanner does, since a long script would take too long.
-fn read(text: &[u8], of: fn(&[u8], bool) -> Sql) -> Sql {
-    of(&text[..text.len().min(KEPT)], text.len() > KEPT)
 }

@@ -1,0 +1,101 @@
+//! A connection's row in the commit table.
+
+use std::sync::Arc;
+
+use tokio_postgres::error::SqlState;
+use tokio_postgres::{Client, Statement};
+
+use crate::pool::Failure;
+use crate::postgres::calls::failure::Setback;
+use crate::postgres::calls::terms::Terms;
+use crate::postgres::commit_table::{CommitTable, Manner, mark_sql};
+use crate::postgres::meaning::Work;
+use crate::postgres::session::{Session, TextRow};
+
+const CANNOT_REGISTER: &str = "cannot register in the commit table";
+
+/// The session keeps it between calls. An attempt takes it for its mark, and gives it back only if
+/// no doubt is left, so no later call can change the row that a settling reads.
+pub(super) struct Writer {
+    commit_table: Arc<CommitTable>,
+    pub id: String,
+    /// With the schema in which the row was made, whatever a scope's `search_path` says.
+    pub table: String,
+    /// The connection's own.
+    pub role: String,
+    pub cluster: Option<i64>,
+    pub mark: Statement,
+    /// That of the last mark to be sent.
+    pub number: i64,
+}
+
+impl Drop for Writer {
+    fn drop(&mut self) {
+        self.commit_table.retire(std::mem::take(&mut self.id));
+    }
+}
+
+/// Makes sure that the session keeps a writer.
+pub(in crate::postgres::calls) async fn register<T, E>(
+    terms: &Terms<'_>,
+    client: &Client,
+    session: &Session,
+) -> Result<(), Failure<T, E>> {
+    if let Some(writer) = session.take_kept::<Writer>() {
+        session.keep(writer);
+        return Ok(());
+    }
+    session.declare_harmless(true);
+    match Box::pin(add_writer(terms, client, session)).await {
+        Ok(writer) => session.keep(Box::new(writer)),
+        Err(setback) => return Err(setback.judge(session, Work::Harmless).await),
+    }
+    // The registration's commit is no part of the work.
+    session.begin_attempt();
+    Ok(())
+}
+
+async fn add_writer(
+    terms: &Terms<'_>,
+    client: &Client,
+    session: &Session,
+) -> Result<Writer, Setback> {
+    let commit_table = terms.pool.backend().commit_table.clone();
+    let manner = Manner {
+        synchronous_commit: terms.settings.get("synchronous_commit"),
+        asks_cluster: session.server().cluster.is_some(),
+    };
+    let retired = commit_table.retired();
+    let sql = commit_table.register_sql(&retired, &manner);
+    let with_cure = |error| Setback::new(cure(&commit_table.name(), &error), error);
+    let row = TextRow::last_of(client.simple_query(&sql).await.map_err(with_cure)?);
+    commit_table.forget(&retired);
+    let (Some(id), Some(schema), Some(role)) = (row.parse(0), row.text(1), row.parse(2)) else {
+        return Err(Setback::new(CANNOT_REGISTER, None));
+    };
+    let table = commit_table.name_in(schema);
+    let mark = client.prepare(&mark_sql(&table)).await.map_err(with_cure)?;
+    Ok(Writer {
+        commit_table,
+        id,
+        table,
+        role,
+        cluster: row.parse(3),
+        mark,
+        number: 0,
+    })
+}
+
+fn cure(table: &str, error: &tokio_postgres::Error) -> String {
+    match error.code() {
+        Some(&SqlState::UNDEFINED_TABLE | &SqlState::INVALID_SCHEMA_NAME) => format!(
+            "exactly_once needs the table {table}: call create_commit_table(), or run \
+             commit_table_sql() in a migration"
+        ),
+        Some(&SqlState::INSUFFICIENT_PRIVILEGE) => format!(
+            "exactly_once needs GRANT SELECT, INSERT, UPDATE, DELETE ON {table}, and USAGE on its \
+             schema, for the pool's role"
+        ),
+        _ => CANNOT_REGISTER.to_owned(),
+    }
+}

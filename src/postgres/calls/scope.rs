@@ -1,0 +1,143 @@
+//! A pool plus the terms of its calls.
+
+use std::time::Duration;
+
+use tokio_postgres::IsolationLevel;
+
+use super::settings::Settings;
+use super::terms::{Options, Terms};
+use super::tx::Tx;
+use crate::error::Error;
+use crate::postgres::pool::PgPool;
+
+impl PgPool {
+    /// A [`Scope`] with no terms yet.
+    pub fn scope(&self) -> Scope {
+        Scope {
+            pool: self.clone(),
+            options: Options::default(),
+            settings: Settings::default(),
+        }
+    }
+}
+
+/// A pool plus the terms of its calls. It holds no connection, and is cheap to make per request.
+/// Like a clone of the pool, it keeps the pool open.
+///
+/// ```no_run
+/// # async fn example(pool: mendpool::PgPool, tenant: i64, item: &str) -> Result<(), mendpool::Error> {
+/// use std::time::Duration;
+///
+/// let db = pool.scope().exactly_once().timeout(Duration::from_secs(40));
+/// let db = db.set("app.tenant", tenant);
+/// db.execute("INSERT INTO orders (item) VALUES ($1)", &[&item]).await?;
+/// # Ok(()) }
+/// ```
+///
+/// Under [`exactly_once`](Self::exactly_once), [`set`](Self::set), [`read_only`](Self::read_only)
+/// or [`isolation_level`](Self::isolation_level), each statement runs in a transaction of its own.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Scope {
+    pool: PgPool,
+    options: Options,
+    settings: Settings,
+}
+
+impl Scope {
+    /// When the reply to a commit is lost, finds out what happened, and then returns the result or
+    /// runs the work again. It needs the [commit table](PgPool::create_commit_table).
+    ///
+    /// The outcome stays unknown if time runs out first, or if the pool reaches a server that is no
+    /// heir of the one that ran the work. A statement takes three round trips, and a transaction no
+    /// more than without it. A statement with the wrong number of rows is rolled back.
+    pub fn exactly_once(mut self) -> Self {
+        self.options.exactly_once = true;
+        self
+    }
+
+    /// Limits each call as a whole: waiting for a connection, attempts and settling. It takes the
+    /// place of `acquire_timeout`.
+    ///
+    /// When it runs out, the work is dropped and its statement cancelled. The call fails with
+    /// [`TimedOut`](crate::ErrorKind::TimedOut), and [`Error::outcome`] is `NotApplied` unless
+    /// something that commits had been sent.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.options.limits.timeout = Some(timeout);
+        self
+    }
+
+    /// Runs a call's work at most this many times. With 0, each call fails with
+    /// [`Config`](crate::ErrorKind::Config). Default: as often as there is time for.
+    pub fn max_attempts(mut self, attempts: usize) -> Self {
+        self.options.limits.max_attempts = Some(attempts);
+        self
+    }
+
+    /// Gives a server setting a value for this scope's calls only, as `SET LOCAL` would. That
+    /// includes `role` and `search_path`, and holds behind a pooler.
+    ///
+    /// Settings are made in the order given, and a name that comes again gets the later value. The
+    /// value is sent as a parameter. If the server refuses it, the call fails and names the setting.
+    pub fn set(mut self, name: impl Into<String>, value: impl ToString) -> Self {
+        self.settings.set(name.into(), value.to_string());
+        self
+    }
+
+    /// Declares that the work does no harm if it takes effect twice. It is then repeated even when
+    /// its outcome is unknown.
+    pub fn idempotent(mut self) -> Self {
+        self.options.limits.idempotent = true;
+        self
+    }
+
+    /// Sets the isolation level of each call. Default: the server's.
+    pub fn isolation_level(mut self, level: IsolationLevel) -> Self {
+        self.options.isolation_level = Some(level);
+        self
+    }
+
+    /// Runs each call in a `READ ONLY` transaction, and undoes whatever that did to the session. A
+    /// call whose reply is lost is repeated. A query takes one round trip, with any settings.
+    pub fn read_only(mut self) -> Self {
+        self.options.read_only = true;
+        self
+    }
+
+    /// Runs `work` in a transaction: commits on `Ok`, rolls back on `Err`.
+    ///
+    /// It is run again whenever it provably took no effect, as in [`PgPool::transaction`], so it
+    /// should do nothing outside the database that must happen only once.
+    ///
+    /// Dropping the future rolls the transaction back, unless COMMIT was already sent.
+    ///
+    /// ```no_run
+    /// # async fn example(db: mendpool::postgres::Scope, item: i64) -> Result<(), mendpool::Error> {
+    /// db.transaction(async |tx| {
+    ///     tx.execute("UPDATE stock SET held = held + 1 WHERE id = $1", &[&item]).await?;
+    ///     tx.execute("INSERT INTO holds (item) VALUES ($1)", &[&item]).await
+    /// })
+    /// .await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`PgPool::transaction`], and [`TimedOut`](crate::ErrorKind::TimedOut). Work that runs
+    /// `COMMIT` or `ROLLBACK` by itself fails with an error that says so, and is not repeated.
+    #[track_caller]
+    pub fn transaction<T, E, F>(&self, work: F) -> impl Future<Output = Result<T, E>>
+    where
+        F: AsyncFnOnce(&Tx<'_>) -> Result<T, E> + Clone,
+        E: From<Error>,
+    {
+        self.terms().transaction(work)
+    }
+
+    pub(super) fn terms(&self) -> Terms<'_> {
+        Terms {
+            pool: &self.pool,
+            options: self.options,
+            settings: &self.settings,
+        }
+    }
+}

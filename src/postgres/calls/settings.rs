@@ -1,0 +1,86 @@
+//! A scope's settings, which last for one transaction.
+
+use std::fmt;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
+use tokio_postgres::Client;
+use tokio_postgres::types::Type;
+
+use super::failure::Setback;
+use super::pipeline::queue;
+
+const SET: &str = "SELECT pg_catalog.set_config($1, $2, true)";
+/// They decide which table a name means.
+const NAMESPACE: [&str; 3] = ["search_path", "role", "session_authorization"];
+
+#[derive(Clone, Default)]
+pub(super) struct Settings {
+    /// Names and values, in the order in which they are set.
+    list: Vec<(String, String)>,
+    /// A hash of the `NAMESPACE` settings, if there are any.
+    namespace: Option<u64>,
+}
+
+impl Settings {
+    pub fn none() -> &'static Self {
+        static NONE: Settings = Settings {
+            list: Vec::new(),
+            namespace: None,
+        };
+        &NONE
+    }
+
+    pub fn set(&mut self, name: String, value: String) {
+        match self.position(&name) {
+            Some(at) => self.list[at].1 = value,
+            None => self.list.push((name, value)),
+        }
+        let values = NAMESPACE.map(|name| self.get(name));
+        self.namespace = (values.iter().any(Option::is_some))
+            .then(|| BuildHasherDefault::<DefaultHasher>::new().hash_one(values));
+    }
+
+    pub fn get(&self, name: &str) -> Option<&str> {
+        Some(&self.list[self.position(name)?].1)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.list.is_empty()
+    }
+
+    pub fn namespace(&self) -> Option<u64> {
+        self.namespace
+    }
+
+    /// Queues them at once. Each is a request of its own, so that an error can name it.
+    pub fn send(&self, client: &Client) -> impl Future<Output = Result<(), Setback>> {
+        let mut replies = Vec::new();
+        for (name, value) in &self.list {
+            replies.push(queue(set_one(client, name, value)));
+        }
+        async {
+            for reply in replies {
+                reply.await?;
+            }
+            Ok(())
+        }
+    }
+
+    fn position(&self, name: &str) -> Option<usize> {
+        (self.list.iter()).position(|(other, _)| other.eq_ignore_ascii_case(name))
+    }
+}
+
+async fn set_one(client: &Client, name: &str, value: &str) -> Result<u64, Setback> {
+    let params = [(&name as _, Type::TEXT), (&value as _, Type::TEXT)];
+    let set = client.execute_typed(SET, &params).await;
+    set.map_err(|error| Setback::new(format!("cannot set {name:?}"), error))
+}
+
+/// Only the names, since a value may be a token.
+impl fmt::Debug for Settings {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let names = self.list.iter().map(|(name, _)| name);
+        f.debug_list().entries(names).finish()
+    }
+}

@@ -1,0 +1,181 @@
+//! The transaction that a scope's closure gets.
+
+use std::fmt;
+use std::future::poll_fn;
+use std::ops::Deref;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use deadpool_postgres::Transaction;
+use parking_lot::Mutex;
+use tokio::sync::RwLock;
+use tokio_postgres::Statement;
+use tokio_postgres::types::Type;
+
+use super::runner::{Output, Params, Runner};
+use crate::error::{Error, ErrorKind, Outcome};
+use crate::postgres::session::Session;
+
+pub(super) const ENDED_BY_THE_WORK: &str =
+    "the work ended its transaction by itself, with a COMMIT or ROLLBACK of its own";
+
+/// Statements share it, and a savepoint has it alone, so that it undoes nothing but its own work.
+type Level = Arc<RwLock<()>>;
+
+/// An open transaction. See [`Scope::transaction`](super::Scope::transaction).
+///
+/// Its methods take SQL text, and cache it. Their errors speak of the transaction as it ends if the
+/// closure returns them: rolled back, and so [`Outcome::NotApplied`].
+///
+/// It derefs to deadpool's [`Transaction`], for COPY, portals and streams. To run a
+/// [`Statement`] of your own, use `tx.client()`.
+pub struct Tx<'a> {
+    transaction: Transaction<'a>,
+    session: &'a Session,
+    namespace: Option<u64>,
+    /// That of the innermost savepoint whose closure is being polled. Each is made when first used.
+    level: Mutex<Option<Level>>,
+    unfinished_savepoints: AtomicUsize,
+}
+
+impl<'a> Tx<'a> {
+    pub(super) fn new(
+        transaction: Transaction<'a>,
+        session: &'a Session,
+        namespace: Option<u64>,
+    ) -> Self {
+        Self {
+            transaction,
+            session,
+            namespace,
+            level: Mutex::default(),
+            unfinished_savepoints: AtomicUsize::new(0),
+        }
+    }
+
+    /// Runs `work` in a savepoint: keeps what it did on `Ok`, and undoes just that on `Err`, after
+    /// which the transaction can go on.
+    ///
+    /// Savepoints nest. Other savepoints and statements of this `Tx` wait until it has ended, but
+    /// calls on the underlying [`Transaction`] do not.
+    ///
+    /// If the future is dropped, the whole transaction fails when its closure returns.
+    ///
+    /// # Errors
+    /// The closure's own error. Or an [`Error`] converted to its type, if the transaction has
+    /// failed, or if the closure ignored a statement's error, in which case its work is undone too.
+    pub async fn savepoint<T, E, F>(&self, work: F) -> Result<T, E>
+    where
+        F: AsyncFnOnce(&Tx<'_>) -> Result<T, E>,
+        E: From<Error>,
+    {
+        let _alone = self.level().write_owned().await;
+        self.unfinished_savepoints.fetch_add(1, Relaxed);
+        let finish = || self.unfinished_savepoints.fetch_sub(1, Relaxed);
+        let begun = self.send::<()>("SAVEPOINT mendpool", &[]).await;
+        begun.inspect_err(|_| _ = finish())?;
+        let error = match self.one_level_down(pin!(async { work(self).await })).await {
+            Ok(output) => match self.send::<()>("RELEASE mendpool", &[]).await {
+                Ok(()) => {
+                    finish();
+                    return Ok(output);
+                }
+                Err(error) => (error.within(ErrorKind::Statement, "the savepoint failed")).into(),
+            },
+            Err(own) => own,
+        };
+        let undo = "ROLLBACK TO mendpool; RELEASE mendpool";
+        if self.send::<()>(undo, &[]).await.is_ok() {
+            finish();
+        }
+        Err(error)
+    }
+
+    /// Like deadpool's, but a scope with its own `search_path` or role gets statements of its own.
+    /// Cancelling it caches nothing.
+    ///
+    /// # Errors
+    /// The driver's.
+    pub async fn prepare_cached(&self, sql: &str) -> Result<Statement, tokio_postgres::Error> {
+        self.prepare_typed_cached(sql, &[]).await
+    }
+
+    /// Like [`prepare_cached`](Self::prepare_cached), also in its errors and what cancelling it
+    /// does, with the types of the parameters.
+    pub async fn prepare_typed_cached(
+        &self,
+        sql: &str,
+        types: &[Type],
+    ) -> Result<Statement, tokio_postgres::Error> {
+        let sql = self.runner().cache_key(sql);
+        self.transaction.prepare_typed_cached(&sql, types).await
+    }
+
+    pub(super) async fn run<T: Output>(&self, sql: &str, params: Params<'_>) -> Result<T, Error> {
+        let _shared = self.level().read_owned().await;
+        self.send(sql, params).await
+    }
+
+    pub(super) fn has_dropped_savepoint(&self) -> bool {
+        self.unfinished_savepoints.load(Relaxed) > 0
+    }
+
+    pub(super) fn into_inner(self) -> Transaction<'a> {
+        self.transaction
+    }
+
+    async fn send<T: Output>(&self, sql: &str, params: Params<'_>) -> Result<T, Error> {
+        // Outside the transaction it would run without the scope's settings, and commit.
+        let error = match self.session.is_in_first_transaction() {
+            true => match T::run(self.runner(), sql, params, || ()).await {
+                Ok(output) => return Ok(output),
+                Err(error) => Error::caused(ErrorKind::Statement, "statement failed", error),
+            },
+            false => Error::new(ErrorKind::Statement, "the transaction has already ended"),
+        };
+        Err(error.with_outcome(match self.session.may_have_committed() {
+            true => Outcome::Unknown,
+            false => Outcome::NotApplied,
+        }))
+    }
+
+    fn runner(&self) -> Runner<'_> {
+        Runner {
+            client: self.transaction.client(),
+            cache: Some(&self.transaction.statement_cache),
+            session: self.session,
+            namespace: self.namespace,
+        }
+    }
+
+    fn level(&self) -> Level {
+        self.level.lock().get_or_insert_default().clone()
+    }
+
+    /// The level changes for each poll, so a closure may as well use the `Tx` that it captured.
+    async fn one_level_down<F: Future>(&self, mut work: Pin<&mut F>) -> F::Output {
+        let mut other = None;
+        poll_fn(|cx| {
+            std::mem::swap(&mut other, &mut self.level.lock());
+            let polled = work.as_mut().poll(cx);
+            std::mem::swap(&mut other, &mut self.level.lock());
+            polled
+        })
+        .await
+    }
+}
+
+impl<'a> Deref for Tx<'a> {
+    type Target = Transaction<'a>;
+
+    fn deref(&self) -> &Transaction<'a> {
+        &self.transaction
+    }
+}
+
+impl fmt::Debug for Tx<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Tx").finish_non_exhaustive()
+    }
+}
