@@ -44,6 +44,7 @@ async fn soak(length: Duration, seed: u64) {
     let metrics = mendpool::prometheus::install().unwrap();
     let mut database = Database::start().await;
     let pool = PgPool::new(&database.url(), PoolConfig::default().max_size(SIZE)).unwrap();
+    pool.create_commit_table().await.unwrap();
     let mut writers = Writers::new(&pool, rng.fork());
     let mut footprints = Vec::new();
     while footprints.len() < 2 || began.elapsed() < length {
@@ -64,8 +65,9 @@ async fn soak(length: Duration, seed: u64) {
         footprints.push(footprint);
     }
 
+    let settlings = Scrape::parse(&metrics.render()).sum("mendpool_settlings_total", &[]);
     println!(
-        "{} faults, {} resets",
+        "{} faults, {} resets, {settlings} settlings",
         footprints.len() * Fault::ALL.len(),
         pool.status().resets
     );

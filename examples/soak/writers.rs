@@ -27,6 +27,8 @@ struct Shared {
     running: AtomicBool,
     cancelling: AtomicBool,
     acknowledged: AtomicU64,
+    /// Those of them that were written exactly once.
+    exactly_once: AtomicU64,
     /// Allocated up front, so that it does not count as growth.
     ledger: Ledger,
 }
@@ -38,6 +40,7 @@ impl Writers {
             running: false.into(),
             cancelling: false.into(),
             acknowledged: 0.into(),
+            exactly_once: 0.into(),
             ledger: Ledger::with_capacity(NUMBERS),
         };
         Self {
@@ -97,6 +100,11 @@ impl Writers {
             audit.misreported.len(),
             audit.strays.len(),
         );
+        let rows: i64 = primary.value("SELECT count(*) FROM mendpool_commits").await;
+        println!(
+            "{} exactly-once calls, with no error; {rows} rows in the commit table",
+            self.shared.exactly_once.load(SeqCst),
+        );
         let mismatches = audit.mismatches();
         assert!(mismatches.is_empty(), "{}", mismatches.join("; "));
     }
@@ -110,7 +118,7 @@ impl Shared {
         } else {
             HUNG
         };
-        match timeout(patience, self.write(rng.u8(..10))).await {
+        match timeout(patience, self.write(rng.u8(..14))).await {
             Ok(Ok(())) => {}
             // The pool's own calls must ride out every fault, unless a reply was lost.
             Ok(Err(error)) if error.kind() == ErrorKind::OutcomeUnknown => {}
@@ -143,12 +151,27 @@ impl Shared {
                 let n = self.ledger.next_number();
                 self.record(n, pool.query(INSERT, &[&n]).await)
             }
-            _ => {
+            7..=9 => {
                 let n = self.ledger.next_number();
                 let write = pool.transaction(async |tx| {
                     Ok(tx.query(&tx.prepare_cached(INSERT).await?, &[&n]).await?)
                 });
                 self.record(n, write.await)
+            }
+            _ => {
+                let (n, db) = (self.ledger.next_number(), pool.scope().exactly_once());
+                let written = match way % 2 {
+                    0 => db.query(INSERT, &[&n]).await,
+                    _ => {
+                        db.transaction(async |tx| tx.query(INSERT, &[&n]).await)
+                            .await
+                    }
+                };
+                if let Err(error) = self.record(n, written) {
+                    panic!("an exactly-once call failed: {error}");
+                }
+                self.exactly_once.fetch_add(1, SeqCst);
+                Ok(())
             }
         }
     }

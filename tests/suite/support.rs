@@ -2,11 +2,12 @@
 
 use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
 use std::sync::{Arc, LazyLock, Mutex};
+use std::task::Poll;
 use std::time::Duration;
 
 use mendpool::prometheus::Renderer;
 use mendpool::tokio_postgres::Client;
-use mendpool::{PgPool, PoolConfig};
+use mendpool::{Error, ErrorKind, Outcome, PgPool, PoolConfig};
 use testkit::{Cluster, Scrape, eventually};
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
@@ -185,6 +186,25 @@ pub async fn drop_at<T: std::fmt::Debug>(
         ended = call => panic!("the call ended: {ended:?}"),
         () = moment => {}
     }
+}
+
+/// Drops `call` unless it ends within that many polls.
+pub async fn within_polls<T>(mut polls: usize, call: impl Future<Output = T>) -> Poll<T> {
+    let mut call = std::pin::pin!(call);
+    let counted = std::future::poll_fn(|cx| {
+        polls -= 1;
+        match call.as_mut().poll(cx) {
+            Poll::Pending if polls > 0 => Poll::Pending,
+            last => Poll::Ready(last),
+        }
+    });
+    counted.await
+}
+
+/// What a call that failed has told its caller.
+pub fn told<T: std::fmt::Debug>(result: Result<T, Error>) -> (ErrorKind, Outcome) {
+    let error = result.unwrap_err();
+    (error.kind(), error.outcome())
 }
 
 /// Fails the test if `call` hangs.

@@ -39,6 +39,7 @@ async fn run() -> Result<(), BoxError> {
     let metrics = mendpool::prometheus::install()?;
     let pool = Pool::with_backend(Postgres::from_env()?, PoolConfig::default().name("shop"))?;
     migrate::run(&pool).await?;
+    pool.create_commit_table().await?;
 
     let address = std::env::var("LISTEN").unwrap_or_else(|_| "127.0.0.1:8080".to_owned());
     let served = serve(&address, routes::router(pool.clone(), metrics)).await;

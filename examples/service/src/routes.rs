@@ -1,12 +1,18 @@
 //! The HTTP handlers.
 
+use std::time::Duration;
+
 use axum::Router;
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
 use axum::routing::{get, post};
+use mendpool::postgres::Executor;
 use mendpool::prometheus::Renderer;
-use mendpool::{ErrorKind, PgPool};
+use mendpool::{Error, ErrorKind, Outcome, PgPool};
 use tracing::error;
+
+/// Long enough for a failover.
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub fn router(pool: PgPool, metrics: Renderer) -> Router {
     Router::new()
@@ -26,20 +32,21 @@ async fn ready(State(pool): State<PgPool>) -> StatusCode {
 }
 
 async fn order(State(pool): State<PgPool>, Path(item): Path<String>) -> (StatusCode, String) {
-    match place_order(&pool, &item).await {
+    let db = pool.scope().exactly_once().timeout(TIMEOUT);
+    match place_order(&db, &item).await {
         Ok(Some(id)) => (StatusCode::CREATED, format!("order {id}\n")),
         Ok(None) => (StatusCode::CONFLICT, "not in stock\n".to_owned()),
         Err(error) => {
             error!(%error, "cannot place an order");
-            let (status, advice) = explain(error.kind());
+            let (status, advice) = explain(&error);
             (status, format!("{advice}\n"))
         }
     }
 }
 
-/// After a failover or a deadlock the pool runs the closure again, unless it may have committed.
-async fn place_order(pool: &PgPool, item: &str) -> Result<Option<i64>, mendpool::Error> {
-    pool.transaction(async |tx| {
+/// After a failover or a deadlock the pool runs the closure again, unless it has committed.
+async fn place_order(db: &impl Executor, item: &str) -> Result<Option<i64>, Error> {
+    db.atomic(async |tx| {
         let take = "UPDATE stock SET remaining = remaining - 1 WHERE item = $1 AND remaining > 0";
         if tx.execute(take, &[&item]).await? == 0 {
             return Ok(None);
@@ -50,16 +57,16 @@ async fn place_order(pool: &PgPool, item: &str) -> Result<Option<i64>, mendpool:
     .await
 }
 
-fn explain(kind: ErrorKind) -> (StatusCode, &'static str) {
-    match kind {
-        ErrorKind::Busy | ErrorKind::Unreachable | ErrorKind::Closed => {
+fn explain(error: &Error) -> (StatusCode, &'static str) {
+    match error.kind() {
+        ErrorKind::Statement => (StatusCode::INTERNAL_SERVER_ERROR, "not placed"),
+        _ if error.outcome() == Outcome::NotApplied => {
             (StatusCode::SERVICE_UNAVAILABLE, "not placed: try again")
         }
         // Not 503, which invites clients and proxies to repeat the request.
-        ErrorKind::OutcomeUnknown => (
+        _ => (
             StatusCode::INTERNAL_SERVER_ERROR,
             "perhaps placed: check before trying again",
         ),
-        _ => (StatusCode::INTERNAL_SERVER_ERROR, "not placed"),
     }
 }

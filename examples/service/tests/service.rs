@@ -91,7 +91,7 @@ async fn service_is_unready_in_an_outage_and_never_doubles_an_order() {
     let proxy = Proxy::start(cluster.addr()).await;
     let service = Service::spawn(&proxy.url());
     service.readiness_becomes(200).await;
-    assert_eq!(proxy.attempts(), 1, "only the migrations connected");
+    assert!(proxy.attempts() <= 2, "only the start-up connected");
 
     let blocker = cluster.client().await;
     blocker.batch_execute("BEGIN; LOCK orders").await.unwrap();
@@ -107,11 +107,9 @@ async fn service_is_unready_in_an_outage_and_never_doubles_an_order() {
 
     proxy.drop_reply_to(b"COMMIT");
     let (status, body) = service.order("teapot").await.unwrap();
-    assert!(status == 500 && body.contains("perhaps"), "{status} {body}");
-    eventually("it lands", || async {
-        cluster.value::<i64>(ORDERS).await == 2
-    })
-    .await;
+    let newest: i64 = cluster.value("SELECT max(id) FROM orders").await;
+    assert_eq!((status, body), (201, format!("order {newest}\n")));
+    assert_eq!(cluster.value::<i64>(ORDERS).await, 2);
     let remaining = "SELECT remaining FROM stock WHERE item = 'teapot'";
     assert_eq!(cluster.value::<i32>(remaining).await, 3);
 }

@@ -19,7 +19,7 @@ pub struct PgBouncer {
 }
 
 impl PgBouncer {
-    /// Trusts `postgres`. The lines of `extra_ini` go last in the `[pgbouncer]` section, and win.
+    /// Trusts `postgres` and `app`. The lines of `extra_ini` go last in the `[pgbouncer]` section, and win.
     pub async fn start(cluster: &Cluster, extra_ini: &str) -> Self {
         Self::launch(OLD, cluster.addr(), "trust", "", extra_ini).await
     }
@@ -80,7 +80,10 @@ impl PgBouncer {
         server.write("pgbouncer.ini", ini.join("\n"));
         server.write(
             "users.txt",
-            format!("\"postgres\" \"{}\"\n", password.replace('"', "\"\"")),
+            format!(
+                "\"app\" \"\"\n\"postgres\" \"{}\"\n",
+                password.replace('"', "\"\"")
+            ),
         );
         let mut command = unprivileged(programs::system(program));
         command.current_dir(server.dir()).arg("pgbouncer.ini");

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::Result;
-use bench::peer::{Kind, Peer};
+use bench::peer::Peer;
 use parking_lot::Mutex;
 use testkit::{Ledger, Told};
 use tokio::task::JoinSet;
@@ -13,6 +13,7 @@ use tokio::time::{Instant, MissedTickBehavior, interval_at, timeout};
 use tokio_postgres::Client;
 
 use crate::route::Route;
+use crate::style::Style;
 use crate::way::{Failure, Insert, Way};
 
 pub const CONNECTIONS: usize = 8;
@@ -38,7 +39,7 @@ pub struct Call {
 
 pub struct App {
     pub name: String,
-    pub kind: Kind,
+    pub style: Style,
     pub ledger: Ledger,
     pub calls: Mutex<Vec<Call>>,
     peer: Peer,
@@ -53,16 +54,20 @@ pub struct Stored {
 }
 
 impl App {
-    pub fn new(route: Route, kind: Kind, url: &str) -> Result<Self> {
-        let name = format!("{route}, {kind}");
+    pub async fn new(route: Route, style: Style, url: &str) -> Result<Self> {
+        let name = format!("{route}, {style}");
+        let peer = style.kind().build(url, CONNECTIONS)?;
+        if let (Style::ExactlyOnce, Peer::Mendpool(pool)) = (style, &peer) {
+            pool.create_commit_table().await?;
+        }
         // It sleeps, so that the fault also finds writes that have not reached their commit.
         let sql = format!("INSERT INTO numbers SELECT '{name}', $1::int8 FROM pg_sleep(0.02)");
         Ok(Self {
             name,
-            kind,
+            style,
             ledger: Ledger::default(),
             calls: Mutex::default(),
-            peer: kind.build(url, CONNECTIONS)?,
+            peer,
             insert: Insert {
                 sql,
                 behind_pooler: route == Route::PgBouncer,
@@ -73,7 +78,7 @@ impl App {
 
     /// Each writer starts a write every [`PACE`], unless its last one is still under way.
     pub fn start_writers(self: &Arc<Self>, tasks: &mut JoinSet<()>) {
-        let ways = Way::offered_by(&self.peer).iter().cycle();
+        let ways = self.style.ways().iter().cycle();
         for (writer, &way) in (0..WRITERS).zip(ways) {
             let app = self.clone();
             let mut ticks = interval_at(Instant::now() + PACE * writer / WRITERS, PACE);

@@ -3,15 +3,15 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use bench::peer::Kind;
 use testkit::Audit;
 use tokio::time::Instant;
 
 use crate::app::{App, Stored};
+use crate::style::Style;
 use crate::way::{Failure, Way};
 
 pub struct Figures {
-    pub kind: Kind,
+    pub style: Style,
     name: String,
     audit: Audit,
     longest_call: Option<Duration>,
@@ -56,7 +56,7 @@ impl Figures {
             .filter(|call| call.failure.is_none())
             .find(|call| stored.by_this_leader.binary_search(&call.number).is_ok());
         Self {
-            kind: app.kind,
+            style: app.style,
             name: app.name.clone(),
             audit: app.ledger.audit(&stored.all),
             longest_call: calls.iter().map(|call| call.end - call.start).max(),
@@ -91,6 +91,9 @@ impl Figures {
         let mut misses = self.audit.mismatches();
         if self.audit.unanswered > 0 {
             misses.push(format!("{} hung", self.audit.unanswered));
+        }
+        if self.style == Style::ExactlyOnce && !self.errors.is_empty() {
+            misses.push("callers got errors".into());
         }
         if self.resumed.is_none() {
             misses.push("writes did not resume".into());

@@ -4,32 +4,32 @@ mod app;
 mod figures;
 mod route;
 mod stage;
+mod style;
 mod way;
 
 use std::process::ExitCode;
 
-use anyhow::{Result, ensure};
-use bench::peer::Kind;
+use anyhow::Result;
 use bench::report::table;
-use clap::Parser;
+use clap::{Parser, ValueEnum};
 
 use app::{CONNECTIONS, HANG, PACE, WRITERS};
 use figures::Figures;
 use route::Route;
 use stage::{COMMIT_DELAY, Fault};
-
-const POOLS: [Kind; 2] = [Kind::Mendpool, Kind::DeadpoolTuned];
+use style::Style;
+use way::TIMEOUT;
 
 /// Puts pools through the failovers of a Patroni cluster. Fails if mendpool loses, doubles or
-/// misreports a write, hangs, or does not write again.
+/// misreports a write, hangs, or does not write again, or if an exactly-once writer gets any error.
 #[derive(Parser)]
 struct Options {
     /// Runs only the cases with these words in their name, such as `kill`, `host-list` or
     /// `freeze-pgbouncer`.
     filters: Vec<String>,
-    /// Runs only these pools: `mendpool` or `deadpool-tuned`.
-    #[arg(long, value_delimiter = ',', hide_possible_values = true)]
-    pools: Vec<Kind>,
+    /// Runs only these pools.
+    #[arg(long, value_delimiter = ',')]
+    pools: Vec<Style>,
     /// Lists the errors that callers got.
     #[arg(long)]
     errors: bool,
@@ -44,11 +44,8 @@ struct Case {
 #[tokio::main]
 async fn main() -> Result<ExitCode> {
     let options = Options::parse();
-    for kind in &options.pools {
-        ensure!(POOLS.contains(kind), "{kind} is not in this benchmark");
-    }
-    let mut pools = POOLS.to_vec();
-    pools.retain(|kind| options.pools.is_empty() || options.pools.contains(kind));
+    let mut pools = Style::value_variants().to_vec();
+    pools.retain(|style| options.pools.is_empty() || options.pools.contains(style));
     let cases = cases();
     let chosen = bench::select(&cases, |case| &case.name, &options.filters)?;
     print_legend();
@@ -74,7 +71,9 @@ async fn main() -> Result<ExitCode> {
             figures.iter().for_each(Figures::print_errors);
             println!();
         }
-        let ours = figures.iter().filter(|one| one.kind == Kind::Mendpool);
+        let ours = figures
+            .iter()
+            .filter(|one| one.style != Style::DeadpoolTuned);
         misses.extend(
             ours.flat_map(Figures::misses)
                 .map(|miss| format!("{fault}: {miss}")),
@@ -108,6 +107,7 @@ The standby applies each commit {COMMIT_DELAY:?} late and the leader waits for t
 Pools of {CONNECTIONS}. {WRITERS} writers each start a write of a new number every {PACE:?}, into a table with no key, and never repeat one.
 A borrowed connection uses a cached statement, or `execute_typed` behind PgBouncer.
 
+- exactly-once: mendpool with default settings. The writers use `execute` and `transaction` on a scope with `exactly_once()` and a timeout of {TIMEOUT:?}.
 - mendpool: default settings, and no `target_session_attrs`. The writers are shared out among `execute`, `transaction`, and a borrowed connection whose error goes through `?`.
 - deadpool-tuned: deadpool-postgres with mendpool's timeouts, `target_session_attrs=read-write`, a check for read-only at checkout, and the hosts in random order, so that a frozen one cannot block the list. All writers borrow.
   It reports no outcome, so a failed `get` or an ERROR from the server counts as not applied, and any other error as unknown.

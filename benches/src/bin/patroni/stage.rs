@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use bench::peer::Kind;
 use testkit::{HaProxy, Patroni};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
@@ -13,6 +12,7 @@ use tokio::time::{Instant, sleep};
 use crate::app::{App, CREATE_TABLE};
 use crate::figures::Figures;
 use crate::route::Route;
+use crate::style::Style;
 
 pub const COMMIT_DELAY: Duration = Duration::from_millis(25);
 const WARM_UP: Duration = Duration::from_secs(3);
@@ -83,7 +83,7 @@ impl fmt::Display for Fault {
 pub async fn play(
     fault: Fault,
     routes: Vec<Route>,
-    pools: Vec<Kind>,
+    pools: Vec<Style>,
 ) -> Result<(Duration, Vec<Figures>)> {
     let patroni = Patroni::start(COMMIT_DELAY).await;
     let haproxy = HaProxy::start(&patroni).await;
@@ -92,9 +92,9 @@ pub async fn play(
 
     let (mut apps, mut poolers, mut writers) = (Vec::new(), Vec::new(), JoinSet::new());
     for route in routes {
-        for &kind in &pools {
-            let (url, pooler) = route.open(kind, &patroni, &haproxy).await;
-            let app = Arc::new(App::new(route, kind, &url)?);
+        for &style in &pools {
+            let (url, pooler) = route.open(style.kind(), &patroni, &haproxy).await;
+            let app = Arc::new(App::new(route, style, &url).await?);
             app.start_writers(&mut writers);
             apps.push(app);
             poolers.extend(pooler);

@@ -1,5 +1,7 @@
 //! The ways of writing a number, and what their errors tell the caller.
 
+use std::time::Duration;
+
 use bench::peer::Peer;
 use deadpool_postgres::ClientWrapper;
 use mendpool::{ErrorKind, Outcome, PgPool};
@@ -11,7 +13,12 @@ pub enum Way {
     Execute,
     Transaction,
     Borrowed,
+    ExecuteOnce,
+    TransactionOnce,
 }
+
+/// For exactly-once writers: longer than any outage here, and shorter than a hang.
+pub const TIMEOUT: Duration = Duration::from_secs(120);
 
 /// A statement that stores the number `$1`.
 pub struct Insert {
@@ -26,13 +33,6 @@ pub struct Failure {
 }
 
 impl Way {
-    pub fn offered_by(peer: &Peer) -> &'static [Self] {
-        match peer {
-            Peer::Mendpool(_) => &[Self::Execute, Self::Transaction, Self::Borrowed],
-            _ => &[Self::Borrowed],
-        }
-    }
-
     pub async fn write(self, peer: &Peer, insert: &Insert, n: i64) -> Result<u64, Failure> {
         match peer {
             Peer::Mendpool(pool) => Ok(self.write_to_mendpool(pool, insert, n).await?),
@@ -48,7 +48,13 @@ impl Way {
         n: i64,
     ) -> Result<u64, mendpool::Error> {
         let sql = insert.sql.as_str();
+        let once = pool.scope().exactly_once().timeout(TIMEOUT);
         match self {
+            Self::ExecuteOnce => once.execute(sql, &[&n]).await,
+            Self::TransactionOnce => {
+                once.transaction(async |tx| tx.execute(sql, &[&n]).await)
+                    .await
+            }
             Self::Execute => pool.execute(sql, &[&n]).await,
             Self::Transaction => {
                 pool.transaction(async |tx| Ok(tx.execute(sql, &[&n]).await?))

@@ -1,6 +1,7 @@
 //! Throughput and latency of small calls.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use bench::in_memory::InMemory;
@@ -11,7 +12,7 @@ use testkit::{PgBouncer, Proxy};
 use crate::load::turn;
 use crate::{Bench, plain};
 
-const CONNECTIONS: usize = 8;
+pub const CONNECTIONS: usize = 8;
 
 #[derive(Clone, Copy)]
 pub enum Path {
@@ -27,6 +28,22 @@ pub enum Link {
     Delayed,
 }
 
+impl Link {
+    /// The URL to use, given the server's and a relay to it, and the link in words.
+    pub fn through(self, relay: &Proxy, url: String, delay: Duration) -> (String, String) {
+        relay.latency(delay / 2);
+        match self {
+            Self::Loopback => (url, "on loopback".into()),
+            Self::Delayed => (
+                relay.url(),
+                format!(
+                    "through a relay that adds {delay:?} to a round trip. CPU includes the relay's"
+                ),
+            ),
+        }
+    }
+}
+
 pub async fn compare(bench: &Bench<'_>, path: Path, link: Link, tasks: usize) -> Result<()> {
     let bouncer = match path {
         Path::Pooler => Some(PgBouncer::start_1_24(bench.cluster, "").await),
@@ -37,17 +54,7 @@ pub async fn compare(bench: &Bench<'_>, path: Path, link: Link, tasks: usize) ->
         None => (bench.cluster.addr(), bench.cluster.url()),
     };
     let relay = Proxy::start(address).await;
-    let delay = bench.options.delay;
-    relay.latency(delay / 2);
-    let (url, over) = match link {
-        Link::Loopback => (url, "on loopback".into()),
-        Link::Delayed => (
-            relay.url(),
-            format!(
-                "through a relay that adds {delay:?} to a round trip. CPU includes the relay's"
-            ),
-        ),
-    };
+    let (url, over) = link.through(&relay, url, bench.options.delay);
     let work = match path {
         Path::Cached => "Get, cached statement, return",
         Path::Text => "`query(\"text\")`",

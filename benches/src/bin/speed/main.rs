@@ -3,6 +3,7 @@
 mod calls;
 mod growth;
 mod load;
+mod scopes;
 mod transfers;
 
 use std::num::NonZeroUsize;
@@ -41,6 +42,7 @@ struct Options {
 #[derive(Clone, Copy)]
 enum Work {
     Calls(Path, Link, usize),
+    Scopes(scopes::Pair, Link),
     Transfer(Bulk),
     Burst,
     Fill,
@@ -74,6 +76,10 @@ const ROWS: &[(&str, &[Kind], Work)] = &[
     ("pooler-delayed-8", PAIR, Work::Calls(Path::Pooler, Link::Delayed, 8)),
     ("pooler-delayed-64", PAIR, Work::Calls(Path::Pooler, Link::Delayed, 64)),
     ("pooler-loopback-64", PAIR, Work::Calls(Path::Pooler, Link::Loopback, 64)),
+    ("scope-read-delayed", PAIR, Work::Scopes(scopes::TENANT_READ, Link::Delayed)),
+    ("scope-read-loopback", PAIR, Work::Scopes(scopes::TENANT_READ, Link::Loopback)),
+    ("scope-write-delayed", &[Mendpool], Work::Scopes(scopes::WRITE, Link::Delayed)),
+    ("scope-write-loopback", &[Mendpool], Work::Scopes(scopes::WRITE, Link::Loopback)),
     ("bulk-rows", PAIR, Work::Transfer(Bulk::Rows)),
     ("bulk-copy-out", PAIR, Work::Transfer(Bulk::CopyOut)),
     ("bulk-copy-in", PAIR, Work::Transfer(Bulk::CopyIn)),
@@ -133,6 +139,7 @@ impl Bench<'_> {
     async fn run(&self, work: Work) -> Result<()> {
         match work {
             Work::Calls(path, link, tasks) => calls::compare(self, path, link, tasks).await,
+            Work::Scopes(pair, link) => scopes::compare(self, pair, link).await,
             Work::Transfer(bulk) => transfers::compare(self, bulk).await,
             Work::Burst => growth::burst(self).await,
             Work::Fill => growth::fill(self).await,

@@ -33,6 +33,14 @@ pub enum Mode {
     },
 }
 
+/// How much [`Proxy::withhold_request`] keeps from the server.
+#[derive(Clone, Copy, Debug)]
+pub enum Withheld {
+    FromNeedle,
+    /// Also what the client wrote along with it.
+    WholePiece,
+}
+
 /// A loopback address whose target can change, and whose network can fail.
 ///
 /// It runs on its own thread, whatever the test's runtime is doing. So wait for a counter
@@ -68,6 +76,7 @@ enum Tampering {
     Drop,
     HoldUntilClose,
     ReplaceWithError(&'static str),
+    WithholdRequest(Withheld, Option<Duration>),
 }
 
 struct Connection {
@@ -179,6 +188,12 @@ impl Proxy {
     /// The same, but all that the server sends from then on comes in one piece, once it closes.
     pub fn hold_reply_to(&self, needle: &[u8]) {
         self.tamper(needle, Tampering::HoldUntilClose);
+    }
+
+    /// Closes the client's side when it next sends `needle`. The server's side stays open, and gets
+    /// that request after `delay`, or never.
+    pub fn withhold_request(&self, needle: &[u8], part: Withheld, delay: Option<Duration>) {
+        self.tamper(needle, Tampering::WithholdRequest(part, delay));
     }
 
     fn tamper(&self, needle: &[u8], how: Tampering) {

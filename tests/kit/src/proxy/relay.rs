@@ -10,7 +10,7 @@ use tokio::net::TcpStream;
 use tokio::net::tcp::{ReadHalf, WriteHalf};
 use tokio::sync::{Notify, mpsc, watch};
 
-use super::{Mode, Shared, Tampering, handshake};
+use super::{Mode, Shared, Tampering, Withheld, handshake};
 
 const TERMINATE: &[u8] = b"X\0\0\0\x04";
 const CHUNK_BYTES: usize = 64 * 1024;
@@ -89,7 +89,7 @@ impl Link {
         let (requests, queued_requests) = mpsc::channel(CHUNKS_IN_FLIGHT);
         let (replies, queued_replies) = mpsc::channel(CHUNKS_IN_FLIGHT);
         tokio::join!(
-            self.read_requests(from_client, requests, tally),
+            self.read_requests(from_client, requests, replies.downgrade(), tally),
             self.deliver(queued_requests, to_server),
             self.read_replies(from_server, replies),
             self.deliver(queued_replies, to_client),
@@ -101,6 +101,7 @@ impl Link {
         &self,
         mut client: ReadHalf<'_>,
         queue: mpsc::Sender<Chunk>,
+        replies: mpsc::WeakSender<Chunk>,
         mut tally: Tally,
     ) {
         let mut buffer = vec![0; CHUNK_BYTES];
@@ -113,17 +114,39 @@ impl Link {
             };
             let bytes = &buffer[..length];
             tally.count(bytes);
-            let found =
-                |(needle, _): &mut (Vec<u8>, _)| bytes.windows(needle.len()).any(|w| w == needle);
-            if !*self.silenced.borrow()
-                && let Some((_, how)) = self.state.lock().needle.take_if(found)
-            {
-                *self.tampering.lock() = Some(how);
+            let found = self.find_needle(bytes);
+            if let Some((at, Tampering::WithholdRequest(part, delay))) = found {
+                let (passed, withheld) = match part {
+                    Withheld::FromNeedle => bytes.split_at(at),
+                    Withheld::WholePiece => bytes.split_at(0),
+                };
+                if let Some(replies) = replies.upgrade() {
+                    self.enqueue(&replies, &[]).await;
+                }
+                if !passed.is_empty() {
+                    self.enqueue(&queue, passed).await;
+                }
+                tokio::time::sleep(delay.unwrap_or(Duration::MAX)).await;
+                self.enqueue(&queue, withheld).await;
+                // A pooler would drop a request whose client closes right behind it.
+                self.answered.notified().await;
+                self.enqueue(&queue, &[]).await;
+                return;
             }
             if !self.enqueue(&queue, bytes).await {
                 return;
             }
         }
+    }
+
+    /// Where in `bytes` it is. From then on this connection is tampered with.
+    fn find_needle(&self, bytes: &[u8]) -> Option<(usize, Tampering)> {
+        let mut state = self.state.lock();
+        let (needle, how) = state.needle.as_ref().filter(|_| !*self.silenced.borrow())?;
+        let found = (bytes.windows(needle.len()).position(|w| w == needle)?, *how);
+        state.needle = None;
+        *self.tampering.lock() = Some(found.1);
+        Some(found)
     }
 
     async fn read_replies(&self, mut server: ReadHalf<'_>, queue: mpsc::Sender<Chunk>) {
@@ -133,7 +156,7 @@ impl Link {
             held.extend(&buffer[..length]);
             let tampering = self.tampering.lock().filter(|_| length > 0);
             match tampering {
-                Some(Tampering::Drop) => {
+                Some(Tampering::Drop | Tampering::WithholdRequest(..)) => {
                     held.clear();
                     self.answered.notify_one();
                 }

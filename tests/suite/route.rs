@@ -1,0 +1,93 @@
+//! A server that is reached directly, or through PgBouncer in transaction mode.
+
+use mendpool::{PgPool, PoolConfig};
+use testkit::{Cluster, PgBouncer, Proxy};
+
+use crate::support::{cluster, config, pool, scrape};
+
+/// Makes two tests of each of these functions, which take a [`Route`].
+macro_rules! on_both_routes {
+    ($($name:ident),* $(,)?) => {$(
+        mod $name {
+            use crate::route::Route;
+
+            #[tokio::test]
+            async fn direct() {
+                super::$name(&Route::direct(stringify!($name)).await).await;
+            }
+
+            #[tokio::test]
+            async fn pooled() {
+                super::$name(&Route::pooled(stringify!($name)).await).await;
+            }
+        }
+    )*};
+}
+pub(crate) use on_both_routes;
+
+/// The pool, then `link`, then any pooler, then `address`, then the server.
+pub struct Route {
+    /// It has the table `numbers`, and the commit table.
+    pub cluster: Cluster,
+    pub address: Proxy,
+    pub link: Proxy,
+    bouncer: Option<PgBouncer>,
+    name: String,
+}
+
+impl Route {
+    pub async fn direct(name: &str) -> Self {
+        Self::start(name.to_owned(), false).await
+    }
+
+    pub async fn pooled(name: &str) -> Self {
+        Self::start(format!("{name}_pooled"), true).await
+    }
+
+    async fn start(name: String, is_pooled: bool) -> Self {
+        let cluster = cluster().await;
+        cluster.set("wal_retrieve_retry_interval", "100ms").await;
+        let setup = pool(&cluster.url(), config("route"));
+        setup.create_commit_table().await.unwrap();
+        setup.close().await;
+        let address = Proxy::start(cluster.addr()).await;
+        let bouncer = match is_pooled {
+            true => Some(PgBouncer::in_front_of(address.addr()).await),
+            false => None,
+        };
+        let link = Proxy::start(bouncer.as_ref().map_or(address.addr(), PgBouncer::addr)).await;
+        Self {
+            cluster,
+            address,
+            link,
+            bouncer,
+            name,
+        }
+    }
+
+    pub fn is_pooled(&self) -> bool {
+        self.bouncer.is_some()
+    }
+
+    pub fn config(&self) -> PoolConfig {
+        config(&self.name)
+    }
+
+    pub fn pool(&self, max_size: usize) -> PgPool {
+        pool(&self.link.url(), self.config().max_size(max_size))
+    }
+
+    pub async fn numbers(&self) -> Vec<i64> {
+        let sql = "SELECT ARRAY(SELECT n FROM numbers ORDER BY n)";
+        self.cluster.value(sql).await
+    }
+
+    /// Applied, not applied, and unknown.
+    pub async fn settlings(&self) -> [u32; 3] {
+        let scrape = scrape().await;
+        ["applied", "not_applied", "unknown"].map(|result| {
+            let labels = [("pool", self.name.as_str()), ("result", result)];
+            scrape.sum("mendpool_settlings_total", &labels) as u32
+        })
+    }
+}

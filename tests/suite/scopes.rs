@@ -1,0 +1,7 @@
+//! A scope's terms, directly and behind a pooler.
+
+mod limits;
+mod reads;
+mod round_trips;
+mod savepoints;
+mod settings;

@@ -1,0 +1,28 @@
+//! Exactly-once writes, through real faults.
+
+mod doubts;
+mod storm;
+mod table;
+
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
+use mendpool::Error;
+use mendpool::postgres::Scope;
+
+use crate::support::{INSERT, ends};
+
+/// The whole message, which goes out with the mark.
+const COMMIT: &[u8] = b"Q\0\0\0\x0bCOMMIT\0";
+
+/// Inserts `n`, and calls `before_commit` at the end of the first run. Also returns the runs.
+async fn insert(db: &Scope, n: i64, before_commit: impl AsyncFn()) -> (Result<u64, Error>, usize) {
+    let runs = AtomicUsize::new(0);
+    let work = db.transaction(async |tx| {
+        let inserted = tx.execute(INSERT, &[&n]).await?;
+        if runs.fetch_add(1, SeqCst) == 0 {
+            before_commit().await;
+        }
+        Ok(inserted)
+    });
+    (ends(work).await, runs.into_inner())
+}

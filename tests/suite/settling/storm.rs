@@ -1,0 +1,165 @@
+//! Many writers at once.
+
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::SeqCst};
+use std::time::Duration;
+
+use futures_util::future::{join, join_all};
+use mendpool::tokio_postgres::IsolationLevel::Serializable;
+use testkit::{Shutdown, eventually};
+
+use super::COMMIT;
+use crate::route::{Route, on_both_routes};
+use crate::support::{INSERT, backend_pid, ends, within_polls};
+
+on_both_routes![
+    eight_writers_see_no_error_through_every_fault,
+    serializable_writers_do_not_conflict_while_rows_are_pruned,
+    a_call_dropped_at_any_await_is_never_doubled_and_keeps_no_slot,
+];
+
+async fn eight_writers_see_no_error_through_every_fault(route: &Route) {
+    const ADD: &str = "INSERT INTO numbers VALUES ($1) RETURNING serial";
+    let primary = &route.cluster;
+    primary
+        .sql("ALTER TABLE numbers ADD serial bigserial")
+        .await;
+    let standby = primary.sync_standby().await;
+    let pool = route.pool(8);
+    let db = pool
+        .scope()
+        .exactly_once()
+        .timeout(Duration::from_secs(120));
+    let (next, stop, returned) = (
+        AtomicI64::new(0),
+        AtomicBool::new(false),
+        Mutex::new(Vec::new()),
+    );
+    let writer = async |_| {
+        while !stop.load(SeqCst) {
+            let n = next.fetch_add(1, SeqCst);
+            let row = match n % 2 {
+                0 => db.query_one(ADD, &[&n]).await,
+                _ => {
+                    db.transaction(async |tx| tx.query_one(ADD, &[&n]).await)
+                        .await
+                }
+            };
+            returned
+                .lock()
+                .unwrap()
+                .push((n, row.unwrap().get::<_, i64>(0)));
+        }
+    };
+    let progress = async || {
+        let goal = next.load(SeqCst) + 40;
+        eventually("writes go on", || async { next.load(SeqCst) >= goal }).await;
+    };
+    let faults = async {
+        for _ in 0..3 {
+            progress().await;
+            route.link.cut();
+            progress().await;
+            route.link.drop_reply_to(COMMIT);
+            progress().await;
+            route.address.drop_reply_to(COMMIT);
+            progress().await;
+            primary.terminate_backends().await;
+        }
+        progress().await;
+        if !route.is_pooled() {
+            route.link.black_hole();
+            progress().await;
+        }
+        primary.crash_backend(backend_pid(&primary.client().await).await);
+        eventually("the server recovers", || async {
+            primary.log().contains("reinitializing")
+        })
+        .await;
+        progress().await;
+        primary.restart(Shutdown::Immediate).await;
+        progress().await;
+        primary.stop(Shutdown::Immediate).await;
+        standby.promote().await;
+        route.address.point_to(standby.addr());
+        progress().await;
+        stop.store(true, SeqCst);
+    };
+    join(join_all((0..8).map(writer)), faults).await;
+
+    let rows = standby
+        .client()
+        .await
+        .query("SELECT n, serial FROM numbers ORDER BY n", &[])
+        .await;
+    let stored: Vec<(i64, i64)> = rows
+        .unwrap()
+        .iter()
+        .map(|row| (row.get(0), row.get(1)))
+        .collect();
+    let mut returned = returned.into_inner().unwrap();
+    returned.sort();
+    assert!(
+        stored == returned,
+        "{} stored, {} returned",
+        stored.len(),
+        returned.len()
+    );
+    let [applied, _, unknown] = route.settlings().await;
+    assert!(
+        applied >= 3 && unknown == 0,
+        "{applied} applied, {unknown} unknown"
+    );
+}
+
+async fn serializable_writers_do_not_conflict_while_rows_are_pruned(route: &Route) {
+    let stale = "INSERT INTO mendpool_commits SELECT gen_random_uuid(), 0, false, now() - interval '2 days' \
+        FROM generate_series(1, 5000)";
+    route.cluster.sql(stale).await;
+    route
+        .cluster
+        .set("default_transaction_isolation", "serializable")
+        .await;
+    let pool = route.pool(8);
+    let db = pool
+        .scope()
+        .exactly_once()
+        .isolation_level(Serializable)
+        .max_attempts(1);
+    let writer = async |_| {
+        for n in 0..60_i64 {
+            db.execute(INSERT, &[&n]).await.unwrap();
+            if n % 10 == 0 {
+                pool.get().await.unwrap().discard();
+            }
+        }
+    };
+    ends(join_all((0..8).map(writer))).await;
+    assert_eq!(route.numbers().await.len(), 8 * 60);
+    let rows: i64 = route
+        .cluster
+        .value("SELECT count(*) FROM mendpool_commits")
+        .await;
+    assert!(pool.status().opened >= 48 && rows <= 24, "{rows} rows");
+}
+
+async fn a_call_dropped_at_any_await_is_never_doubled_and_keeps_no_slot(route: &Route) {
+    let pool = route.pool(1);
+    let db = pool.scope().exactly_once();
+    let mut acknowledged = Vec::new();
+    for polls in 1.. {
+        // With a new connection and a lost reply, the call has every await that it can have.
+        pool.reset();
+        route.link.drop_reply_to(COMMIT);
+        let n = polls as i64;
+        let ended = ends(within_polls(polls, db.execute(INSERT, &[&n]))).await;
+        db.execute(INSERT, &[&-n]).await.unwrap();
+        acknowledged.push(-n);
+        if let std::task::Poll::Ready(result) = ended {
+            assert!(result.is_ok() && polls > 6, "{result:?} at {polls}");
+            acknowledged.push(n);
+            break;
+        }
+    }
+    crate::support::assert_exactly_once(&route.cluster, &acknowledged).await;
+}

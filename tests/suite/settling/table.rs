@@ -1,0 +1,171 @@
+//! The commit table: making it, finding it, and the rights to it.
+
+use futures_util::future::join_all;
+use mendpool::postgres::Postgres;
+use mendpool::{ErrorKind, Outcome, Pool};
+
+use super::{COMMIT, insert};
+use crate::route::{Route, on_both_routes};
+use crate::support::{INSERT, pool};
+
+on_both_routes![
+    several_instances_may_create_it_at_once,
+    a_table_of_format_1_is_used_as_it_is,
+    a_missing_table_or_grant_names_its_cure_before_any_work,
+    a_row_that_is_gone_or_fenced_costs_the_caller_nothing,
+    its_name_is_a_setting_and_no_scope_changes_it,
+    a_scopes_role_needs_no_grant_and_runs_its_deferred_triggers,
+    a_scope_that_does_not_wait_for_the_standby_settles_without_it,
+];
+
+const FORMAT_1: &str = include_str!("../../fixtures/commit-table-1.sql");
+
+async fn several_instances_may_create_it_at_once(route: &Route) {
+    let pools = [(); 6].map(|()| route.pool(1));
+    for _ in 0..5 {
+        route.cluster.sql("DROP TABLE mendpool_commits").await;
+        for created in join_all(pools.iter().map(Pool::create_commit_table)).await {
+            created.unwrap();
+        }
+    }
+    pools[0]
+        .scope()
+        .exactly_once()
+        .execute(INSERT, &[&1_i64])
+        .await
+        .unwrap();
+}
+
+async fn a_table_of_format_1_is_used_as_it_is(route: &Route) {
+    route
+        .cluster
+        .sql(&format!("DROP TABLE mendpool_commits; {FORMAT_1}"))
+        .await;
+    let pool = route.pool(1);
+    assert!(FORMAT_1.contains(&pool.commit_table_sql()));
+    pool.create_commit_table().await.unwrap();
+    let db = pool.scope().exactly_once();
+    let (result, runs) = insert(&db, 1, async || route.link.drop_reply_to(COMMIT)).await;
+    assert_eq!((result.unwrap(), runs), (1, 1));
+    let attempts = "SELECT array_agg(attempt ORDER BY attempt) FROM mendpool_commits";
+    assert_eq!(route.cluster.value::<Vec<i64>>(attempts).await, [1, 7, 41]);
+}
+
+async fn a_missing_table_or_grant_names_its_cure_before_any_work(route: &Route) {
+    route
+        .cluster
+        .sql("CREATE ROLE app LOGIN; GRANT ALL ON numbers TO app")
+        .await;
+    let url = route.link.url().replace("postgres@", "app@");
+    let pool = pool(&url, route.config().max_size(1));
+    let db = pool.scope().exactly_once();
+    let assert_cure = async |cure| {
+        let (result, runs) = insert(&db, 1, async || ()).await;
+        let error = result.unwrap_err();
+        assert!(error.to_string().contains(cure), "{error}");
+        assert_eq!((error.outcome(), runs), (Outcome::NotApplied, 0));
+    };
+    for lacking in ["SELECT", "INSERT", "UPDATE", "DELETE"] {
+        let grants = format!(
+            "GRANT ALL ON mendpool_commits TO app; REVOKE {lacking} ON mendpool_commits FROM app"
+        );
+        route.cluster.sql(&grants).await;
+        assert_cure("GRANT SELECT, INSERT, UPDATE, DELETE ON mendpool_commits").await;
+    }
+    pool.create_commit_table().await.unwrap();
+    route.cluster.sql("DROP TABLE mendpool_commits").await;
+    assert_cure("create_commit_table()").await;
+    assert_eq!(pool.status().opened, 1);
+}
+
+async fn a_row_that_is_gone_or_fenced_costs_the_caller_nothing(route: &Route) {
+    let db = route.pool(1).scope().exactly_once();
+    db.execute(INSERT, &[&0_i64]).await.unwrap();
+    for (n, change) in [
+        (1_i64, "DELETE FROM mendpool_commits"),
+        (2, "UPDATE mendpool_commits SET fenced = true"),
+    ] {
+        route.cluster.sql(change).await;
+        db.execute(INSERT, &[&n]).await.unwrap();
+    }
+    route.cluster.sql("DROP TABLE mendpool_commits").await;
+    let error = db.execute(INSERT, &[&3_i64]).await.unwrap_err();
+    assert!(
+        error.to_string().contains("create_commit_table()"),
+        "{error}"
+    );
+    assert_eq!(route.numbers().await, [0, 1, 2]);
+}
+
+async fn its_name_is_a_setting_and_no_scope_changes_it(route: &Route) {
+    route.cluster.sql("CREATE SCHEMA \"Odd \"\"one\"; CREATE SCHEMA tenant; CREATE TABLE tenant.numbers (n int8)").await;
+    let postgres = || Postgres::new(&route.link.url()).unwrap();
+    let named = postgres().commit_table("Odd \"one", "a.b'; --").unwrap();
+    let named = Pool::with_backend(named, route.config()).unwrap();
+    named.create_commit_table().await.unwrap();
+    for (pool, table) in [
+        (named, "\"Odd \"\"one\".\"a.b'; --\""),
+        (route.pool(1), "mendpool_commits"),
+    ] {
+        let db = pool.scope().exactly_once().set("search_path", "tenant");
+        let (result, _) = insert(&db, 1, async || route.link.drop_reply_to(COMMIT)).await;
+        result.unwrap();
+        assert_eq!(
+            route
+                .cluster
+                .value::<i64>(&format!("SELECT attempt FROM {table}"))
+                .await,
+            1
+        );
+    }
+    for bad in ["", "nul\0", &"x".repeat(64)] {
+        assert_eq!(
+            postgres().commit_table("public", bad).unwrap_err().kind(),
+            ErrorKind::Config
+        );
+    }
+}
+
+async fn a_scopes_role_needs_no_grant_and_runs_its_deferred_triggers(route: &Route) {
+    let schema = "CREATE ROLE tenant; CREATE TABLE fired (who text); GRANT ALL ON numbers, fired TO tenant; \
+        CREATE FUNCTION f() RETURNS trigger LANGUAGE plpgsql AS \
+        $$BEGIN INSERT INTO fired SELECT current_user WHERE 1 / NEW.n >= 0; RETURN NULL; END$$; \
+        CREATE CONSTRAINT TRIGGER t AFTER INSERT ON numbers INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION f()";
+    route.cluster.sql(schema).await;
+    let pool = route.pool(1);
+    for setting in ["role", "session_authorization"] {
+        let db = pool.scope().exactly_once().set(setting, "tenant");
+        db.execute(INSERT, &[&1_i64]).await.unwrap();
+        insert(&db, 2, async || route.link.drop_reply_to(COMMIT))
+            .await
+            .0
+            .unwrap();
+        let refused = db.execute(INSERT, &[&0_i64]).await.unwrap_err();
+        assert_eq!(refused.as_db_error().unwrap().message(), "division by zero");
+        assert_eq!(refused.outcome(), Outcome::NotApplied);
+    }
+    assert_eq!(
+        route
+            .cluster
+            .value::<Vec<String>>("SELECT array_agg(who) FROM fired")
+            .await,
+        ["tenant"; 4]
+    );
+    assert_eq!(route.numbers().await, [1, 1, 2, 2]);
+}
+
+async fn a_scope_that_does_not_wait_for_the_standby_settles_without_it(route: &Route) {
+    route
+        .cluster
+        .sync_standby()
+        .await
+        .stop(testkit::Shutdown::Fast)
+        .await;
+    let db = route
+        .pool(1)
+        .scope()
+        .exactly_once()
+        .set("synchronous_commit", "local");
+    let (result, runs) = insert(&db, 1, async || route.link.drop_reply_to(COMMIT)).await;
+    assert_eq!((result.unwrap(), runs), (1, 1));
+}
