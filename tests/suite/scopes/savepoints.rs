@@ -90,7 +90,7 @@ async fn a_savepoint_dropped_at_any_await_is_never_committed(route: &Route) {
 async fn add(db: &impl Executor, numbers: &[i64]) -> Result<i64, Error> {
     let added = db.atomic(async |tx| {
         for n in numbers {
-            tx.execute("INSERT INTO numbers VALUES ($1 / sign($1::int8))", &[n])
+            tx.execute("INSERT INTO numbers VALUES ($1::int8 * $1 / $1)", &[n])
                 .await?;
         }
         Ok::<_, Error>(())

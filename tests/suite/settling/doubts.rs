@@ -8,7 +8,7 @@ use testkit::{Cluster, Shutdown, Withheld, eventually};
 
 use super::{COMMIT, insert};
 use crate::route::{Route, on_both_routes};
-use crate::support::{INSERT, cluster, ends, told, waiting_in};
+use crate::support::{CREATE_TABLE, INSERT, ends, told, waiting_in};
 
 on_both_routes![
     a_lost_reply_is_settled_and_the_work_not_run_again,
@@ -238,7 +238,8 @@ async fn an_old_primary_that_is_still_writable_cannot_settle() {
 }
 
 async fn another_cluster_cannot_settle_even_with_a_copy_of_the_row(route: &Route) {
-    let other = cluster().await;
+    let other = Cluster::builder().unrelated().start().await;
+    other.sql(CREATE_TABLE).await;
     other.sql(&route.pool(1).commit_table_sql()).await;
     assert_unknown_if_settled_on(route, &other, async || ()).await;
 

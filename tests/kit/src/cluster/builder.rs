@@ -31,6 +31,7 @@ pub struct ClusterBuilder {
     hba: Option<String>,
     files: Vec<(&'static str, String)>,
     namespace: Option<Namespace>,
+    unrelated: bool,
 }
 
 impl ClusterBuilder {
@@ -64,10 +65,19 @@ impl ClusterBuilder {
         self
     }
 
+    /// Gives it a system identifier of its own, which takes longer. All other clusters share one.
+    pub fn unrelated(mut self) -> Self {
+        self.unrelated = true;
+        self
+    }
+
     /// Starts the server, and waits until it takes connections.
     pub async fn start(self) -> Cluster {
         let cluster = Cluster::empty(self.namespace);
-        template::copy_to(&cluster.dir()).await;
+        match self.unrelated {
+            true => template::initdb(&cluster.dir()).await,
+            false => template::copy_to(&cluster.dir()).await,
+        }
         let write = |name: &str, text: &str| cluster.server.write(&format!("data/{name}"), text);
         let hba = self.hba.as_deref().unwrap_or(TRUST_HBA);
         write("postgresql.conf", &format!("{DEFAULTS}{}", self.settings));

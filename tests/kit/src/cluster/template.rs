@@ -30,6 +30,12 @@ pub(super) async fn copy_to(data: &Path) {
     run(copy).await;
 }
 
+pub(super) async fn initdb(data: &Path) {
+    let mut initdb = unprivileged(programs::postgres("initdb"));
+    initdb.args(INITDB_OPTIONS).arg(data);
+    run(initdb).await;
+}
+
 async fn find_or_build() -> PathBuf {
     let program = programs::postgres("initdb");
     let mut version = unprivileged(&program);
@@ -44,9 +50,7 @@ async fn find_or_build() -> PathBuf {
     if !template.exists() {
         let scratch = Server::new(Signal::SIGKILL);
         let data = scratch.dir().join("data");
-        let mut initdb = unprivileged(&program);
-        initdb.args(INITDB_OPTIONS).arg(&data);
-        run(initdb).await;
+        initdb(&data).await;
         // Atomic. It fails if another process was first, whose template is as good.
         let _ = fs::rename(data, &template);
     }
