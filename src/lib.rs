@@ -18,6 +18,10 @@
 //! // The pool's own calls are repeated when that is provably safe.
 //! let rows = pool.query("SELECT name FROM users WHERE id = $1", &[&7_i64]).await?;
 //!
+//! // A scope adds terms. This one finds out what became of a write whose reply was lost.
+//! pool.create_commit_table().await?;
+//! pool.scope().exactly_once().execute("INSERT INTO visits DEFAULT VALUES", &[]).await?;
+//!
 //! pool.close().await;
 //! # Ok(()) }
 //! ```
@@ -72,3 +76,11 @@ struct Readme;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/retries.md")]
 struct Retries;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/scopes.md")]
+struct Scopes;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/exactly-once.md")]
+struct ExactlyOnce;
