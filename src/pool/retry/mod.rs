@@ -1,5 +1,8 @@
 //! The one retry loop.
 
+#[cfg(test)]
+mod tests;
+
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::time::Duration;
