@@ -87,7 +87,8 @@ pub(crate) struct Doubt<T> {
 }
 
 /// A call's time. With a timeout, everything ends then. Without one, the first wait for a
-/// connection gets `acquire_timeout`, the first failure as much again, and attempts have no limit.
+/// connection gets `acquire_timeout`, the first failure and each settling as much again, and
+/// attempts have no limit.
 pub(super) struct Clock {
     timeout: Option<Duration>,
     acquire_timeout: Duration,
@@ -113,7 +114,10 @@ impl Clock {
         self.deadline.get_or_insert(from_now);
     }
 
-    /// For waiting and settling.
+    pub(super) fn left_to_settle(&self) -> Duration {
+        self.timeout.map_or(self.acquire_timeout, |_| self.left())
+    }
+
     pub(super) fn left(&self) -> Duration {
         (self.deadline).map_or(self.acquire_timeout, |end| end - Instant::now())
     }

@@ -1,5 +1,7 @@
 //! The commit table, format 1, and all the SQL that touches it.
 
+use std::fmt::Display;
+
 use parking_lot::Mutex;
 use postgres_protocol::escape::{escape_identifier, escape_literal};
 
@@ -127,14 +129,15 @@ impl Manner<'_> {
     }
 }
 
-/// Stores the number `$2` for the writer `$1`, or fails if that is fenced or gone.
+/// Stores the number for the writer, or fails if that is fenced or gone. Both are SQL.
 ///
 /// It is an upsert because an `UPDATE` would take predicate locks under SERIALIZABLE. The time
 /// limit frees the row if the `COMMIT` behind it never arrives.
-pub(crate) fn mark_sql(table: &str) -> String {
+pub(crate) fn mark_sql(table: &str, writer: &str, number: impl Display) -> String {
     format!(
         "INSERT INTO {table} (writer, attempt, fenced, used_at) \
-         VALUES ($1::pg_catalog.text::pg_catalog.uuid, $2, true, pg_catalog.clock_timestamp()) \
+         VALUES ({writer}::pg_catalog.text::pg_catalog.uuid, {number}, true, \
+         pg_catalog.clock_timestamp()) \
          ON CONFLICT (writer) DO UPDATE SET attempt = excluded.attempt, used_at = excluded.used_at \
          RETURNING (CASE WHEN fenced THEN '{FENCED}' ELSE '0' END)::pg_catalog.int4, \
          pg_catalog.set_config('idle_in_transaction_session_timeout', '2s', true)"

@@ -158,7 +158,7 @@ impl<B: Backend> Pool<B> {
         let Some(doubt) = failure.doubt.take() else {
             return Err(failure);
         };
-        let settled = match timeout(clock.left(), doubt.settling).await {
+        let settled = match timeout(clock.left_to_settle(), doubt.settling).await {
             Ok(settled) => settled.map_err(|error| error.to_string()),
             Err(_) => Err("there was no answer in time".to_owned()),
         };

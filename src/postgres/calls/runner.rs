@@ -104,8 +104,8 @@ impl Runner<'_> {
         }
     }
 
-    /// A statement keeps the types that it was prepared with, so each namespace needs its own. The
-    /// difference is in the text, because a pooler's cache goes by that too.
+    /// Each namespace needs statements of its own. The difference is in the text, because a pooler's
+    /// cache goes by that too.
     pub fn cache_key<'s>(&self, sql: &'s str) -> Cow<'s, str> {
         match self.namespace {
             Some(namespace) => format!("{sql}\n-- mendpool {namespace:016x}").into(),

@@ -10,14 +10,12 @@ use super::failure::Setback;
 use super::pipeline::queue;
 
 const SET: &str = "SELECT pg_catalog.set_config($1, $2, true)";
-/// They decide which table a name means.
-const NAMESPACE: [&str; 3] = ["search_path", "role", "session_authorization"];
 
 #[derive(Clone, Default)]
 pub(super) struct Settings {
     /// Names and values, in the order in which they are set.
     list: Vec<(String, String)>,
-    /// A hash of the `NAMESPACE` settings, if there are any.
+    /// A hash of those that may shape a statement, if there are any.
     namespace: Option<u64>,
 }
 
@@ -35,9 +33,10 @@ impl Settings {
             Some(at) => self.list[at].1 = value,
             None => self.list.push((name, value)),
         }
-        let values = NAMESPACE.map(|name| self.get(name));
-        self.namespace = (values.iter().any(Option::is_some))
-            .then(|| BuildHasherDefault::<DefaultHasher>::new().hash_one(values));
+        let mut shaping = Vec::from_iter(&self.list);
+        shaping.retain(|(name, _)| may_shape_statements(name));
+        self.namespace = (!shaping.is_empty())
+            .then(|| BuildHasherDefault::<DefaultHasher>::new().hash_one(shaping));
     }
 
     pub fn get(&self, name: &str) -> Option<&str> {
@@ -69,6 +68,16 @@ impl Settings {
     fn position(&self, name: &str) -> Option<usize> {
         (self.list.iter()).position(|(other, _)| other.eq_ignore_ascii_case(name))
     }
+}
+
+/// A prepared statement keeps the tables, literals and plan that it was made with. Left out are the
+/// settings that differ from request to request, and bear on none of those.
+fn may_shape_statements(name: &str) -> bool {
+    let name = name.to_ascii_lowercase();
+    let is_custom = name.contains('.');
+    !is_custom
+        && !name.ends_with("_timeout")
+        && !["application_name", "synchronous_commit"].contains(&&*name)
 }
 
 async fn set_one(client: &Client, name: &str, value: &str) -> Result<u64, Setback> {

@@ -38,7 +38,8 @@ async fn attempt<T: Output>(
     params: Params<'_>,
 ) -> Result<T, Failure<T, Error>> {
     let text = (terms.need_transaction()).then(|| Sql::skim(sql.as_bytes(), T::IS_BATCH));
-    // The result must be in hand before a mark, and the transaction still open before its end.
+    // These wait for the statement's reply before they end the transaction: a settling returns
+    // that reply, and SQL such as `COMMIT` must be caught.
     if terms.need_mark() || text.is_some_and(Sql::may_end_transaction) {
         return Box::pin(as_transaction(terms, connection, sql, params)).await;
     }
@@ -106,10 +107,14 @@ async fn enclosed<T: Output>(
         opened.inspect_err(|setback| note_escape(runner, setback))?;
         result
     } else {
+        // Nothing of the caller's has been sent yet.
+        session.declare_harmless(true);
         opening.await?;
+        session.declare_harmless(terms.options.read_only);
         run.await
     };
-    // Surplus rows may go on for long, so then it is the account that waits, with a deadline.
+    // The driver gives up at the first surplus row, and the rest may take long. So then the end is
+    // not awaited here, but in `Setback::judge`, which has a deadline.
     let is_whole = !(result.as_ref()).is_err_and(|error| is_wrong_row_count(error))
         || session.held_rows().is_some();
     let cause = OptionFuture::from(end.filter(|_| is_whole)).await;

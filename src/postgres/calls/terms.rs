@@ -93,7 +93,9 @@ impl<'a> Terms<'a> {
     /// Queues at once what comes between `BEGIN` and the work.
     pub fn furnish(self, client: &Client) -> impl Future<Output = Result<(), Setback>> {
         let settings = self.settings.send(client);
-        let savepoint = self.ending().around_work(client, "SAVEPOINT mendpool_read");
+        let savepoint = self
+            .ending()
+            .queue_if_undoing(client, "SAVEPOINT mendpool_read");
         async {
             settings.await?;
             let made = savepoint.await;
@@ -105,10 +107,10 @@ impl<'a> Terms<'a> {
 impl Ending {
     /// Queues at once what comes between the work and the last request.
     pub fn undo(self, client: &Client) -> impl Future<Output = Result<(), tokio_postgres::Error>> {
-        self.around_work(client, "ROLLBACK TO mendpool_read")
+        self.queue_if_undoing(client, "ROLLBACK TO mendpool_read")
     }
 
-    fn around_work(
+    fn queue_if_undoing(
         self,
         client: &Client,
         sql: &'static str,

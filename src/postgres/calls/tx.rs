@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use deadpool_postgres::Transaction;
 use parking_lot::Mutex;
 use tokio::sync::RwLock;
+use tokio::time::sleep;
 use tokio_postgres::Statement;
 use tokio_postgres::types::Type;
 
@@ -20,7 +21,8 @@ use crate::postgres::session::Session;
 pub(super) const ENDED_BY_THE_WORK: &str =
     "the work ended its transaction by itself, with a COMMIT or ROLLBACK of its own";
 
-/// Statements share it, and a savepoint has it alone, so that it undoes nothing but its own work.
+/// Statements share it until they are sent, and a savepoint has it alone, so that it undoes nothing
+/// but its own work.
 type Level = Arc<RwLock<()>>;
 
 /// An open transaction. See [`Scope::transaction`](super::Scope::transaction).
@@ -57,8 +59,8 @@ impl<'a> Tx<'a> {
     /// Runs `work` in a savepoint: keeps what it did on `Ok`, and undoes just that on `Err`, after
     /// which the transaction can go on.
     ///
-    /// Savepoints nest. Other savepoints and statements of this `Tx` wait until it has ended, but
-    /// calls on the underlying [`Transaction`] do not.
+    /// Savepoints nest. Other savepoints and statements of this `Tx` wait until it has ended, and
+    /// fail if that takes `acquire_timeout`. Calls on the underlying [`Transaction`] do not wait.
     ///
     /// If the future is dropped, the whole transaction fails when its closure returns.
     ///
@@ -70,13 +72,13 @@ impl<'a> Tx<'a> {
         F: AsyncFnOnce(&Tx<'_>) -> Result<T, E>,
         E: From<Error>,
     {
-        let _alone = self.level().write_owned().await;
+        let _alone = self.wait_for_turn(self.level().write_owned()).await?;
         self.unfinished_savepoints.fetch_add(1, Relaxed);
         let finish = || self.unfinished_savepoints.fetch_sub(1, Relaxed);
-        let begun = self.send::<()>("SAVEPOINT mendpool", &[]).await;
+        let begun = self.command("SAVEPOINT mendpool").await;
         begun.inspect_err(|_| _ = finish())?;
         let error = match self.one_level_down(pin!(async { work(self).await })).await {
-            Ok(output) => match self.send::<()>("RELEASE mendpool", &[]).await {
+            Ok(output) => match self.command("RELEASE mendpool").await {
                 Ok(()) => {
                     finish();
                     return Ok(output);
@@ -86,13 +88,13 @@ impl<'a> Tx<'a> {
             Err(own) => own,
         };
         let undo = "ROLLBACK TO mendpool; RELEASE mendpool";
-        if self.send::<()>(undo, &[]).await.is_ok() {
+        if self.command(undo).await.is_ok() {
             finish();
         }
         Err(error)
     }
 
-    /// Like deadpool's, but a scope with its own `search_path` or role gets statements of its own.
+    /// Like deadpool's, but a scope gets statements of its own for settings such as `search_path`.
     /// Cancelling it caches nothing.
     ///
     /// # Errors
@@ -113,8 +115,8 @@ impl<'a> Tx<'a> {
     }
 
     pub(super) async fn run<T: Output>(&self, sql: &str, params: Params<'_>) -> Result<T, Error> {
-        let _shared = self.level().read_owned().await;
-        self.send(sql, params).await
+        let mut turn = Some(self.wait_for_turn(self.level().read_owned()).await?);
+        self.send(sql, params, || drop(turn.take())).await
     }
 
     pub(super) fn has_dropped_savepoint(&self) -> bool {
@@ -125,19 +127,45 @@ impl<'a> Tx<'a> {
         self.transaction
     }
 
-    async fn send<T: Output>(&self, sql: &str, params: Params<'_>) -> Result<T, Error> {
+    /// Whoever has the turn may be a future that nobody polls until this one has ended.
+    async fn wait_for_turn<G>(&self, turn: impl Future<Output = G>) -> Result<G, Error> {
+        const STUCK: &str = "a savepoint and other work of its transaction waited for each other \
+            for longer than acquire_timeout";
+        // The timer is made only if there is a wait.
+        let limit = async { Box::pin(sleep(self.session.config().acquire_timeout)).await };
+        tokio::select! {
+            biased;
+            turn = turn => Ok(turn),
+            () = limit => Err(self.with_outcome(Error::new(ErrorKind::Statement, STUCK))),
+        }
+    }
+
+    async fn command(&self, sql: &str) -> Result<(), Error> {
+        self.send(sql, &[], || ()).await
+    }
+
+    async fn send<T: Output>(
+        &self,
+        sql: &str,
+        params: Params<'_>,
+        once_sent: impl FnMut(),
+    ) -> Result<T, Error> {
         // Outside the transaction it would run without the scope's settings, and commit.
         let error = match self.session.is_in_first_transaction() {
-            true => match T::run(self.runner(), sql, params, || ()).await {
+            true => match T::run(self.runner(), sql, params, once_sent).await {
                 Ok(output) => return Ok(output),
                 Err(error) => Error::caused(ErrorKind::Statement, "statement failed", error),
             },
             false => Error::new(ErrorKind::Statement, "the transaction has already ended"),
         };
-        Err(error.with_outcome(match self.session.may_have_committed() {
+        Err(self.with_outcome(error))
+    }
+
+    fn with_outcome(&self, error: Error) -> Error {
+        error.with_outcome(match self.session.may_have_committed() {
             true => Outcome::Unknown,
             false => Outcome::NotApplied,
-        }))
+        })
     }
 
     fn runner(&self) -> Runner<'_> {

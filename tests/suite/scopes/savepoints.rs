@@ -1,16 +1,20 @@
 //! Savepoints, and one function for a pool, a scope and a transaction.
 
 use std::task::Poll;
+use std::time::Duration;
 
+use futures_util::{StreamExt, stream};
 use mendpool::postgres::{Executor, Scope, Tx};
 use mendpool::{Error, ErrorKind, Outcome};
 
 use crate::route::{Route, on_both_routes};
-use crate::support::{BoxError, INSERT, ends, told, within_polls};
+use crate::support::{BoxError, INSERT, ends, pool, told, within_polls};
 
 on_both_routes![
     a_failed_savepoint_undoes_only_itself,
     savepoints_side_by_side_keep_apart,
+    a_savepoint_does_not_wait_for_a_statement_that_was_sent,
+    the_wait_for_a_savepoint_that_nobody_polls_ends,
     a_savepoint_dropped_at_any_await_is_never_committed,
     one_function_serves_all_three_in_a_spawned_task,
 ];
@@ -66,6 +70,39 @@ async fn savepoints_side_by_side_keep_apart(route: &Route) {
     });
     ends(work).await.unwrap();
     assert_eq!(route.numbers().await, [1, 2]);
+}
+
+async fn a_savepoint_does_not_wait_for_a_statement_that_was_sent(route: &Route) {
+    const SLOW_ECHO: &str = "SELECT $1::int8 FROM pg_sleep(0.02)";
+    let db = route.pool(1).scope();
+    let work = db.transaction(async |tx| {
+        let echoes = stream::iter(1..=4_i64).map(async |n| tx.query_one(SLOW_ECHO, &[&n]).await);
+        let mut echoes = echoes.buffered(2);
+        while let Some(row) = echoes.next().await {
+            let n = row?.get(0);
+            tx.savepoint(async |tx| insert(tx, n).await).await?;
+        }
+        Ok::<_, Error>(())
+    });
+    ends(work).await.unwrap();
+    assert_eq!(route.numbers().await, [1, 2, 3, 4]);
+}
+
+async fn the_wait_for_a_savepoint_that_nobody_polls_ends(route: &Route) {
+    let config = route.config().acquire_timeout(Duration::from_secs(3));
+    let db = pool(&route.link.url(), config).scope();
+    let work = db.transaction(async |tx| {
+        let mut first = Box::pin(tx.savepoint(async |tx| insert(tx, 1).await));
+        assert!(within_polls(1, &mut first).await.is_pending());
+        let second = tx.savepoint(async |tx| insert(tx, -1).await);
+        let (statement, second) = tokio::join!(insert(tx, -2), second);
+        for error in [statement.unwrap_err(), second.unwrap_err()] {
+            assert!(error.to_string().contains("savepoint"), "{error}");
+        }
+        first.await
+    });
+    ends(work).await.unwrap();
+    assert_eq!(route.numbers().await, [1]);
 }
 
 async fn a_savepoint_dropped_at_any_await_is_never_committed(route: &Route) {

@@ -14,6 +14,9 @@ on_both_routes![
     any_value_stays_a_value_and_no_other_call_sees_it,
     a_bad_setting_fails_the_call_and_is_named,
     each_schema_has_statements_of_its_own,
+    a_literal_is_read_under_its_own_calls_settings,
+    a_deadline_or_a_tenant_prepares_nothing_anew,
+    a_write_that_is_cut_before_it_is_sent_is_repeated,
     a_migration_from_elsewhere_costs_no_error,
     each_tenant_sees_only_its_rows_through_timeouts_and_cuts,
 ];
@@ -131,6 +134,46 @@ async fn so_it_has_in_a_poolers_own_cache() {
     let postgres = postgres.pooler_supports_prepared_statements(true);
     let pool = Pool::with_backend(postgres, config("tracked_schemas").max_size(1)).unwrap();
     assert_schemas_keep_apart(&pool).await;
+}
+
+async fn a_literal_is_read_under_its_own_calls_settings(route: &Route) {
+    const READ: &str = "SELECT extract(epoch FROM '01/02/1970'::timestamptz)::int8 / 3600";
+    let pool = route.pool(1);
+    let utc = pool.scope().set("TimeZone", "UTC");
+    for (db, hours) in [
+        (pool.scope().set("TimeZone", "Asia/Tokyo"), 15),
+        (utc.clone(), 24),
+        (utc.set("datestyle", "ISO, DMY"), 31 * 24),
+        (pool.scope(), route.cluster.value::<i64>(READ).await),
+    ] {
+        assert_eq!(
+            db.query_one(READ, &[]).await.unwrap().get::<_, i64>(0),
+            hours
+        );
+    }
+}
+
+async fn a_deadline_or_a_tenant_prepares_nothing_anew(route: &Route) {
+    let pool = route.pool(1);
+    for n in 0..3 {
+        let db = pool.scope().set("app.tenant", n).set("application_name", n);
+        let db = db.set("Statement_Timeout", 60_000 + n);
+        db.execute("SELECT 1", &[]).await.unwrap();
+    }
+    assert_eq!(pool.get().await.unwrap().statement_cache.size(), 1);
+}
+
+async fn a_write_that_is_cut_before_it_is_sent_is_repeated(route: &Route) {
+    let db = route.pool(1).scope().set("app.tenant", 1);
+    db.execute(INSERT, &[&1_i64]).await.unwrap();
+    route.link.drop_reply_to(b"BEGIN");
+    db.execute(INSERT, &[&2_i64]).await.unwrap();
+
+    route.link.hold_reply_to(b"BEGIN");
+    let db = db.timeout(Duration::from_millis(700));
+    let error = db.execute(INSERT, &[&3_i64]).await.unwrap_err();
+    assert_eq!(error.outcome(), Outcome::NotApplied);
+    assert_eq!(route.numbers().await, [1, 2]);
 }
 
 async fn a_migration_from_elsewhere_costs_no_error(route: &Route) {

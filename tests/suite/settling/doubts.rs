@@ -1,5 +1,6 @@
 //! One write in doubt, and each way in which that can end.
 
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -18,6 +19,8 @@ on_both_routes![
     the_reply_to_a_fence_may_be_lost_too,
     a_deadline_that_passes_while_settling_leaves_it_unknown,
     a_proxys_own_error_is_settled_apart_from_the_next_call,
+    a_proxy_that_refuses_the_mark_causes_no_repeat_and_no_false_success,
+    a_long_rerun_leaves_time_to_settle,
     a_row_deleted_before_the_settling_leaves_it_unknown,
     another_cluster_cannot_settle_even_with_a_copy_of_the_row,
 ];
@@ -189,6 +192,38 @@ async fn a_proxys_own_error_is_settled_apart_from_the_next_call(route: &Route) {
     );
     assert_eq!(route.numbers().await, [1, 2]);
     assert_eq!(route.settlings().await, [1, 1, 0]);
+}
+
+async fn a_proxy_that_refuses_the_mark_causes_no_repeat_and_no_false_success(route: &Route) {
+    let role = "CREATE ROLE tenant; GRANT ALL ON numbers TO tenant";
+    route.cluster.sql(role).await;
+    let db = route.pool(1).scope().exactly_once();
+    for (n, db) in [(1, db.clone().set("role", "tenant")), (2, db)] {
+        // The proxy has lost the transaction, or it commits without the mark.
+        for (n, instead) in [(-n, "ROLLBACK"), (n, "SET LOCAL app.x = 1")] {
+            let refuse = async || route.link.refuse_first_request_with(COMMIT, instead);
+            let (result, runs) = insert(&db, n, refuse).await;
+            assert_eq!((told(result), runs), (UNKNOWN, 1), "{n}");
+        }
+    }
+    assert_eq!(route.numbers().await, [1, 2]);
+}
+
+async fn a_long_rerun_leaves_time_to_settle(route: &Route) {
+    const WAIT: Duration = Duration::from_secs(5);
+    let pool = crate::support::pool(&route.link.url(), route.config().acquire_timeout(WAIT));
+    let (db, is_rerun) = (pool.scope().exactly_once(), AtomicBool::new(false));
+    let work = db.transaction(async |tx| {
+        if !is_rerun.swap(true, SeqCst) {
+            tx.batch_execute("DO $$BEGIN RAISE SQLSTATE '40001'; END$$")
+                .await?;
+        }
+        tokio::time::sleep(WAIT).await;
+        route.link.drop_reply_to(COMMIT);
+        tx.execute(INSERT, &[&1_i64]).await
+    });
+    assert_eq!(ends(work).await.unwrap(), 1);
+    assert_eq!(route.numbers().await, [1]);
 }
 
 async fn a_row_deleted_before_the_settling_leaves_it_unknown(route: &Route) {

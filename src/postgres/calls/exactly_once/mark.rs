@@ -1,9 +1,11 @@
 //! Committing with a mark.
 
+use std::convert::identity;
+
 use deadpool_postgres::Transaction;
 use futures_util::future::join;
 use futures_util::{FutureExt, TryStreamExt};
-use postgres_protocol::escape::escape_identifier;
+use postgres_protocol::escape::{escape_identifier, escape_literal};
 
 use super::settle::settle;
 use super::writer::Writer;
@@ -13,7 +15,7 @@ use crate::postgres::calls::failure::Setback;
 use crate::postgres::calls::runner::DriverResult;
 use crate::postgres::calls::settings::Settings;
 use crate::postgres::calls::terms::Terms;
-use crate::postgres::commit_table::FENCED;
+use crate::postgres::commit_table::{FENCED, mark_sql};
 use crate::postgres::meaning::Work;
 use crate::postgres::session::Session;
 use crate::verdict::Verdict;
@@ -34,18 +36,27 @@ pub(in crate::postgres::calls) async fn commit<T, E>(
     };
     writer.number += 1;
     let reply = mark_and_commit(&writer, terms.settings, transaction).await;
-    let Err(setback) = Setback::of_commit(session, reply) else {
+    // If COMMIT met no error and yet the attempt failed, it is the mark that was refused.
+    let is_mark_refused = reply.is_ok();
+    let Err(setback) = Setback::of_commit(session, reply.and_then(identity)) else {
         session.keep(writer);
         return Ok(output);
     };
-    // Nobody reads the mark's own reply, so a refusal of it shows as a silent rollback.
-    let is_mark_refused = setback.cause.is_none();
     let account = Box::pin(session.account(Work::Several)).await;
-    let is_row_lost = (account.error.as_ref()).is_some_and(|it| it.message().contains(FENCED));
+    let refusal = account.error.as_ref();
+    let is_row_lost = refusal.is_some_and(|error| error.message().contains(FENCED));
+    // Only the server's own refusal fails the transaction.
+    let may_lack_mark = is_mark_refused && refusal.is_some_and(|error| !error.is_from_server());
     let mut failure = setback.with_account(account);
     if failure.error.outcome() != Outcome::NotApplied {
         let synchronous_commit = terms.settings.get("synchronous_commit").map(str::to_owned);
-        let settling = Box::pin(settle(terms.pool.clone(), writer, synchronous_commit));
+        let settling = settle(
+            terms.pool.clone(),
+            writer,
+            synchronous_commit,
+            may_lack_mark,
+        );
+        let settling = Box::pin(settling);
         failure.doubt = Some(Box::new(Doubt { output, settling }));
     } else if is_row_lost {
         failure.verdict = Verdict::not_run("commit_row_lost").at_most(RERUNS_FOR_A_LOST_ROW);
@@ -55,29 +66,27 @@ pub(in crate::postgres::calls) async fn commit<T, E>(
     Err(failure)
 }
 
-/// One round trip. The driver sends each request at its first poll.
+/// One round trip. Returns the reply to COMMIT, and within that the mark's, if it can be read.
 async fn mark_and_commit(
     writer: &Writer,
     settings: &Settings,
     transaction: Transaction<'_>,
-) -> DriverResult<()> {
+) -> DriverResult<DriverResult<()>> {
     let client = transaction.client();
-    let own_role = match own_role_sql(writer, settings) {
-        Some(sql) => Some(client.simple_query_raw(&sql).await?),
-        None => None,
+    let Some(own_role) = own_role_sql(writer, settings) else {
+        // The driver sends at the first poll. If that fails, COMMIT must not be sent.
+        (client.execute(&writer.mark, &[&writer.id, &writer.number]))
+            .now_or_never()
+            .transpose()?;
+        return transaction.commit().await.map(Ok);
     };
-    // An error this early means that no mark was sent, and then COMMIT must not be.
-    (client.execute(&writer.mark, &[&writer.id, &writer.number]))
-        .now_or_never()
-        .transpose()?;
-    let has_own_role = async {
-        match own_role {
-            Some(replies) => replies.try_for_each(|_| async { Ok(()) }).await,
-            None => Ok(()),
-        }
-    };
-    let (has_own_role, committed) = join(has_own_role, transaction.commit()).await;
-    has_own_role.and(committed)
+    // One request: were a proxy to lose the transaction between two, the mark would commit alone.
+    let (id, number) = (escape_literal(&writer.id), writer.number);
+    let sql = format!("{own_role}; {}", mark_sql(&writer.table, &id, number));
+    let replies = client.simple_query_raw(&sql).await?;
+    let marked = replies.try_for_each(|_| async { Ok(()) });
+    let (marked, committed) = join(marked, transaction.commit()).await;
+    committed.map(|()| marked)
 }
 
 /// A scope's role may have no grant on the commit table. Deferred triggers must still run as that

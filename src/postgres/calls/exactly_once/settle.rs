@@ -13,12 +13,13 @@ use crate::shield::info;
 /// A missing table, schema or grant, which waiting does not cure.
 const LASTING: [&str; 2] = ["42", "3F"];
 
-/// Whether the writer's last mark was committed. If not, it never will be. The caller sets the
-/// deadline.
+/// Whether the writer's last attempt was committed. If not, it never will be. The caller sets the
+/// deadline, and says whether the attempt may have committed without its mark.
 pub(super) async fn settle(
     pool: PgPool,
     writer: Box<Writer>,
     synchronous_commit: Option<String>,
+    may_lack_mark: bool,
 ) -> Result<bool, Error> {
     let manner = Manner {
         synchronous_commit: synchronous_commit.as_deref(),
@@ -28,7 +29,7 @@ pub(super) async fn settle(
     let mut failures = 0;
     loop {
         match fence(&pool, &sql).await {
-            Ok(row) => return read(&writer, &row),
+            Ok(row) => return read(&writer, &row, may_lack_mark),
             Err(error) if is_lasting(&error) => return Err(error),
             Err(error) => info!(pool = pool.config().name, %error, "settling again"),
         }
@@ -58,9 +59,10 @@ fn is_lasting(error: &Error) -> bool {
         || LASTING.iter().any(|class| code.starts_with(class))
 }
 
-fn read(writer: &Writer, row: &TextRow) -> Result<bool, Error> {
+fn read(writer: &Writer, row: &TextRow, may_lack_mark: bool) -> Result<bool, Error> {
     match row.parse::<i64>(0) {
         Some(number) if number == writer.number => Ok(true),
+        Some(_) if may_lack_mark => Err(unknown("a proxy refused the mark, and passed COMMIT on")),
         // A logical copy of the table may lag, and a fence on it stops nothing.
         Some(number) if number < writer.number && row.parse(1) == writer.cluster => Ok(false),
         Some(_) => Err(unknown("the commit table is not the one that was marked")),

@@ -74,7 +74,8 @@ async fn add_writer(
         return Err(Setback::new(CANNOT_REGISTER, None));
     };
     let table = commit_table.name_in(schema);
-    let mark = client.prepare(&mark_sql(&table)).await.map_err(with_cure)?;
+    let sql = mark_sql(&table, "$1", "$2");
+    let mark = client.prepare(&sql).await.map_err(with_cure)?;
     Ok(Writer {
         commit_table,
         id,

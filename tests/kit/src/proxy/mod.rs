@@ -76,6 +76,7 @@ enum Tampering {
     Drop,
     HoldUntilClose,
     ReplaceWithError(&'static str),
+    RefuseRequest(&'static str),
     WithholdRequest(Withheld, Option<Duration>),
 }
 
@@ -188,6 +189,12 @@ impl Proxy {
     /// The same, but all that the server sends from then on comes in one piece, once it closes.
     pub fn hold_reply_to(&self, needle: &[u8]) {
         self.tamper(needle, Tampering::HoldUntilClose);
+    }
+
+    /// When the client next writes `needle`, answers the first request of that write with an ERROR
+    /// of the proxy's own. The server runs the SQL `instead`, and then the other requests.
+    pub fn refuse_first_request_with(&self, needle: &[u8], instead: &'static str) {
+        self.tamper(needle, Tampering::RefuseRequest(instead));
     }
 
     /// Closes the client's side when it next sends `needle`. The server's side stays open, and gets

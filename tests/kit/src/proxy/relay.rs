@@ -133,6 +133,13 @@ impl Link {
                 self.enqueue(&queue, &[]).await;
                 return;
             }
+            let bytes = match found {
+                Some((_, Tampering::RefuseRequest(instead))) => {
+                    *self.tampering.lock() = Some(Tampering::ReplaceWithError("58000"));
+                    &with_first_request(instead, bytes)
+                }
+                _ => bytes,
+            };
             if !self.enqueue(&queue, bytes).await {
                 return;
             }
@@ -165,7 +172,7 @@ impl Link {
                     Some(reply) => (held, *self.tampering.lock()) = (reply, None),
                     None => continue,
                 },
-                None => {}
+                Some(Tampering::RefuseRequest(_)) | None => {}
             }
             if !held.is_empty() && !self.enqueue(&queue, &std::mem::take(&mut held)).await {
                 return;
@@ -210,6 +217,18 @@ impl Link {
         }
         while queue.recv().await.is_some() {}
     }
+}
+
+/// `requests` with the simple query `sql` in place of the first.
+fn with_first_request(sql: &str, mut requests: &[u8]) -> Vec<u8> {
+    while let Some(&[tag, length @ ..]) = requests.first_chunk::<5>() {
+        requests = &requests[1 + u32::from_be_bytes(length) as usize..];
+        if matches!(tag, b'S' | b'Q') {
+            break;
+        }
+    }
+    let length = (sql.len() as u32 + 5).to_be_bytes();
+    [b"Q", &length[..], sql.as_bytes(), b"\0", requests].concat()
 }
 
 /// `replies` with an ERROR in place of the first that has any work in it, once that is complete.
