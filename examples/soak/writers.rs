@@ -105,6 +105,7 @@ impl Writers {
             "{} exactly-once calls, with no error; {rows} rows in the commit table",
             self.shared.exactly_once.load(SeqCst),
         );
+        assert!(rows < 1000, "the commit table grows");
         let mismatches = audit.mismatches();
         assert!(mismatches.is_empty(), "{}", mismatches.join("; "));
     }

@@ -75,8 +75,8 @@ impl CommitTable {
 
     /// Prunes, and adds a writer. It needs each grant that marking and fencing will.
     ///
-    /// Returns the writer, the table's quoted schema, the connection's role, and the cluster.
-    pub fn register_sql(&self, retired: &[String], manner: &Manner<'_>) -> String {
+    /// Returns the table's quoted schema, the connection's role, and the cluster.
+    pub fn register_sql(&self, writer: &str, retired: &[String], manner: &Manner<'_>) -> String {
         let (name, retired) = (self.name(), retired.join(","));
         let (preamble, cluster) = (manner.preamble(), manner.cluster());
         format!(
@@ -84,18 +84,21 @@ impl CommitTable {
              WHERE used_at < pg_catalog.now() - interval '1 day' OR writer = ANY ({retired}) \
              LIMIT {PRUNED_AT_ONCE} FOR UPDATE SKIP LOCKED); \
              INSERT INTO {name} AS own (writer, attempt, fenced, used_at) \
-             VALUES (pg_catalog.gen_random_uuid(), 0, false, pg_catalog.now()) \
-             RETURNING writer, (SELECT relnamespace::pg_catalog.regnamespace \
+             VALUES ({writer}, 0, false, pg_catalog.now()) \
+             RETURNING (SELECT relnamespace::pg_catalog.regnamespace \
              FROM pg_catalog.pg_class WHERE oid = own.tableoid), current_user, {cluster}",
+            writer = escape_literal(writer),
             retired = escape_literal(&format!("{{{retired}}}")),
         )
     }
 
     pub fn retire(&self, writer: String) {
         let mut retired = self.retired.lock();
-        if retired.len() < PRUNED_AT_ONCE {
-            retired.push(writer);
+        // The oldest has most likely been pruned, by a registration whose caller gave up.
+        if retired.len() == PRUNED_AT_ONCE {
+            retired.remove(0);
         }
+        retired.push(writer);
     }
 
     pub fn retired(&self) -> Vec<String> {

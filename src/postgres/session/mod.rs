@@ -54,7 +54,7 @@ pub(crate) struct Session {
     driver: Mutex<Driver>,
     /// Notified whenever the connection's task has run.
     progressed: Notify,
-    /// What a feature keeps for as long as the connection lives.
+    /// One value that a feature keeps, until it keeps another or the connection ends.
     kept: Mutex<Option<Box<dyn Any + Send>>>,
 }
 

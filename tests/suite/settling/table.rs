@@ -6,13 +6,14 @@ use mendpool::{ErrorKind, Outcome, Pool};
 
 use super::{COMMIT, insert};
 use crate::route::{Route, on_both_routes};
-use crate::support::{INSERT, pool};
+use crate::support::{INSERT, ends, pool, within_polls};
 
 on_both_routes![
     several_instances_may_create_it_at_once,
     a_table_of_format_1_is_used_as_it_is,
     a_missing_table_or_grant_names_its_cure_before_any_work,
     a_row_that_is_gone_or_fenced_costs_the_caller_nothing,
+    callers_that_give_up_leave_no_rows_behind,
     its_name_is_a_setting_and_no_scope_changes_it,
     a_scopes_role_needs_no_grant_and_runs_its_deferred_triggers,
     a_scope_that_does_not_wait_for_the_standby_settles_without_it,
@@ -95,6 +96,17 @@ async fn a_row_that_is_gone_or_fenced_costs_the_caller_nothing(route: &Route) {
         "{error}"
     );
     assert_eq!(route.numbers().await, [0, 1, 2]);
+}
+
+async fn callers_that_give_up_leave_no_rows_behind(route: &Route) {
+    let db = route.pool(1).scope().exactly_once();
+    // They give up at every await: in a registration, in the work and in the commit.
+    for polls in (1..=12).cycle().take(120) {
+        let _ = ends(within_polls(polls, db.execute(INSERT, &[&1_i64]))).await;
+    }
+    db.execute(INSERT, &[&1_i64]).await.unwrap();
+    let count = "SELECT count(*) FROM mendpool_commits";
+    assert_eq!(route.cluster.value::<i64>(count).await, 1);
 }
 
 async fn its_name_is_a_setting_and_no_scope_changes_it(route: &Route) {

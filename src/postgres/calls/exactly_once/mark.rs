@@ -34,6 +34,7 @@ pub(in crate::postgres::calls) async fn commit<T, E>(
         let setback = Setback::new("the connection is not registered", None);
         return Err(setback.judge(session, Work::Several).await);
     };
+    session.keep(Box::new(writer.row.clone()));
     writer.number += 1;
     let reply = mark_and_commit(&writer, terms.settings, transaction).await;
     // If COMMIT met no error and yet the attempt failed, it is the mark that was refused.
@@ -75,13 +76,13 @@ async fn mark_and_commit(
     let client = transaction.client();
     let Some(own_role) = own_role_sql(writer, settings) else {
         // The driver sends at the first poll. If that fails, COMMIT must not be sent.
-        (client.execute(&writer.mark, &[&writer.id, &writer.number]))
+        (client.execute(&writer.mark, &[&writer.row.id, &writer.number]))
             .now_or_never()
             .transpose()?;
         return transaction.commit().await.map(Ok);
     };
     // One request: were a proxy to lose the transaction between two, the mark would commit alone.
-    let (id, number) = (escape_literal(&writer.id), writer.number);
+    let (id, number) = (escape_literal(&writer.row.id), writer.number);
     let sql = format!("{own_role}; {}", mark_sql(&writer.table, &id, number));
     let replies = client.simple_query_raw(&sql).await?;
     let marked = replies.try_for_each(|_| async { Ok(()) });

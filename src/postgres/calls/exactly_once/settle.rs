@@ -25,7 +25,7 @@ pub(super) async fn settle(
         synchronous_commit: synchronous_commit.as_deref(),
         asks_cluster: writer.cluster.is_some(),
     };
-    let sql = fence_sql(&writer.table, &writer.id, &manner);
+    let sql = fence_sql(&writer.table, &writer.row.id, &manner);
     let mut failures = 0;
     loop {
         match fence(&pool, &sql).await {

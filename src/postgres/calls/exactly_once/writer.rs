@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use tokio_postgres::error::SqlState;
 use tokio_postgres::{Client, Statement};
+use uuid::Uuid;
 
 use crate::pool::Failure;
 use crate::postgres::calls::failure::Setback;
@@ -14,11 +15,23 @@ use crate::postgres::session::{Session, TextRow};
 
 const CANNOT_REGISTER: &str = "cannot register in the commit table";
 
+/// Once nobody holds it, the row may be pruned. A session that has no writer holds its last row
+/// until it registers again, since an abandoned request may still be writing that row.
+pub(super) struct Row {
+    commit_table: Arc<CommitTable>,
+    pub id: String,
+}
+
+impl Drop for Row {
+    fn drop(&mut self) {
+        self.commit_table.retire(std::mem::take(&mut self.id));
+    }
+}
+
 /// The session keeps it between calls. An attempt takes it for its mark, and gives it back only if
 /// no doubt is left, so no later call can change the row that a settling reads.
 pub(super) struct Writer {
-    commit_table: Arc<CommitTable>,
-    pub id: String,
+    pub row: Arc<Row>,
     /// With the schema in which the row was made, whatever a scope's `search_path` says.
     pub table: String,
     /// The connection's own.
@@ -27,12 +40,6 @@ pub(super) struct Writer {
     pub mark: Statement,
     /// That of the last mark to be sent.
     pub number: i64,
-}
-
-impl Drop for Writer {
-    fn drop(&mut self) {
-        self.commit_table.retire(std::mem::take(&mut self.id));
-    }
 }
 
 /// Makes sure that the session keeps a writer.
@@ -60,28 +67,33 @@ async fn add_writer(
     client: &Client,
     session: &Session,
 ) -> Result<Writer, Setback> {
-    let commit_table = terms.pool.backend().commit_table.clone();
+    let commit_table = &terms.pool.backend().commit_table;
+    // The id is made here, so that the row can be pruned even if the reply is never read.
+    let row = Arc::new(Row {
+        commit_table: commit_table.clone(),
+        id: Uuid::new_v4().to_string(),
+    });
+    session.keep(Box::new(row.clone()));
     let manner = Manner {
         synchronous_commit: terms.settings.get("synchronous_commit"),
         asks_cluster: session.server().cluster.is_some(),
     };
     let retired = commit_table.retired();
-    let sql = commit_table.register_sql(&retired, &manner);
+    let sql = commit_table.register_sql(&row.id, &retired, &manner);
     let with_cure = |error| Setback::new(cure(&commit_table.name(), &error), error);
-    let row = TextRow::last_of(client.simple_query(&sql).await.map_err(with_cure)?);
+    let reply = TextRow::last_of(client.simple_query(&sql).await.map_err(with_cure)?);
     commit_table.forget(&retired);
-    let (Some(id), Some(schema), Some(role)) = (row.parse(0), row.text(1), row.parse(2)) else {
+    let (Some(schema), Some(role)) = (reply.text(0), reply.parse(1)) else {
         return Err(Setback::new(CANNOT_REGISTER, None));
     };
     let table = commit_table.name_in(schema);
     let sql = mark_sql(&table, "$1", "$2");
     let mark = client.prepare(&sql).await.map_err(with_cure)?;
     Ok(Writer {
-        commit_table,
-        id,
+        row,
         table,
         role,
-        cluster: row.parse(3),
+        cluster: reply.parse(2),
         mark,
         number: 0,
     })
