@@ -91,7 +91,8 @@ async fn service_is_unready_in_an_outage_and_never_doubles_an_order() {
     let proxy = Proxy::start(cluster.addr()).await;
     let service = Service::spawn(&proxy.url());
     service.readiness_becomes(200).await;
-    assert!(proxy.attempts() <= 2, "only the start-up connected");
+    // The start-up borrows three times, and may find its last connection still being checked.
+    assert!(proxy.attempts() <= 3, "only the start-up connected");
 
     let blocker = cluster.client().await;
     blocker.batch_execute("BEGIN; LOCK orders").await.unwrap();
