@@ -33,8 +33,9 @@ impl Settings {
             Some(at) => self.list[at].1 = value,
             None => self.list.push((name, value)),
         }
-        let mut shaping = Vec::from_iter(&self.list);
-        shaping.retain(|(name, _)| may_shape_statements(name));
+        let shaping: Vec<_> = (self.list.iter())
+            .filter(|(name, _)| may_shape_statements(name))
+            .collect();
         self.namespace = (!shaping.is_empty())
             .then(|| BuildHasherDefault::<DefaultHasher>::new().hash_one(shaping));
     }

@@ -96,7 +96,8 @@ async fn enclosed<T: Output>(
     params: Params<'_>,
 ) -> Result<T, Setback> {
     let (session, ending) = (runner.session, terms.ending());
-    session.declare_harmless(terms.options.read_only);
+    // The attempt is harmless until a statement that may write is sent.
+    session.declare_harmless(true);
     let mut end = None;
     let opening = open(terms, runner);
     let run = T::run(runner, sql, params, || {
@@ -107,8 +108,6 @@ async fn enclosed<T: Output>(
         opened.inspect_err(|setback| note_escape(runner, setback))?;
         result
     } else {
-        // Nothing of the caller's has been sent yet.
-        session.declare_harmless(true);
         opening.await?;
         session.declare_harmless(terms.options.read_only);
         run.await

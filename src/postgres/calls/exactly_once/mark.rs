@@ -34,6 +34,7 @@ pub(in crate::postgres::calls) async fn commit<T, E>(
         let setback = Setback::new("the connection is not registered", None);
         return Err(setback.judge(session, Work::Several).await);
     };
+    // If the call is dropped, its mark may still lock the row, and pruning would skip it.
     session.keep(Box::new(writer.row.clone()));
     writer.number += 1;
     let reply = mark_and_commit(&writer, terms.settings, transaction).await;
