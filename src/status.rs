@@ -14,6 +14,9 @@ pub struct Status {
     pub waiting: usize,
     /// The limit on `size`.
     pub max_size: usize,
+    /// Open connections beyond `max_size`: those of listeners, advisory locks, the heartbeat and
+    /// the slot watch.
+    pub dedicated: usize,
     /// The mean age of the open connections; zero when there are none.
     pub avg_age: Duration,
     /// The mean time since the idle connections were returned; zero when there are none.

@@ -9,7 +9,8 @@
 //! database awake.**
 
 mod heartbeat;
-mod job;
+mod round;
+mod series;
 #[cfg(feature = "postgres")]
 mod slot_watch;
 

@@ -14,15 +14,15 @@ impl<B: Backend> Shared<B> {
     pub(super) fn begin_close(self: &Arc<Self>) {
         self.update(|state| state.close(Instant::now()));
         self.telemetry.leave();
-        for companion in self.companions() {
-            companion.begin_close();
+        for dedicated in self.dedicated() {
+            dedicated.begin_close();
         }
     }
 
     pub(super) async fn close(self: &Arc<Self>) {
         self.begin_close();
-        let companions = self.companions();
-        join_all(companions.iter().chain([self]).map(|pool| pool.drain())).await;
+        let dedicated = self.dedicated();
+        join_all(dedicated.iter().chain([self]).map(|pool| pool.drain())).await;
     }
 
     /// Runs `future`, unless the pool is closed first.
@@ -48,7 +48,7 @@ impl<B: Backend> Shared<B> {
         let _ = timeout(self.config.check_timeout * 2, evictions).await;
     }
 
-    async fn wait_until(&self, condition: fn(&State<B::Connection>) -> bool) {
+    pub(super) async fn wait_until(&self, condition: impl Fn(&State<B::Connection>) -> bool) {
         loop {
             let woken = self.woken.notified();
             if condition(&self.state.lock()) {

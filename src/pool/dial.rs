@@ -1,16 +1,17 @@
 //! The task that opens one connection. It belongs to the pool, so no caller can abort it.
 
 use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures_util::FutureExt;
+use tokio::sync::SetOnce;
 use tokio::time::{Instant, sleep_until, timeout_at};
 
 use super::context::Dial;
 use super::entry::Opened;
-use super::link::{Link, Listener};
+use super::link::{FaultSink, Link};
 use super::shared::{Duty, Shared};
 use super::state::{State, Ticket};
 use crate::backend::{Backend, ConnectError, DialFailure};
@@ -25,14 +26,15 @@ pub(super) fn task<B: Backend>(
     let mut duty = Duty::new(shared, State::dial_ended);
     async move {
         let shared = duty.shared.clone();
-        let pool = Arc::downgrade(&(shared.clone() as Arc<dyn Listener>));
+        let pool = Arc::downgrade(&(shared.clone() as Arc<dyn FaultSink>));
         let link = Link {
             pool: Some(pool),
             config: shared.config.clone(),
             id: ticket.id,
             generation: ticket.generation,
             era: shared.era.load(Relaxed),
-            doom: OnceLock::new(),
+            needs: shared.needs,
+            doom: SetOnce::new(),
         };
         let over = ticket.generation_over;
         let outcome = over

@@ -1,22 +1,34 @@
 //! A connection's line to its pool.
 
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, Weak};
+
+use tokio::sync::SetOnce;
 
 use crate::config::PoolConfig;
 use crate::verdict::Action;
 
-pub(super) trait Listener: Send + Sync {
+pub(super) trait FaultSink: Send + Sync {
     fn hear(self: Arc<Self>, link: &Link, action: Action, reason: &'static str);
 }
 
+/// What a dedicated connection asks of its server, in place of the pool's choice.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Needs {
+    Nothing,
+    /// The server that takes the writes, even if this login may not make any.
+    Primary,
+    Writable,
+}
+
 pub(crate) struct Link {
-    pub(super) pool: Option<Weak<dyn Listener>>,
+    pub(super) pool: Option<Weak<dyn FaultSink>>,
     pub(crate) config: Arc<PoolConfig>,
     pub(super) id: u64,
-    pub(super) generation: u64,
+    pub(crate) generation: u64,
     /// How often the app had called `reset()` when the dial began.
     pub(crate) era: u64,
-    pub(super) doom: OnceLock<&'static str>,
+    pub(crate) needs: Needs,
+    pub(super) doom: SetOnce<&'static str>,
 }
 
 impl Link {
@@ -28,7 +40,8 @@ impl Link {
             id: 0,
             generation: 0,
             era: 0,
-            doom: OnceLock::new(),
+            needs: Needs::Nothing,
+            doom: SetOnce::new(),
         }
     }
 
@@ -38,7 +51,7 @@ impl Link {
         Arc::new(Self {
             pool: self.pool.clone(),
             config: self.config.clone(),
-            doom: OnceLock::new(),
+            doom: SetOnce::new(),
             ..*self
         })
     }
@@ -50,6 +63,10 @@ impl Link {
 
     pub(crate) fn doomed(&self) -> Option<&'static str> {
         self.doom.get().copied()
+    }
+
+    pub(crate) async fn until_doomed(&self) -> &'static str {
+        self.doom.wait().await
     }
 
     /// Has the pool act on a fault. With `Keep`, it only looks over its idle connections.

@@ -5,6 +5,7 @@ mod call;
 mod check;
 mod close;
 mod context;
+mod dedicated;
 mod dial;
 mod disconnect;
 mod entry;
@@ -35,7 +36,9 @@ use crate::error::Error;
 use crate::status::Status;
 use crate::telemetry::Telemetry;
 use crate::verdict::reason;
+pub(crate) use dedicated::Dedicated;
 pub use handle::Pooled;
+pub(crate) use link::Needs;
 pub use run::Idempotent;
 use shared::Shared;
 #[cfg(feature = "postgres")]
@@ -70,7 +73,8 @@ impl<B: Backend> Pool<B> {
     pub fn with_backend(backend: B, config: PoolConfig) -> Result<Self, Error> {
         config.validate()?;
         let telemetry = Telemetry::labelled(&config.name, &backend.endpoint());
-        let shared = Shared::new(Arc::new(backend), config, telemetry, Arc::default());
+        let (backend, era) = (Arc::new(backend), Arc::default());
+        let shared = Shared::new(backend, config, telemetry, era, Needs::Nothing);
         if Handle::try_current().is_ok() {
             shared.update(|state| state.ensure_reaper());
         }
@@ -144,23 +148,6 @@ impl<B: Backend> Pool<B> {
     /// Whether [`close`](Self::close) has been called.
     pub fn is_closed(&self) -> bool {
         self.shared().state.lock().is_closed()
-    }
-
-    /// A pool of one more connection to the same server, for a job that must not compete with the
-    /// app. It is reset and closed with this one, and publishes no metrics.
-    pub(crate) fn companion(&self, job: &str) -> Self {
-        let name = format!("{}/{job}", self.config().name);
-        let config = self.config().clone().name(name).max_size(1).min_idle(0);
-        let (backend, era) = (self.shared().backend.clone(), self.shared().era.clone());
-        let shared = Shared::new(backend, config, Telemetry::default(), era);
-        let mut companions = self.shared().companions.lock();
-        companions.retain(|companion| companion.strong_count() > 0);
-        companions.push(Arc::downgrade(&shared));
-        drop(companions);
-        if self.is_closed() {
-            shared.begin_close();
-        }
-        Self(Arc::new(Owner(shared)))
     }
 
     /// Runs `future`, unless the pool is closed first.

@@ -8,7 +8,7 @@ use tokio::runtime::Handle;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use super::link::{Link, Listener};
+use super::link::{FaultSink, Link, Needs};
 use super::state::{Event, Job, Queue, State};
 use super::{check, dial, disconnect, reaper};
 use crate::backend::Backend;
@@ -27,9 +27,10 @@ pub(super) struct Shared<B: Backend> {
     pub(super) woken: Notify,
     pub(super) telemetry: Telemetry,
     pub(super) last_retry: Mutex<Option<Instant>>,
-    pub(super) companions: Mutex<Vec<Weak<Self>>>,
-    /// How often the app has called `reset()`. Companions share it.
+    pub(super) dedicated: Mutex<Vec<Weak<Self>>>,
+    /// How often the app has called `reset()`. Dedicated connections share it.
     pub(super) era: Arc<AtomicU64>,
+    pub(super) needs: Needs,
     /// For a handle that is dropped on a plain thread.
     home: Mutex<Option<Handle>>,
 }
@@ -40,6 +41,7 @@ impl<B: Backend> Shared<B> {
         config: PoolConfig,
         telemetry: Telemetry,
         era: Arc<AtomicU64>,
+        needs: Needs,
     ) -> Arc<Self> {
         let config = Arc::new(config);
         let state = State::new(config.clone());
@@ -51,8 +53,9 @@ impl<B: Backend> Shared<B> {
             woken: Notify::new(),
             telemetry,
             last_retry: Mutex::default(),
-            companions: Mutex::default(),
+            dedicated: Mutex::default(),
             era,
+            needs,
             home: Mutex::default(),
         })
     }
@@ -73,11 +76,15 @@ impl<B: Backend> Shared<B> {
 
     pub(super) fn status(&self) -> Status {
         let gauges = self.state.lock().gauges(Instant::now());
-        self.telemetry.with_totals(gauges)
+        let dedicated = self.dedicated().iter().map(|own| own.status().size).sum();
+        self.telemetry.with_totals(Status {
+            dedicated,
+            ..gauges
+        })
     }
 
-    pub(super) fn companions(&self) -> Vec<Arc<Self>> {
-        self.companions
+    pub(super) fn dedicated(&self) -> Vec<Arc<Self>> {
+        self.dedicated
             .lock()
             .iter()
             .filter_map(Weak::upgrade)
@@ -128,8 +135,8 @@ impl<B: Backend> Shared<B> {
                 } else {
                     warn!(pool, reason, "reset: replacing every connection");
                 }
-                for companion in self.companions() {
-                    companion.update(|state| state.reset(reason::MANUAL, Instant::now()));
+                for dedicated in self.dedicated() {
+                    dedicated.update(|state| state.reset(reason::MANUAL, Instant::now()));
                 }
             }
             Event::DialFailed { error, first } => {
@@ -149,7 +156,7 @@ impl<B: Backend> Shared<B> {
     }
 }
 
-impl<B: Backend> Listener for Shared<B> {
+impl<B: Backend> FaultSink for Shared<B> {
     fn hear(self: Arc<Self>, link: &Link, action: Action, reason: &'static str) {
         self.update(|state| state.fault(link, action, reason, Instant::now()));
     }

@@ -169,6 +169,10 @@ impl Postgres {
             .get_or_init(|| Watchdog::new(Dialer::new(self.options.clone())))
     }
 
+    pub(super) fn declared_pooler(&self) -> Option<Pooler> {
+        self.options.pooler
+    }
+
     pub(super) fn hosts(&self) -> String {
         let hosts = self.options.settings.hosts.iter().map(ToString::to_string);
         hosts.collect::<Vec<_>>().join(",")

@@ -3,11 +3,11 @@
 use std::fmt::Display;
 
 use parking_lot::Mutex;
-use postgres_protocol::escape::{escape_identifier, escape_literal};
+use postgres_protocol::escape::escape_literal;
 
+use super::identifier::quote;
 use crate::error::Error;
 
-const LONGEST_NAME: usize = 63;
 /// The rows that one registration deletes at most.
 const PRUNED_AT_ONCE: usize = 1000;
 const CLUSTER: &str = "(SELECT system_identifier FROM pg_catalog.pg_control_system())";
@@ -34,17 +34,9 @@ impl Default for CommitTable {
 
 impl CommitTable {
     pub fn named(schema: &str, table: &str) -> Result<Self, Error> {
-        let quoted = |name: &str| {
-            if (1..=LONGEST_NAME).contains(&name.len()) && !name.contains('\0') {
-                return Ok(escape_identifier(name));
-            }
-            Err(Error::config(format_args!(
-                "commit_table: a name must have 1 to {LONGEST_NAME} bytes, and no NUL"
-            )))
-        };
         Ok(Self {
-            schema: Some(quoted(schema)?),
-            table: quoted(table)?,
+            schema: Some(quote("commit_table", schema)?),
+            table: quote("commit_table", table)?,
             ..Self::default()
         })
     }

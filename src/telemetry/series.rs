@@ -169,6 +169,11 @@ impl Membership {
             sum(|pool| pool.max_size),
         );
         set(
+            "mendpool_dedicated_connections",
+            "Open connections beyond the limit: of listeners, locks, the heartbeat and the slot watch.",
+            sum(|pool| pool.dedicated),
+        );
+        set(
             "mendpool_connection_avg_age_seconds",
             "Mean age of the open connections.",
             age.as_secs_f64(),

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 /// From the bottom up. A part may use those before it.
-const LAYERS: [&str; 28] = [
+const LAYERS: [&str; 32] = [
     "shield",
     "error",
     "verdict",
@@ -25,11 +25,15 @@ const LAYERS: [&str; 28] = [
     "postgres/watchdog",
     "postgres/member",
     "postgres/cancel",
+    "postgres/identifier",
     "postgres/commit_table",
     "postgres/backend",
     "postgres/contract",
     "postgres/pool",
     "postgres/calls",
+    "postgres/held",
+    "postgres/listen",
+    "postgres/lock",
     "cdc",
     "prometheus",
 ];

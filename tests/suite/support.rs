@@ -58,6 +58,12 @@ pub async fn on_standby(pool: &PgPool) -> bool {
     row.unwrap().get(0)
 }
 
+/// Whether the server has exactly `count` advisory locks.
+pub async fn has_locks(cluster: &Cluster, count: usize) -> bool {
+    let sql = format!("SELECT count(*) = {count} FROM pg_locks WHERE locktype = 'advisory'");
+    cluster.value(&sql).await
+}
+
 /// Leaves the pool with `count` idle connections.
 pub async fn warm(pool: &PgPool, count: usize) {
     let mut held = Vec::new();

@@ -9,9 +9,8 @@ mod writer;
 
 use tokio_util::task::AbortOnDropHandle;
 
-use super::job::Job;
 use crate::error::Error;
-use crate::pool::Pool;
+use crate::pool::{Dedicated, Needs, Pool};
 pub use backend::{HeartbeatBackend, HeartbeatFault, HeartbeatTable};
 pub use config::HeartbeatConfig;
 use writer::Writer;
@@ -47,9 +46,8 @@ impl Heartbeat {
             return Ok(Self { task: None });
         }
         config.validate::<B>()?;
-        let task = Job::spawn(pool, "heartbeat", config.timeout, |job| {
-            Writer::new(job, config).run()
-        })?;
+        let task = Dedicated::new(pool, "heartbeat", Needs::Nothing)?
+            .spawn(|dedicated| Writer::new(dedicated, config).run());
         Ok(Self { task: Some(task) })
     }
 

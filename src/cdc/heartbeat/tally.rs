@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use metrics::{Label, counter, describe_counter};
 use parking_lot::Mutex;
 
-use crate::cdc::job::set_gauge;
+use crate::cdc::series::set_gauge;
 use crate::shield::shield;
 
 /// Totals outlive a heartbeat, because a recorder cannot lower a counter for its successor.

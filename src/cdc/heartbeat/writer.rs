@@ -8,15 +8,17 @@ use tokio::time::sleep;
 
 use super::tally::Tally;
 use super::{HeartbeatBackend, HeartbeatConfig, HeartbeatFault, HeartbeatTable};
-use crate::cdc::job::{Job, Round};
+use crate::cdc::round::Round;
+use crate::cdc::series::pool_labels;
 use crate::error::Error;
+use crate::pool::Dedicated;
 use crate::shield::{debug, info, warn};
 
 /// Publications seldom change, and listing their tables is not cheap.
 const BEATS_PER_PUBLICATION_CHECK: u64 = 20;
 
 pub(super) struct Writer<B: HeartbeatBackend> {
-    job: Job<B>,
+    dedicated: Dedicated<B>,
     config: HeartbeatConfig,
     table: HeartbeatTable,
     stream: String,
@@ -35,9 +37,13 @@ struct Warned {
 }
 
 impl<B: HeartbeatBackend> Writer<B> {
-    pub(super) fn new(job: Job<B>, config: HeartbeatConfig) -> Self {
-        let stream = config.stream.as_ref().unwrap_or(&job.pool).clone();
-        let mut labels = job.labels();
+    pub(super) fn new(dedicated: Dedicated<B>, config: HeartbeatConfig) -> Self {
+        let stream = config
+            .stream
+            .as_ref()
+            .unwrap_or(&dedicated.config().name)
+            .clone();
+        let mut labels = pool_labels(&dedicated);
         labels.push(Label::new("stream", stream.clone()));
         Self {
             table: HeartbeatTable {
@@ -47,7 +53,7 @@ impl<B: HeartbeatBackend> Writer<B> {
             tally: Tally::new(labels),
             beats: 0,
             warned: Warned::default(),
-            job,
+            dedicated,
             config,
             stream,
         }
@@ -72,10 +78,10 @@ impl<B: HeartbeatBackend> Writer<B> {
     async fn beat(&self) -> Result<Round<B>, Error> {
         let (table, stream) = (&self.table, &self.stream);
         let is_missing = |error: &Error| self.fault(error) == Some(HeartbeatFault::MissingTable);
-        let mut round = self.job.begin_round().await?;
+        let mut round = Round::begin(&self.dedicated, self.config.timeout).await?;
         // Writing comes first, because a role may be refused even `CREATE TABLE IF NOT EXISTS`.
         match round
-            .ask(|c| self.job.backend().beat(c, table, stream))
+            .ask(|c| self.dedicated.backend().beat(c, table, stream))
             .await
         {
             Err(error) if is_missing(&error) => {}
@@ -83,10 +89,10 @@ impl<B: HeartbeatBackend> Writer<B> {
         }
         // If this fails, another instance may have been quicker.
         let created = round
-            .ask(|c| self.job.backend().create_table(c, table))
+            .ask(|c| self.dedicated.backend().create_table(c, table))
             .await;
         match round
-            .ask(|c| self.job.backend().beat(c, table, stream))
+            .ask(|c| self.dedicated.backend().beat(c, table, stream))
             .await
         {
             Err(error) if is_missing(&error) => created.and(Err(error)),
@@ -96,14 +102,17 @@ impl<B: HeartbeatBackend> Writer<B> {
 
     fn succeeded(&mut self) {
         if take(&mut self.warned.denied) | take(&mut self.warned.failing) {
-            info!(pool = self.job.pool, "the heartbeat is writing again");
+            info!(
+                pool = self.dedicated.config().name,
+                "the heartbeat is writing again"
+            );
         }
         self.beats += 1;
         self.tally.success();
     }
 
     fn failed(&mut self, error: &Error) {
-        let (pool, table) = (&self.job.pool, self.table_for_logs());
+        let (pool, table) = (&self.dedicated.config().name, self.table_for_logs());
         let denied = self.fault(error) == Some(HeartbeatFault::Denied);
         if denied && !replace(&mut self.warned.denied, true) {
             warn!(
@@ -125,10 +134,10 @@ impl<B: HeartbeatBackend> Writer<B> {
             return;
         }
         let pruned = round
-            .ask(|c| self.job.backend().prune(c, &self.table, age))
+            .ask(|c| self.dedicated.backend().prune(c, &self.table, age))
             .await;
         if let (false, Err(error)) = (replace(&mut self.warned.unpruned, pruned.is_err()), pruned) {
-            let (pool, table) = (&self.job.pool, self.table_for_logs());
+            let (pool, table) = (&self.dedicated.config().name, self.table_for_logs());
             let remedy = (self.fault(&error) == Some(HeartbeatFault::Denied))
                 .then_some("grant SELECT and DELETE, or set prune_after to zero");
             warn!(pool, table, %error, remedy, "cannot prune old heartbeats; still writing");
@@ -139,9 +148,9 @@ impl<B: HeartbeatBackend> Writer<B> {
         if self.beats % BEATS_PER_PUBLICATION_CHECK != 1 || round.is_over() {
             return;
         }
-        let (pool, table) = (&self.job.pool, self.table_for_logs());
+        let (pool, table) = (&self.dedicated.config().name, self.table_for_logs());
         match round
-            .ask(|c| self.job.backend().is_left_out(c, &self.table))
+            .ask(|c| self.dedicated.backend().is_left_out(c, &self.table))
             .await
         {
             Ok(left_out) => {
@@ -163,6 +172,8 @@ impl<B: HeartbeatBackend> Writer<B> {
     }
 
     fn fault(&self, error: &Error) -> Option<HeartbeatFault> {
-        self.job.backend().fault(error.source()?.downcast_ref()?)
+        self.dedicated
+            .backend()
+            .fault(error.source()?.downcast_ref()?)
     }
 }

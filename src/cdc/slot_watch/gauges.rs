@@ -4,7 +4,7 @@ use metrics::Label;
 
 use super::health::{Health, Level};
 use super::reading::Reading;
-use crate::cdc::job::set_gauge;
+use crate::cdc::series::set_gauge;
 
 pub(super) struct Gauges(pub(super) Vec<Label>);
 

@@ -8,8 +8,8 @@ mod watcher;
 
 use tokio_util::task::AbortOnDropHandle;
 
-use super::job::Job;
 use crate::error::Error;
+use crate::pool::{Dedicated, Needs};
 use crate::postgres::PgPool;
 pub use config::SlotWatchConfig;
 use watcher::Watcher;
@@ -43,9 +43,8 @@ impl SlotWatch {
             return Ok(Self { task: None });
         }
         config.validate()?;
-        let task = Job::spawn(pool, "slot_watch", config.timeout, |job| {
-            Watcher::new(job, config).run()
-        })?;
+        let task = Dedicated::new(pool, "slot_watch", Needs::Nothing)?
+            .spawn(|dedicated| Watcher::new(dedicated, config).run());
         Ok(Self { task: Some(task) })
     }
 

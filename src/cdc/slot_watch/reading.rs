@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use tokio_postgres::{SimpleQueryMessage, SimpleQueryRow};
 
-use crate::cdc::job::Job;
+use crate::cdc::round::Round;
 use crate::error::{Error, ErrorKind};
+use crate::pool::Dedicated;
 use crate::postgres::Postgres;
 
 /// A simple query, which is safe behind any pooler. `inactive_since` is read through JSON because
@@ -41,8 +42,11 @@ pub(super) enum Wal {
     Lost,
 }
 
-pub(super) async fn read(job: &Job<Postgres>) -> Result<BTreeMap<String, Reading>, Error> {
-    let mut round = job.begin_round().await?;
+pub(super) async fn read(
+    dedicated: &Dedicated<Postgres>,
+    timeout: Duration,
+) -> Result<BTreeMap<String, Reading>, Error> {
+    let mut round = Round::begin(dedicated, timeout).await?;
     let messages = round.ask(|client| client.simple_query(SLOTS)).await?;
     let rows = messages.iter().filter_map(|message| match message {
         SimpleQueryMessage::Row(row) => Some(parse(row)),

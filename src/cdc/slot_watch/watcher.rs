@@ -9,13 +9,14 @@ use super::SlotWatchConfig;
 use super::gauges::Gauges;
 use super::health::{Health, Level};
 use super::reading::{Reading, read};
-use crate::cdc::job::Job;
+use crate::cdc::series::pool_labels;
 use crate::error::Error;
+use crate::pool::Dedicated;
 use crate::postgres::Postgres;
 use crate::shield::{debug, info, warn};
 
 pub(super) struct Watcher {
-    job: Job<Postgres>,
+    dedicated: Dedicated<Postgres>,
     config: SlotWatchConfig,
     gauges: Gauges,
     /// Every slot that was named or seen.
@@ -31,13 +32,13 @@ struct Slot {
 }
 
 impl Watcher {
-    pub(super) fn new(job: Job<Postgres>, config: SlotWatchConfig) -> Self {
+    pub(super) fn new(dedicated: Dedicated<Postgres>, config: SlotWatchConfig) -> Self {
         let named = config.slots.iter();
         Self {
             slots: named.map(|name| (name.clone(), Slot::default())).collect(),
-            gauges: Gauges(job.labels()),
+            gauges: Gauges(pool_labels(&dedicated)),
             failing: false,
-            job,
+            dedicated,
             config,
         }
     }
@@ -45,7 +46,7 @@ impl Watcher {
     pub(super) async fn run(mut self) {
         loop {
             let next = sleep(self.config.interval);
-            match read(&self.job).await {
+            match read(&self.dedicated, self.config.timeout).await {
                 Ok(readings) => self.judge(readings),
                 Err(error) => self.failed(&error),
             }
@@ -54,7 +55,7 @@ impl Watcher {
     }
 
     fn judge(&mut self, mut readings: BTreeMap<String, Reading>) {
-        let (pool, now) = (&self.job.pool, Instant::now());
+        let (pool, now) = (&self.dedicated.config().name, Instant::now());
         if take(&mut self.failing) {
             info!(pool, "reading the replication slots again");
         }
@@ -89,7 +90,7 @@ impl Watcher {
     }
 
     fn failed(&mut self, error: &Error) {
-        let pool = &self.job.pool;
+        let pool = &self.dedicated.config().name;
         if replace(&mut self.failing, true) {
             debug!(pool, %error, "still cannot read the replication slots");
         } else {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{Event, Link, State};
+use super::{Event, Job, Link, State};
 use crate::verdict::{Action, reason};
 
 /// For this long after an automatic reset, faults count as part of the same event.
@@ -44,6 +44,11 @@ impl<C: 'static> State<C> {
         std::mem::take(&mut self.generation_over).cancel();
         self.announce(Event::Reset(why));
         self.sweep(now);
+        self.jobs.push(Job::Wake);
+    }
+
+    pub(in crate::pool) fn generation(&self) -> u64 {
+        self.generation
     }
 
     /// A promised check is taking long. If one connection is dead the rest may be too, so they

@@ -54,7 +54,10 @@ impl Dialer {
             cluster: cluster.parse(0),
             timeline: timeline_of(&wal_file),
         });
-        self.memory.lock().met_synchronous |= session.server().synchronous;
+        let mut memory = self.memory.lock();
+        memory.met_synchronous |= session.server().synchronous;
+        memory.met_writable |= !session.server().read_only;
+        drop(memory);
         self.note_reached(session);
         Ok(())
     }

@@ -6,8 +6,10 @@ use super::Dialer;
 use super::role::{Admission, Role};
 use super::timelines::Timelines;
 use crate::config::PoolConfig;
+use crate::pool::Needs;
 use crate::postgres::meaning::Identity;
 use crate::postgres::session::Session;
+use crate::postgres::settings::Target;
 use crate::shield::warn;
 
 /// The dialer's alone.
@@ -19,6 +21,7 @@ pub(super) struct Memory {
     /// For each host, how many dials it has answered in any way.
     pub(super) answers: Vec<u64>,
     pub(super) met_synchronous: bool,
+    pub(super) met_writable: bool,
 }
 
 impl Dialer {
@@ -54,6 +57,15 @@ impl Dialer {
     pub fn is_superseded(&self, server: &Identity) -> bool {
         let superseded = |lineage| self.memory.lock().timelines.superseded_as_of(lineage);
         server.lineage().and_then(superseded).is_some()
+    }
+
+    pub(super) fn target(&self, needs: Needs) -> Option<Target> {
+        match needs {
+            Needs::Nothing => self.options.settings.target,
+            // Once this login has been able to write, a read-only primary is a former one.
+            Needs::Primary if !self.memory.lock().met_writable => Some(Target::Primary),
+            Needs::Primary | Needs::Writable => Some(Target::ReadWrite),
+        }
     }
 
     /// What is wrong with a primary whose successor the pool has met.

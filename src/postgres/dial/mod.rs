@@ -19,7 +19,7 @@ use super::options::Options;
 use super::session::{Refused, Session};
 use super::settings::Target;
 use crate::backend::{ConnectError, DialFailure};
-use crate::pool::Link;
+use crate::pool::{Link, Needs};
 use memory::Memory;
 use race::race;
 
@@ -96,7 +96,7 @@ impl Dialer {
         link: &Link,
         deadline: Instant,
     ) -> Result<Connected, ConnectError> {
-        let (config, target) = (&*link.config, self.options.settings.target);
+        let (config, target) = (&*link.config, self.target(link.needs));
         let any_role = |server: &Identity| self.timeline_objection(server, config);
         let mut search = Search {
             dialer: self,
@@ -107,6 +107,10 @@ impl Dialer {
                 None => any_role(server).or_else(|| self.role_objection(server, config)),
             },
         };
+        if link.needs != Needs::Nothing {
+            // Its choice of a host must not become the app's.
+            return search.among(&self.hosts_in_order()).await;
+        }
         if target == Some(Target::PreferStandby) {
             // A silent standby must leave time for the second choice.
             search.deadline -= (deadline - Instant::now()) / 2;

@@ -198,6 +198,11 @@ impl Session {
                     notice = notice.message(),
                     "the server sent a notice",
                 ),
+                Some(Ok(AsyncMessage::Notification(notification))) => {
+                    if let Some(receive) = self.on_notification.get() {
+                        receive(notification);
+                    }
+                }
                 Some(Ok(_)) => {}
                 Some(Err(error)) => return Poll::Ready(describe(&error)),
                 None => return Poll::Ready(String::new()),

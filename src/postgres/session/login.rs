@@ -38,6 +38,7 @@ impl Session {
             cache: OnceLock::new(),
             server: OnceLock::new(),
             owner: OnceLock::new(),
+            on_notification: OnceLock::new(),
             state: Mutex::new(State::new(options.clone())),
             driver: Mutex::default(),
             progressed: Notify::new(),

@@ -23,6 +23,7 @@ use std::task::Waker;
 use deadpool_postgres::StatementCache;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
+use tokio_postgres::Notification;
 
 use super::meaning::Identity;
 use super::options::{Options, Route};
@@ -31,7 +32,7 @@ use crate::config::PoolConfig;
 use crate::pool::Link;
 pub(crate) use attempt::Account;
 use driver::Driver;
-pub(crate) use questions::{Refused, TextRow};
+pub(crate) use questions::{Refused, TO_THE_PRIMARY, TextRow};
 pub(crate) use signal::Signalled;
 use state::State;
 pub(crate) use tidy::READ_ONLY;
@@ -43,11 +44,12 @@ pub(crate) struct Session {
     refused: Arc<Refused>,
     route: Route,
     socket: Arc<SocketControl>,
-    /// These four are set once, as the connection opens.
+    /// These five are set once, as the connection opens.
     task: OnceLock<Waker>,
     cache: OnceLock<Weak<StatementCache>>,
     server: OnceLock<Identity>,
     owner: OnceLock<Weak<dyn Owner>>,
+    on_notification: OnceLock<Box<dyn Fn(Notification) + Send + Sync>>,
     /// May be taken under the pool's lock. No other is taken under it. Change it through `update`.
     state: Mutex<State>,
     /// Held only to take the driver's connection out, and to put it back.
@@ -92,6 +94,11 @@ impl Session {
 
     pub fn pulse(&self) -> Pulse {
         self.state.lock().pulse()
+    }
+
+    /// Until this is called, notifications are dropped. `receive` runs as each is read.
+    pub fn on_notification(&self, receive: impl Fn(Notification) + Send + Sync + 'static) {
+        let _ = self.on_notification.set(Box::new(receive));
     }
 
     pub fn keep<T: Any + Send>(&self, value: Box<T>) {

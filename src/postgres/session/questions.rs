@@ -12,7 +12,7 @@ use crate::postgres::wire::ServerError;
 use crate::shield::info;
 
 /// Without it pgpool-II may have a standby answer.
-const TO_THE_PRIMARY: &str = "/*NO LOAD BALANCE*/";
+pub(crate) const TO_THE_PRIMARY: &str = "/*NO LOAD BALANCE*/";
 /// A failed transaction, a conflict, a lack of resources, a lock, a time limit, an I/O error.
 const PASSING: [&str; 6] = ["25", "40", "53", "55P03", "57", "58"];
 /// A proxy's own error may be about anything, unless it says "not supported" or "not allowed".
@@ -42,7 +42,7 @@ impl Session {
             .simple_query(&format!("{TO_THE_PRIMARY} {sql}"))
             .await
         {
-            Ok(messages) => return Ok(Some(messages.into_iter().filter_map(row).collect())),
+            Ok(messages) => return Ok(Some(TextRow::all_of(messages))),
             Err(error) => error,
         };
         let refusal = error.as_db_error().map(ServerError::from_driver);
@@ -113,6 +113,10 @@ fn row(message: SimpleQueryMessage) -> Option<TextRow> {
 impl TextRow {
     pub fn last_of(messages: Vec<SimpleQueryMessage>) -> Self {
         messages.into_iter().rev().find_map(row).unwrap_or_default()
+    }
+
+    pub fn all_of(messages: Vec<SimpleQueryMessage>) -> Vec<Self> {
+        messages.into_iter().filter_map(row).collect()
     }
 
     pub fn text(&self, column: usize) -> Option<&str> {

@@ -1,0 +1,173 @@
+//! A dedicated connection that is held for its session's sake, by a listener or a lock.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::backend::Postgres;
+use super::meaning::Pooler;
+use super::member::Member;
+use super::pool::{PgConnection, PgPool};
+use super::session::{READ_ONLY, Session, TO_THE_PRIMARY, TextRow};
+use crate::error::{Error, ErrorKind, Outcome};
+use crate::pool::{Dedicated, Needs, backoff};
+use crate::shield::{debug, warn};
+use crate::verdict::{Action, reason};
+
+/// Only a request shows that a link has gone silent, or that a server has turned read-only.
+pub(super) const PROBE_INTERVAL: Duration = Duration::from_secs(2);
+/// For a silence about which the watchdog finds no evidence.
+const SILENT_SECONDS: u32 = 10;
+/// A hook may have made the session read-only. This takes the server's setting, whichever it is.
+const SHOW_THE_SERVERS_ROLE: &str = "BEGIN; SET default_transaction_read_only TO DEFAULT; END;";
+
+/// It is closed when it is dropped, since its session state is of use to nobody else.
+pub(super) struct Held(PgConnection);
+
+impl Dedicated<Postgres> {
+    pub(super) fn for_session(pool: &PgPool, job: &str, needs: Needs) -> Result<Self, Error> {
+        refuse_transaction_mode(pool.backend().declared_pooler())?;
+        Self::new(pool, job, needs)
+    }
+
+    /// Gets a connection, and has `prepare` set it up. If it is lost meanwhile, this starts again,
+    /// until `acquire_timeout` is up.
+    pub(super) async fn hold<T, F>(&self, prepare: impl Fn(Held) -> F) -> Result<T, Error>
+    where
+        F: Future<Output = Result<T, Error>>,
+    {
+        let deadline = Instant::now() + self.config().acquire_timeout;
+        let mut limit = self.config().acquire_timeout;
+        let mut failures = 0;
+        loop {
+            let held = Held(self.get(limit).await?);
+            let prepared = async {
+                refuse_transaction_mode(Some(held.session().server().pooler))?;
+                held.ask(SHOW_THE_SERVERS_ROLE).await?;
+                prepare(held).await
+            };
+            let error = match prepared.await {
+                Err(error) if error.kind() == ErrorKind::Unreachable => error,
+                other => return other,
+            };
+            let retry_at = Instant::now() + backoff::delay(self.config(), failures);
+            if retry_at >= deadline {
+                return Err(error);
+            }
+            sleep_until(retry_at).await;
+            (limit, failures) = (deadline - retry_at, failures + 1);
+        }
+    }
+
+    /// The same, for as long as it takes. The caller must stop when the pool closes.
+    pub(super) async fn hold_again<T, F>(&self, prepare: impl Fn(Held) -> F) -> T
+    where
+        F: Future<Output = Result<T, Error>>,
+    {
+        let (pool, mut failures) = (&self.config().name, 0);
+        loop {
+            match self.hold(&prepare).await {
+                Ok(prepared) => return prepared,
+                Err(error) if failures == 0 => warn!(pool, %error, "no session yet; trying on"),
+                Err(error) => debug!(pool, %error, "still no session"),
+            }
+            sleep(backoff::delay(self.config(), failures)).await;
+            failures += 1;
+        }
+    }
+}
+
+impl Held {
+    pub(super) fn session(&self) -> &Session {
+        &self.0.member().session
+    }
+
+    /// Runs `sql`, which is empty or ends in a semicolon, and returns its first row. The same
+    /// request checks the server's role.
+    ///
+    /// An error is `Unreachable` if the connection is now doomed, and else the server's refusal.
+    pub(super) async fn ask(&self, sql: &str) -> Result<TextRow, Error> {
+        let (session, link) = (self.session(), self.0.link());
+        let sql = format!("{TO_THE_PRIMARY} {sql} {READ_ONLY}");
+        let messages = tokio::select! {
+            biased;
+            reply = self.0.simple_query(&sql) => reply,
+            () = self.falls_silent() => {
+                link.report(Action::Reset, reason::SILENT);
+                return Err(Error::new(ErrorKind::Unreachable, "the server does not answer"));
+            }
+        };
+        let mut rows = TextRow::all_of(messages.map_err(|error| {
+            match link.doomed() {
+                Some(_) => Error::caused(ErrorKind::Unreachable, "the connection was lost", error),
+                None => Error::caused(ErrorKind::Statement, "statement failed", error)
+                    .with_outcome(Outcome::NotApplied),
+            }
+        })?);
+        if rows.pop().and_then(|row| row.flag(0)) != Some(session.server().read_only) {
+            link.report(Action::Reset, reason::ROLE_CHANGE);
+            let message = "the server has changed its role";
+            return Err(Error::new(ErrorKind::Unreachable, message));
+        }
+        Ok(rows.into_iter().next().unwrap_or_default())
+    }
+
+    /// Resolves, with the reason, when the connection is doomed or the pool has moved on without
+    /// it. A reset after which its address still leads to the same server does not count.
+    pub(super) async fn until_outdated(&self, dedicated: &Dedicated<Postgres>) -> &'static str {
+        let Member { session, watchdog } = self.0.member();
+        let is_left_behind = async {
+            let mut generation = session.link().generation;
+            loop {
+                generation = dedicated.generation_after(generation).await;
+                if !session.server().is_traceable()
+                    || watchdog.has_server_changed(session).await != Some(false)
+                {
+                    break;
+                }
+            }
+        };
+        tokio::select! {
+            biased;
+            reason = session.link().until_doomed() => reason,
+            () = is_left_behind => "reset",
+        }
+    }
+
+    /// A reply can be far behind in a flood of notifications, so any byte is a sign of life.
+    /// Counting seconds one by one keeps a stall of this process from counting as many.
+    async fn falls_silent(&self) {
+        let (mut reads, mut silent_seconds) = (self.session().pulse().reads, 0);
+        while silent_seconds < SILENT_SECONDS {
+            sleep(Duration::from_secs(1)).await;
+            let before = std::mem::replace(&mut reads, self.session().pulse().reads);
+            silent_seconds = if reads == before {
+                silent_seconds + 1
+            } else {
+                0
+            };
+        }
+    }
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        let session = self.session();
+        session.link().doom("discarded");
+        session.catch_up();
+        // The pool would wait for the reply, and the next connection for the pool.
+        if session.is_working() {
+            session.abort("its holder has gone");
+        }
+    }
+}
+
+fn refuse_transaction_mode(pooler: Option<Pooler>) -> Result<(), Error> {
+    if pooler != Some(Pooler::Transaction) {
+        return Ok(());
+    }
+    Err(Error::config(
+        "LISTEN and advisory locks need a session, which a pooler in transaction mode does not \
+         keep: use a direct pool, or declare Pooler::Session if each connection keeps its backend",
+    ))
+}

@@ -1,0 +1,141 @@
+//! One session's claim on a lock: trying for it, keeping it, and letting go.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep, timeout};
+
+use super::lease::{GIVEN_UP, Lease, ON_THE_SERVER};
+use crate::error::{Error, ErrorKind, Outcome};
+use crate::pool::{Dedicated, backoff};
+use crate::postgres::backend::Postgres;
+use crate::postgres::held::{Held, PROBE_INTERVAL};
+use crate::postgres::session::TextRow;
+use crate::shield::{debug, warn};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(10);
+const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+/// NULL before PostgreSQL 14.
+const IDLE_SESSION_TIMEOUT: &str =
+    "SELECT pg_catalog.current_setting('idle_session_timeout', true);";
+
+pub(super) struct Claim {
+    held: Held,
+    /// Only an open transaction can time out on this server. Each request then begins a new one,
+    /// which is empty, and so holds no snapshot.
+    rests_in_transaction: bool,
+    pub(super) key: i64,
+    pub(super) lease: Arc<Lease>,
+    pub(super) is_won: bool,
+}
+
+impl Claim {
+    /// Tries for the lock once. The timeout comes first, since the link may go silent at any moment.
+    pub(super) async fn make(held: Held, key: i64) -> Result<Self, Error> {
+        let rests_in_transaction = held.ask(IDLE_SESSION_TIMEOUT).await?.text(0).is_none();
+        let millis = ON_THE_SERVER.as_millis();
+        let set = |name| format!("SELECT pg_catalog.set_config('{name}', '{millis}', false);");
+        let start = match rests_in_transaction {
+            true => format!(
+                "BEGIN; {} END; BEGIN;",
+                set("idle_in_transaction_session_timeout")
+            ),
+            false => set("idle_session_timeout"),
+        };
+        held.ask(&start).await?;
+        let mut claim = Self {
+            lease: Arc::new(Lease::new(held.session().link().clone())),
+            held,
+            rests_in_transaction,
+            key,
+            is_won: false,
+        };
+        claim.is_won = claim.try_lock().await?;
+        Ok(claim)
+    }
+
+    /// Returns a claim that is won: this one, or one on a later connection.
+    pub(super) async fn win(mut self, dedicated: &Dedicated<Postgres>) -> Self {
+        while !self.is_won {
+            let polled = tokio::select! {
+                biased;
+                reason = self.held.until_outdated(dedicated) => Err(reason.to_owned()),
+                polled = self.poll_until_free() => polled.map_err(|error| error.to_string()),
+            };
+            let Err(reason) = polled else { break };
+            let (pool, key) = (&dedicated.config().name, self.key);
+            debug!(pool, key, reason, "waiting for a lock on a new connection");
+            // Even a refused request may have taken the lock, which only closing is sure to undo.
+            drop(self);
+            self = dedicated.hold_again(|held| Self::make(held, key)).await;
+        }
+        self
+    }
+
+    /// Renews the lease until it is over, and then unlocks.
+    pub(super) async fn keep(self, dedicated: Dedicated<Postgres>) -> Result<(), Error> {
+        let kept = async {
+            tokio::select! {
+                biased;
+                reason = self.lease.ended() => reason,
+                never = self.keep_renewing() => match never {},
+            }
+        };
+        let (config, key) = (dedicated.config(), self.key);
+        match dedicated.until_closed(kept).await {
+            None | Some(GIVEN_UP) => self.lease.give_up(),
+            Some(reason) => warn!(pool = config.name, key, reason, "lost an advisory lock"),
+        }
+        // Closing would do, but a session pooler keeps the backend, and may not clean it.
+        let unlock = self.ask("SELECT pg_catalog.pg_advisory_unlock_all();");
+        match timeout(config.check_timeout, unlock).await {
+            Ok(Ok(_)) => Ok(()),
+            Ok(Err(error)) => Err(unconfirmed().adding(Some(error.to_string()))),
+            Err(_) => Err(unconfirmed()),
+        }
+    }
+
+    /// A backend that waited in `pg_advisory_lock` would hold a snapshot, and so hold back vacuum.
+    async fn poll_until_free(&self) -> Result<(), Error> {
+        for tries in 0.. {
+            sleep(backoff::doubling(FIRST_PAUSE, LONGEST_PAUSE, tries)).await;
+            if self.try_lock().await? {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    async fn keep_renewing(&self) -> Infallible {
+        loop {
+            sleep(PROBE_INTERVAL).await;
+            // A failure that matters dooms the connection, or lets the lease run out.
+            let _ = self.ask("").await;
+        }
+    }
+
+    async fn try_lock(&self) -> Result<bool, Error> {
+        let key = self.key;
+        let sql = format!("SELECT pg_catalog.pg_try_advisory_lock('{key}'::pg_catalog.int8);");
+        Ok(self.ask(&sql).await?.flag(0) == Some(true))
+    }
+
+    /// Each request that succeeds renews the lease.
+    async fn ask(&self, sql: &str) -> Result<TextRow, Error> {
+        let asked_at = Instant::now();
+        let restart = if self.rests_in_transaction {
+            "END; BEGIN;"
+        } else {
+            ""
+        };
+        let row = self.held.ask(&format!("{sql}{restart}")).await?;
+        self.lease.renew(asked_at);
+        Ok(row)
+    }
+}
+
+pub(super) fn unconfirmed() -> Error {
+    let message = "the server has not confirmed the release of the lock";
+    Error::new(ErrorKind::Unreachable, message).with_outcome(Outcome::Unknown)
+}

@@ -1,0 +1,53 @@
+//! How long a holder may believe in its lock.
+//!
+//! The server ends a session that has sent nothing for the length of the lease. The holder counts
+//! from when it sent its last answered request, which is earlier, and gives up sooner.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::{Instant, timeout_at};
+
+use crate::pool::Link;
+
+pub(super) const ON_THE_SERVER: Duration = Duration::from_secs(20);
+const IN_THE_HOLDER: Duration = Duration::from_secs(12);
+pub(super) const GIVEN_UP: &str = "released";
+
+/// It is over once its connection is doomed, which nothing undoes.
+pub(super) struct Lease {
+    link: Arc<Link>,
+    renewed_at: Mutex<Instant>,
+}
+
+impl Lease {
+    pub(super) fn new(link: Arc<Link>) -> Self {
+        Self {
+            link,
+            renewed_at: Mutex::new(Instant::now()),
+        }
+    }
+
+    pub(super) fn renew(&self, asked_at: Instant) {
+        *self.renewed_at.lock() = asked_at;
+    }
+
+    pub(super) fn give_up(&self) {
+        self.link.doom(GIVEN_UP);
+    }
+
+    /// Resolves with the reason. Each caller keeps the time itself, since the runtime that should
+    /// renew the lease may have stopped.
+    pub(super) async fn ended(&self) -> &'static str {
+        loop {
+            let expiry = *self.renewed_at.lock() + IN_THE_HOLDER;
+            if Instant::now() >= expiry {
+                self.link.doom("lease_expired");
+            }
+            if let Ok(reason) = timeout_at(expiry, self.link.until_doomed()).await {
+                return reason;
+            }
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! An advisory lock that says when it is lost.
+
+mod claim;
+mod lease;
+
+use std::fmt;
+use std::sync::Arc;
+
+use tokio::task::JoinHandle;
+
+use super::backend::Postgres;
+use super::pool::PgPool;
+use crate::error::Error;
+use crate::pool::{Dedicated, Needs, patiently};
+use claim::Claim;
+use lease::Lease;
+
+/// A session-level advisory lock, held until it is dropped, released or [lost](Self::lost).
+/// See [`PgPool::advisory_lock`](crate::Pool::advisory_lock).
+///
+/// **It elects a leader, and does not guard writes.** After a termination or a promotion, or when
+/// this process was frozen, another may hold it before this one has heard.
+#[must_use = "the lock is released when this is dropped"]
+pub struct AdvisoryLock {
+    key: i64,
+    lease: Arc<Lease>,
+    /// Renews the lease, and unlocks when that is over.
+    keeper: JoinHandle<Result<(), Error>>,
+    /// Keeps a pool open that was built only for this.
+    pool: PgPool,
+}
+
+impl PgPool {
+    /// Waits until it holds the lock `key`, the one that `pg_advisory_lock(key)` takes. Once it has
+    /// reached the server it waits without a limit, through outages too, and in no order.
+    ///
+    /// Each holder and each waiter has a connection to the writable server, beyond `max_size`,
+    /// which keeps a serverless database awake.
+    ///
+    /// ```no_run
+    /// # async fn lead() {}
+    /// # async fn example(pool: mendpool::PgPool) -> Result<(), mendpool::Error> {
+    /// let lock = pool.advisory_lock(7).await?;
+    /// tokio::select! {
+    ///     () = lock.lost() => println!("no longer the leader"),
+    ///     () = lead() => {}
+    /// }
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// Cancelling it closes that connection, so nothing stays held.
+    ///
+    /// # Errors
+    /// [`Config`](crate::ErrorKind::Config) behind a pooler in transaction mode;
+    /// [`Statement`](crate::ErrorKind::Statement) if the server refuses; and those of [`get`](Self::get).
+    pub async fn advisory_lock(&self, key: i64) -> Result<AdvisoryLock, Error> {
+        let (dedicated, claim) = self.claim(key).await?;
+        let won = dedicated.until_closed(claim.win(&dedicated)).await;
+        Ok(self.keep(won.ok_or_else(Error::closed)?, dedicated))
+    }
+
+    /// Like [`advisory_lock`](Self::advisory_lock), also in its errors and what cancelling it does,
+    /// but `None` if the lock has a holder. Each call opens a connection.
+    pub async fn try_advisory_lock(&self, key: i64) -> Result<Option<AdvisoryLock>, Error> {
+        let (dedicated, claim) = self.claim(key).await?;
+        Ok(claim.is_won.then(|| self.keep(claim, dedicated)))
+    }
+
+    async fn claim(&self, key: i64) -> Result<(Dedicated<Postgres>, Claim), Error> {
+        let dedicated = Dedicated::for_session(self, "lock", Needs::Writable)?;
+        let claimed = dedicated.hold(|held| Claim::make(held, key));
+        let claim = (dedicated.until_closed(claimed).await).ok_or_else(Error::closed)??;
+        Ok((dedicated, claim))
+    }
+
+    fn keep(&self, claim: Claim, dedicated: Dedicated<Postgres>) -> AdvisoryLock {
+        AdvisoryLock {
+            key: claim.key,
+            lease: claim.lease.clone(),
+            keeper: tokio::spawn(claim.keep(dedicated)),
+            pool: self.clone(),
+        }
+    }
+}
+
+impl AdvisoryLock {
+    /// Resolves once the lock is no longer held, or may not be: its session has ended, its server
+    /// has turned read-only or been replaced by a promoted one, the server has not answered for
+    /// 12 s, or the pool is closed. The lock is never taken again, so from then on this resolves
+    /// at once.
+    ///
+    /// Cancelling it does nothing. The lock is kept up whether or not anyone waits here.
+    pub async fn lost(&self) {
+        self.lease.ended().await;
+    }
+
+    /// Releases the lock, and waits for the server to say so. Dropping it releases without waiting,
+    /// and so does cancelling this.
+    ///
+    /// # Errors
+    /// [`Unreachable`](crate::ErrorKind::Unreachable) if the server has not said so within
+    /// `check_timeout`, as when the lock was lost with its connection. If the server still has the
+    /// lock, it frees it within 20 s.
+    pub async fn release(mut self) -> Result<(), Error> {
+        self.lease.give_up();
+        let unlocked = patiently(self.pool.config().check_timeout, &mut self.keeper).await;
+        (unlocked.and_then(Result::ok)).unwrap_or_else(|| Err(claim::unconfirmed()))
+    }
+}
+
+impl Drop for AdvisoryLock {
+    fn drop(&mut self) {
+        self.lease.give_up();
+    }
+}
+
+impl fmt::Debug for AdvisoryLock {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("AdvisoryLock")
+            .field("key", &self.key)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,147 @@
+//! An advisory lock on a healthy server.
+
+mod faults;
+
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::join_all;
+use mendpool::ErrorKind;
+use mendpool::postgres::AdvisoryLock;
+use testkit::{Cluster, Level, Logs, Proxy, eventually};
+use tokio::time::{sleep, timeout};
+
+use crate::support::{config, ends, has_locks, pool, told, version, within_polls};
+
+pub fn is_lost(lock: &AdvisoryLock) -> bool {
+    tokio::task::unconstrained(lock.lost())
+        .now_or_never()
+        .is_some()
+}
+
+#[tokio::test]
+async fn there_is_one_holder_even_within_one_pool() {
+    let cluster = Cluster::start().await;
+    let pool = pool(&cluster.url(), config("one_holder").max_size(1));
+    let holders = AtomicUsize::new(0);
+    let contend = async |by_drop| {
+        for _ in 0..3 {
+            let lock = pool.advisory_lock(7).await.unwrap();
+            assert_eq!(holders.fetch_add(1, SeqCst), 0);
+            assert!(pool.try_advisory_lock(7).await.unwrap().is_none());
+            assert!(!is_lost(&lock));
+            holders.fetch_sub(1, SeqCst);
+            match by_drop {
+                true => drop(lock),
+                false => lock.release().await.unwrap(),
+            }
+        }
+    };
+    ends(join_all([true, false, true, false].map(contend))).await;
+    eventually("nothing is left", || async {
+        cluster.backends().await == 0
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn each_key_is_the_servers_own_and_is_free_once_released() {
+    let cluster = Cluster::start().await;
+    let address = Proxy::start(cluster.addr()).await;
+    address.latency(Duration::from_millis(20));
+    let pool = pool(&address.url(), config("keys"));
+    let other = cluster.client().await;
+    let is_free = async |key: i64| -> bool {
+        let sql = "SELECT pg_try_advisory_xact_lock($1)";
+        other.query_one(sql, &[&key]).await.unwrap().get(0)
+    };
+    let keys = [i64::MIN, -1, 0, i64::MAX];
+    let locks = join_all(keys.map(|key| pool.try_advisory_lock(key))).await;
+    for (key, lock) in keys.into_iter().zip(locks) {
+        assert!(!is_free(key).await);
+        lock.unwrap().unwrap().release().await.unwrap();
+        assert!(is_free(key).await);
+    }
+}
+
+#[tokio::test]
+async fn a_wait_that_is_cancelled_at_any_step_holds_nothing() {
+    let cluster = Cluster::start().await;
+    let address = Proxy::start(cluster.addr()).await;
+    address.latency(Duration::from_millis(5));
+    let pool = pool(&address.url(), config("cancelled_wait"));
+    let mut polls = 1;
+    while within_polls(polls, pool.advisory_lock(7))
+        .await
+        .is_pending()
+    {
+        polls += 1;
+        eventually("its session is gone", || async {
+            address.open() == 0 && cluster.backends().await == 0
+        })
+        .await;
+    }
+    assert!(polls > 3, "{polls}");
+
+    let holder = ends(pool.advisory_lock(7)).await.unwrap();
+    let wait = timeout(Duration::from_secs(1), pool.advisory_lock(7)).await;
+    assert!(wait.is_err());
+    holder.release().await.unwrap();
+    eventually("nothing is left", || async {
+        cluster.backends().await == 0
+    })
+    .await;
+    assert!(has_locks(&cluster, 0).await);
+}
+
+#[tokio::test]
+async fn an_idle_holder_keeps_it_for_a_minute_and_nobody_holds_back_vacuum() {
+    let cluster = Cluster::start().await;
+    let is_modern = version(&cluster).await >= 14;
+    (cluster.set("default_transaction_isolation", "serializable")).await;
+    let logs = [Logs::of("idle_holder"), Logs::of("idle_holder/lock")];
+    let second = Duration::from_secs(1);
+    let config = config("idle_holder").max_age(second).idle_timeout(second);
+    let pool = pool(&cluster.url(), config.acquire_timeout(10 * second));
+    let lock = pool.advisory_lock(7).await.unwrap();
+    let waiter = pool.clone();
+    let waiter = tokio::spawn(async move { waiter.advisory_lock(7).await });
+    let rests_as = if is_modern {
+        "idle"
+    } else {
+        "idle in transaction"
+    };
+    let both_rest = format!(
+        "SELECT count(*) = 2 FROM pg_stat_activity WHERE state = '{rests_as}' \
+         AND backend_xmin IS NULL AND application_name <> 'testkit'"
+    );
+    for _ in 0..4 {
+        eventually("neither holds a snapshot", || cluster.value(&both_rest)).await;
+        pool.reset();
+        sleep(15 * second).await;
+    }
+    assert!(!is_lost(&lock) && !waiter.is_finished() && has_locks(&cluster, 1).await);
+    drop(lock);
+    assert!(!is_lost(&ends(waiter).await.unwrap().unwrap()));
+    for logs in logs {
+        assert_eq!(logs.at(Level::WARN), [""; 0]);
+    }
+    let log = cluster.log();
+    assert!(!log.contains("WARNING") && !log.contains("ERROR"), "{log}");
+}
+
+#[tokio::test]
+async fn a_refusal_of_the_server_reaches_the_caller() {
+    let cluster = Cluster::start().await;
+    let forbid = "CREATE USER app; REVOKE ALL ON FUNCTION pg_try_advisory_lock(int8) FROM PUBLIC";
+    cluster.sql(forbid).await;
+    let url = format!("postgres://app@{}/postgres", cluster.addr());
+    let denied = pool(&url, config("lock_denied"));
+    let error = ends(denied.advisory_lock(7)).await.unwrap_err();
+    assert_eq!(error.code().unwrap().code(), "42501");
+
+    let stranger = pool(&url.replace("app@", "nobody@"), config("lock_denied"));
+    let refused = ends(stranger.advisory_lock(7)).await;
+    assert_eq!(told(refused).0, ErrorKind::LoginRefused);
+}
