@@ -8,7 +8,7 @@ use super::backend::Postgres;
 use super::meaning::Pooler;
 use super::member::Member;
 use super::pool::{PgConnection, PgPool};
-use super::session::{READ_ONLY, Session, TO_THE_PRIMARY, TextRow};
+use super::session::{FILLER, READ_ONLY, Session, TO_THE_PRIMARY, TextRow};
 use crate::error::{Error, ErrorKind, Outcome};
 use crate::pool::{Dedicated, Needs, backoff};
 use crate::shield::{debug, warn};
@@ -88,6 +88,7 @@ impl Held {
     /// An error is `Unreachable` if the connection is now doomed, and else the server's refusal.
     pub(super) async fn ask(&self, sql: &str) -> Result<TextRow, Error> {
         let (session, link) = (self.session(), self.0.link());
+        let sql = if sql.is_empty() { FILLER } else { sql };
         let sql = format!("{TO_THE_PRIMARY} {sql} {READ_ONLY}");
         let messages = tokio::select! {
             biased;

@@ -16,9 +16,7 @@ use crate::shield::{debug, warn};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
-/// NULL before PostgreSQL 14.
-const IDLE_SESSION_TIMEOUT: &str =
-    "SELECT pg_catalog.current_setting('idle_session_timeout', true);";
+const FIRST_WITH_IDLE_SESSION_TIMEOUT: u32 = 140_000;
 
 pub(super) struct Claim {
     held: Held,
@@ -33,15 +31,14 @@ pub(super) struct Claim {
 impl Claim {
     /// Tries for the lock once. The timeout comes first, since the link may go silent at any moment.
     pub(super) async fn make(held: Held, key: i64) -> Result<Self, Error> {
-        let rests_in_transaction = held.ask(IDLE_SESSION_TIMEOUT).await?.text(0).is_none();
+        let version = held.ask("SHOW server_version_num;").await?.parse(0);
+        let rests_in_transaction = version < Some(FIRST_WITH_IDLE_SESSION_TIMEOUT);
         let millis = ON_THE_SERVER.as_millis();
-        let set = |name| format!("SELECT pg_catalog.set_config('{name}', '{millis}', false);");
         let start = match rests_in_transaction {
-            true => format!(
-                "BEGIN; {} END; BEGIN;",
-                set("idle_in_transaction_session_timeout")
-            ),
-            false => set("idle_session_timeout"),
+            true => {
+                format!("BEGIN; SET idle_in_transaction_session_timeout = {millis}; END; BEGIN;")
+            }
+            false => format!("SET idle_session_timeout = {millis};"),
         };
         held.ask(&start).await?;
         let mut claim = Self {

@@ -32,7 +32,7 @@ use crate::config::PoolConfig;
 use crate::pool::Link;
 pub(crate) use attempt::Account;
 use driver::Driver;
-pub(crate) use questions::{Refused, TO_THE_PRIMARY, TextRow};
+pub(crate) use questions::{FILLER, Refused, TO_THE_PRIMARY, TextRow};
 pub(crate) use signal::Signalled;
 use state::State;
 pub(crate) use tidy::READ_ONLY;

@@ -13,6 +13,8 @@ use crate::shield::info;
 
 /// Without it pgpool-II may have a standby answer.
 pub(crate) const TO_THE_PRIMARY: &str = "/*NO LOAD BALANCE*/";
+/// It does so for a lone `SHOW` all the same, but for no request of two statements.
+pub(crate) const FILLER: &str = "SELECT 1 WHERE false;";
 /// A failed transaction, a conflict, a lack of resources, a lock, a time limit, an I/O error.
 const PASSING: [&str; 6] = ["25", "40", "53", "55P03", "57", "58"];
 /// A proxy's own error may be about anything, unless it says "not supported" or "not allowed".
@@ -69,7 +71,9 @@ impl Session {
     }
 
     pub async fn ask_row(&self, client: &Client, sql: &str) -> Result<TextRow, Error> {
-        let rows = self.ask(client, sql).await?;
+        let rows = self
+            .ask_about(client, sql, &format!("{FILLER} {sql}"))
+            .await?;
         Ok(rows.into_iter().flatten().next().unwrap_or_default())
     }
 

@@ -96,6 +96,19 @@ async fn a_read_on_a_standby_of_pgpool_can_be_cancelled() {
 }
 
 #[tokio::test]
+async fn a_standby_of_pgpool_does_not_answer_for_the_primarys_session() {
+    let (pgpool, _standby, _primary) = reads_on_a_standby().await;
+    // After a hook the pool asks whether that has made the session read-only.
+    let postgres = Postgres::new(&pgpool.url()).unwrap();
+    let postgres = postgres.on_connect(|_| Box::pin(async { Ok(()) }));
+    let pool = Pool::with_backend(postgres, config("pgpool_role").max_size(1)).unwrap();
+    let leak = "SET default_transaction_read_only = on";
+    pool.get().await.unwrap().batch_execute(leak).await.unwrap();
+    let write = pool.execute("INSERT INTO numbers VALUES (1)", &[]).await;
+    assert_eq!(write.unwrap(), 1);
+}
+
+#[tokio::test]
 async fn an_idle_connection_that_the_pooler_ends_closes_alone() {
     let cluster = cluster().await;
     let odyssey = StandIn::start(cluster.addr(), Rules::Odyssey).await;
