@@ -1,10 +1,14 @@
-//! A small shop on axum, with migrations, metrics, readiness and graceful shutdown.
+//! A small shop on axum, with migrations, a cache, a leader's job, metrics, readiness and graceful
+//! shutdown. It needs sessions, so it does not run behind a pooler in transaction mode.
 //!
 //! ```sh
 //! DATABASE_URL=postgres://app@localhost/app LISTEN=127.0.0.1:8080 cargo run -p service-example
 //! curl -X POST 127.0.0.1:8080/orders/teapot
+//! curl 127.0.0.1:8080/stock
 //! ```
 
+mod cache;
+mod history;
 mod migrate;
 mod routes;
 
@@ -17,6 +21,8 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 use tracing::{error, info, warn};
+
+use cache::StockCache;
 
 type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
@@ -40,9 +46,11 @@ async fn run() -> Result<(), BoxError> {
     let pool = Pool::with_backend(Postgres::from_env()?, PoolConfig::default().name("shop"))?;
     migrate::run(&pool).await?;
     pool.create_commit_table().await?;
+    let stock = StockCache::start(&pool).await?;
+    tokio::spawn(history::run(pool.clone()));
 
     let address = std::env::var("LISTEN").unwrap_or_else(|_| "127.0.0.1:8080".to_owned());
-    let served = serve(&address, routes::router(pool.clone(), metrics)).await;
+    let served = serve(&address, routes::router(pool.clone(), stock, metrics)).await;
     // Last, because open requests still need connections.
     pool.close().await;
     served

@@ -11,24 +11,34 @@ use mendpool::prometheus::Renderer;
 use mendpool::{Error, ErrorKind, Outcome, PgPool};
 use tracing::error;
 
+use crate::cache::StockCache;
+
 /// Long enough for a failover.
 const TIMEOUT: Duration = Duration::from_secs(60);
 
-pub fn router(pool: PgPool, metrics: Renderer) -> Router {
+pub fn router(pool: PgPool, stock: StockCache, metrics: Renderer) -> Router {
     Router::new()
         .route("/orders/{item}", post(order))
+        .route("/stock", get(list_stock).with_state(stock))
         .route("/ready", get(ready))
         .route("/metrics", get(async move || metrics.render()))
         .with_state(pool)
 }
 
-/// Sends nothing to the database, so a probe every few seconds still lets it pause.
+/// Sends nothing to the database, so it answers at once however that fares.
 async fn ready(State(pool): State<PgPool>) -> StatusCode {
     if pool.is_ready() {
         StatusCode::OK
     } else {
         StatusCode::SERVICE_UNAVAILABLE
     }
+}
+
+async fn list_stock(State(stock): State<StockCache>) -> Result<String, StatusCode> {
+    stock.list().await.map_err(|error| {
+        error!(%error, "cannot list the stock");
+        StatusCode::SERVICE_UNAVAILABLE
+    })
 }
 
 async fn order(State(pool): State<PgPool>, Path(item): Path<String>) -> (StatusCode, String) {

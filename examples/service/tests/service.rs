@@ -9,6 +9,7 @@ use tokio::process::{Child, Command};
 use tokio::task::JoinHandle;
 
 const ORDERS: &str = "SELECT count(*) FROM orders";
+const RECORDED: &str = "SELECT EXISTS (TABLE stock_history)";
 const RESUMING: Mode = Mode::Reject {
     code: "57P03",
     message: "the database system is starting up",
@@ -40,6 +41,22 @@ impl Service {
         .await;
     }
 
+    async fn stock_becomes(&self, list: &str) {
+        eventually(&format!("/stock gives {list:?}"), || async {
+            http_get(self.addr, "/stock").await == (200, list.to_owned())
+        })
+        .await;
+    }
+
+    async fn metric(&self, name: &str, labels: &[(&str, &str)]) -> Option<f64> {
+        Scrape::parse(&http_get(self.addr, "/metrics").await.1).value(name, labels)
+    }
+
+    fn terminate(&self) {
+        let pid = Pid::from_raw(self.process.id().unwrap().cast_signed());
+        kill(pid, Signal::SIGTERM).unwrap();
+    }
+
     fn order(&self, item: &str) -> JoinHandle<(u16, String)> {
         let (addr, path) = (self.addr, format!("/orders/{item}"));
         tokio::spawn(async move { http_post(addr, &path).await })
@@ -49,6 +66,10 @@ impl Service {
 async fn blocked_on_locks(cluster: &Cluster, sessions: usize) {
     let sql = format!("SELECT count(*) = {sessions} FROM pg_locks WHERE NOT granted");
     eventually("they wait for a lock", || cluster.value(&sql)).await;
+}
+
+async fn recorded(cluster: &Cluster) {
+    eventually("a leader records the stock", || cluster.value(RECORDED)).await;
 }
 
 #[tokio::test]
@@ -72,17 +93,14 @@ async fn service_migrates_once_a_paused_database_resumes() {
         service.readiness_becomes(200).await;
     }
     let applied = "SELECT array_agg(version ORDER BY version) FROM refinery_schema_history";
-    assert_eq!(cluster.value::<Vec<i32>>(applied).await, [1, 2]);
+    assert_eq!(cluster.value::<Vec<i32>>(applied).await, [1, 2, 3]);
 
     for status in [201, 201, 409] {
         assert_eq!(services[0].order("kettle").await.unwrap().0, status);
     }
-    let scrape = Scrape::parse(&http_get(services[0].addr, "/metrics").await.1);
     let labels = [("pool", "shop"), ("method", "transaction")];
-    assert_eq!(
-        scrape.value("mendpool_call_seconds_count", &labels),
-        Some(3.0)
-    );
+    let calls = services[0].metric("mendpool_call_seconds_count", &labels);
+    assert_eq!(calls.await, Some(3.0));
 }
 
 #[tokio::test]
@@ -91,8 +109,10 @@ async fn service_is_unready_in_an_outage_and_never_doubles_an_order() {
     let proxy = Proxy::start(cluster.addr()).await;
     let service = Service::spawn(&proxy.url());
     service.readiness_becomes(200).await;
-    // The start-up borrows three times, and may find its last connection still being checked.
-    assert!(proxy.attempts() <= 3, "only the start-up connected");
+    recorded(&cluster).await;
+    // The start-up and the job borrow four times, and may find a connection still being checked.
+    // The listener and the leader have one each.
+    assert!(proxy.attempts() <= 6, "only the start-up connected");
 
     let blocker = cluster.client().await;
     blocker.batch_execute("BEGIN; LOCK orders").await.unwrap();
@@ -126,8 +146,7 @@ async fn service_answers_open_requests_before_it_exits() {
     let open = service.order("teapot");
     blocked_on_locks(&cluster, 1).await;
 
-    let pid = Pid::from_raw(service.process.id().unwrap().cast_signed());
-    kill(pid, Signal::SIGTERM).unwrap();
+    service.terminate();
     service.readiness_becomes(0).await;
     blocker.batch_execute("COMMIT").await.unwrap();
     assert_eq!(open.await.unwrap().0, 201);
@@ -139,4 +158,45 @@ async fn service_answers_open_requests_before_it_exits() {
         || async { proxy.terminates() >= 2 && proxy.open() == 0 },
     )
     .await;
+}
+
+#[tokio::test]
+async fn service_caches_the_stock_until_it_changes_or_may_have() {
+    let cluster = Cluster::start().await;
+    let proxy = Proxy::start(cluster.addr()).await;
+    let (reader, seller) = (Service::spawn(&proxy.url()), Service::spawn(&cluster.url()));
+    reader.stock_becomes("kettle 2\nteapot 5\n").await;
+    let unannounced = "SET session_replication_role = replica; UPDATE stock SET remaining = 9";
+    cluster.sql(unannounced).await;
+    let cached = http_get(reader.addr, "/stock").await.1;
+    assert_eq!(cached, "kettle 2\nteapot 5\n");
+
+    seller.readiness_becomes(200).await;
+    assert_eq!(seller.order("kettle").await.unwrap().0, 201);
+    reader.stock_becomes("kettle 8\nteapot 9\n").await;
+
+    proxy.on_connect(RESUMING);
+    proxy.cut();
+    assert_eq!(seller.order("teapot").await.unwrap().0, 201);
+    proxy.on_connect(Mode::Forward);
+    reader.stock_becomes("kettle 8\nteapot 8\n").await;
+}
+
+#[tokio::test]
+async fn service_runs_its_job_on_one_instance_and_hands_it_on() {
+    let cluster = Cluster::start().await;
+    let leader = Service::spawn(&cluster.url());
+    leader.readiness_becomes(200).await;
+    recorded(&cluster).await;
+    cluster.sql("TRUNCATE stock_history").await;
+
+    let follower = Service::spawn(&cluster.url());
+    follower.readiness_becomes(200).await;
+    eventually("it listens, and stands for leader", || async {
+        follower.metric("mendpool_dedicated_connections", &[]).await == Some(2.0)
+    })
+    .await;
+    assert!(!cluster.value::<bool>(RECORDED).await);
+    leader.terminate();
+    recorded(&cluster).await;
 }
