@@ -84,3 +84,11 @@ struct Scopes;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/exactly-once.md")]
 struct ExactlyOnce;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/listening.md")]
+struct Listening;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/locks.md")]
+struct Locks;

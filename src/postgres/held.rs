@@ -68,8 +68,10 @@ impl Dedicated<Postgres> {
         loop {
             match self.hold(&prepare).await {
                 Ok(prepared) => return prepared,
-                Err(error) if failures == 0 => warn!(pool, %error, "no session yet; trying on"),
-                Err(error) => debug!(pool, %error, "still no session"),
+                Err(error) if failures == 0 => {
+                    warn!(pool, %error, "cannot restore a session; still trying")
+                }
+                Err(error) => debug!(pool, %error, "cannot restore a session; still trying"),
             }
             sleep(backoff::delay(self.config(), failures)).await;
             failures += 1;
