@@ -33,6 +33,7 @@ pub(super) fn task<B: Backend>(
             id: ticket.id,
             generation: ticket.generation,
             era: shared.era.load(Relaxed),
+            current_era: shared.era.clone(),
             needs: shared.needs,
             doom: SetOnce::new(),
         };

@@ -1,5 +1,6 @@
 //! A connection's line to its pool.
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use tokio::sync::SetOnce;
@@ -27,6 +28,7 @@ pub(crate) struct Link {
     pub(crate) generation: u64,
     /// How often the app had called `reset()` when the dial began.
     pub(crate) era: u64,
+    pub(super) current_era: Arc<AtomicU64>,
     pub(crate) needs: Needs,
     pub(super) doom: SetOnce<&'static str>,
 }
@@ -40,6 +42,7 @@ impl Link {
             id: 0,
             generation: 0,
             era: 0,
+            current_era: Arc::default(),
             needs: Needs::Nothing,
             doom: SetOnce::new(),
         }
@@ -48,12 +51,23 @@ impl Link {
     /// A dial may try several servers. Each gets a link of its own, so that it alone is doomed.
     /// The pool hears only the one whose connection it took.
     pub(crate) fn sibling(&self) -> Arc<Self> {
-        Arc::new(Self {
+        Arc::new(self.in_era(self.era))
+    }
+
+    /// For a login that begins now, and whose connection the pool does not take.
+    pub(crate) fn renewed(&self) -> Self {
+        self.in_era(self.current_era.load(Relaxed))
+    }
+
+    fn in_era(&self, era: u64) -> Self {
+        Self {
             pool: self.pool.clone(),
             config: self.config.clone(),
+            era,
+            current_era: self.current_era.clone(),
             doom: SetOnce::new(),
             ..*self
-        })
+        }
     }
 
     /// Marks the connection never to be lent again. The first reason stands.

@@ -18,8 +18,8 @@ use crate::verdict::{Action, reason};
 pub(super) const PROBE_INTERVAL: Duration = Duration::from_secs(2);
 /// For a silence about which the watchdog finds no evidence.
 const SILENT_SECONDS: u32 = 10;
-/// A hook may have made the session read-only. This takes the server's setting, whichever it is.
-const SHOW_THE_SERVERS_ROLE: &str = "BEGIN; SET default_transaction_read_only TO DEFAULT; END;";
+/// A session that the hook has made read-only would hide its server's role. A fence stays.
+const UNDO_READ_ONLY_HOOK: &str = "BEGIN; SET default_transaction_read_only TO DEFAULT; END;";
 
 /// It is closed when it is dropped, since its session state is of use to nobody else.
 pub(super) struct Held(PgConnection);
@@ -43,7 +43,7 @@ impl Dedicated<Postgres> {
             let held = Held(self.get(limit).await?);
             let prepared = async {
                 refuse_transaction_mode(Some(held.session().server().pooler))?;
-                held.ask(SHOW_THE_SERVERS_ROLE).await?;
+                held.ask(UNDO_READ_ONLY_HOOK).await?;
                 prepare(held).await
             };
             let error = match prepared.await {
@@ -89,7 +89,7 @@ impl Held {
     ///
     /// An error is `Unreachable` if the connection is now doomed, and else the server's refusal.
     pub(super) async fn ask(&self, sql: &str) -> Result<TextRow, Error> {
-        let (session, link) = (self.session(), self.0.link());
+        let (Member { session, watchdog }, link) = (self.0.member(), self.0.link());
         let sql = if sql.is_empty() { FILLER } else { sql };
         let sql = format!("{TO_THE_PRIMARY} {sql} {READ_ONLY}");
         let messages = tokio::select! {
@@ -107,7 +107,8 @@ impl Held {
                     .with_outcome(Outcome::NotApplied),
             }
         })?);
-        if rows.pop().and_then(|row| row.flag(0)) != Some(session.server().read_only) {
+        let read_only = session.server().read_only && watchdog.dialer.may_be_read_only();
+        if rows.pop().and_then(|row| row.flag(0)) != Some(read_only) {
             link.report(Action::Reset, reason::ROLE_CHANGE);
             let message = "the server has changed its role";
             return Err(Error::new(ErrorKind::Unreachable, message));
@@ -115,25 +116,39 @@ impl Held {
         Ok(rows.into_iter().next().unwrap_or_default())
     }
 
-    /// Resolves, with the reason, when the connection is doomed or the pool has moved on without
-    /// it. A reset after which its address still leads to the same server does not count.
+    /// Resolves, with the reason, when the connection is doomed. It dooms it if the pool is reset,
+    /// and has moved to another server.
     pub(super) async fn until_outdated(&self, dedicated: &Dedicated<Postgres>) -> &'static str {
-        let Member { session, watchdog } = self.0.member();
-        let is_left_behind = async {
-            let mut generation = session.link().generation;
-            loop {
+        let link = self.0.link();
+        let mut generation = link.generation;
+        loop {
+            let look_after_reset = async {
                 generation = dedicated.generation_after(generation).await;
-                if !session.server().is_traceable()
-                    || watchdog.has_server_changed(session).await != Some(false)
-                {
-                    break;
+                if self.is_left_behind().await {
+                    link.doom("reset");
                 }
+            };
+            tokio::select! {
+                biased;
+                reason = link.until_doomed() => return reason,
+                () = look_after_reset => {}
             }
-        };
-        tokio::select! {
-            biased;
-            reason = session.link().until_doomed() => reason,
-            () = is_left_behind => "reset",
+        }
+    }
+
+    /// Whether a new connection goes to another server. This one is kept until that is known: a
+    /// server that is full or overloaded is no reason to give up a working session.
+    async fn is_left_behind(&self) -> bool {
+        let Member { session, watchdog } = self.0.member();
+        loop {
+            let link = session.link().renewed();
+            let deadline = Instant::now() + link.config.connect_timeout;
+            if let Ok(found) = watchdog.dialer.find_server(&link, deadline).await {
+                let is_another = found.session.server().differs_from(session.server());
+                found.close().await;
+                return is_another;
+            }
+            sleep(PROBE_INTERVAL).await;
         }
     }
 
@@ -144,11 +159,10 @@ impl Held {
         while silent_seconds < SILENT_SECONDS {
             sleep(Duration::from_secs(1)).await;
             let before = std::mem::replace(&mut reads, self.session().pulse().reads);
-            silent_seconds = if reads == before {
-                silent_seconds + 1
-            } else {
-                0
-            };
+            silent_seconds += 1;
+            if reads != before {
+                silent_seconds = 0;
+            }
         }
     }
 }
@@ -158,7 +172,7 @@ impl Drop for Held {
         let session = self.session();
         session.link().doom("discarded");
         session.catch_up();
-        // The pool would wait for the reply, and the next connection for the pool.
+        // Otherwise the slot stays taken until the reply comes, which on a silent link is never.
         if session.is_working() {
             session.abort("its holder has gone");
         }

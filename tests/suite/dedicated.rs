@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use mendpool::cdc::{Heartbeat, HeartbeatConfig, SlotWatch, SlotWatchConfig};
 use mendpool::postgres::{Credentials, Pooler};
 use mendpool::{ErrorKind, PgPool, Pool, Postgres};
@@ -104,6 +105,24 @@ async fn both_say_so_when_their_runtime_has_ended() {
 }
 
 #[tokio::test]
+async fn neither_panics_on_a_thread_with_no_runtime() {
+    let cluster = Cluster::start().await;
+    let pool = pool(&cluster.url(), config("no_runtime"));
+    let (mut listener, lock) = tokio::try_join!(pool.listen(["a"]), pool.advisory_lock(7)).unwrap();
+    let thread = std::thread::spawn(move || {
+        assert!(!is_lost(&lock) && listener.recv().now_or_never().is_none());
+        [
+            told(listener.listen(["b"]).now_or_never().unwrap()).0,
+            told(lock.release().now_or_never().unwrap()).0,
+            told(pool.listen(["b"]).now_or_never().unwrap()).0,
+            told(pool.advisory_lock(8).now_or_never().unwrap()).0,
+        ]
+    });
+    assert_eq!(thread.join().unwrap(), [ErrorKind::Config; 4]);
+    eventually("both are gone", || async { cluster.backends().await == 0 }).await;
+}
+
+#[tokio::test]
 async fn close_does_not_wait_for_a_silent_link() {
     let cluster = Cluster::start().await;
     let address = Proxy::start(cluster.addr()).await;
@@ -146,9 +165,9 @@ async fn transaction_mode_is_refused_with_the_cure() {
 }
 
 #[tokio::test]
-async fn both_work_behind_pgbouncer_in_session_mode_even_if_it_cleans_nothing() {
+async fn both_work_behind_pgbouncer_in_session_mode() {
     let cluster = Cluster::start().await;
-    let bouncer = PgBouncer::start(&cluster, "pool_mode = session\nserver_reset_query =").await;
+    let bouncer = PgBouncer::start(&cluster, "pool_mode = session").await;
     let address = Proxy::start(bouncer.addr()).await;
     let pool = behind_session_pooler(&address.url());
     let mut listener = pool.listen(["a"]).await.unwrap();

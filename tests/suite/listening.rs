@@ -226,7 +226,10 @@ async fn a_login_that_may_only_read_can_listen() {
     let role = "CREATE USER reader; ALTER USER reader SET default_transaction_read_only = on";
     cluster.sql(role).await;
     let url = format!("postgres://reader@{}/postgres", cluster.addr());
-    let mut listener = pool(&url, config("reader")).listen(["a"]).await.unwrap();
+    let pool = pool(&url, config("reader"));
+    let mut listener = pool.listen(["a"]).await.unwrap();
+    pool.reset();
+    sleep(Duration::from_secs(1)).await;
     listener.listen(["b"]).await.unwrap();
     assert_hears(&mut listener, &cluster, "a").await;
 }

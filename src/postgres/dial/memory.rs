@@ -44,6 +44,12 @@ impl Dialer {
         self.memory.lock().met_synchronous
     }
 
+    /// Whether a read-only primary may be the right one, as for a role that may only read. Once
+    /// the pool has met a writable server, or if it asks for one, that is a former primary.
+    pub fn may_be_read_only(&self) -> bool {
+        self.options.settings.target != Some(Target::ReadWrite) && !self.memory.lock().met_writable
+    }
+
     /// This session's server has just answered.
     pub fn note_reached(&self, session: &Session) {
         if let Some(lineage) = session.server().lineage() {
@@ -62,8 +68,7 @@ impl Dialer {
     pub(super) fn target(&self, needs: Needs) -> Option<Target> {
         match needs {
             Needs::Nothing => self.options.settings.target,
-            // Once this login has been able to write, a read-only primary is a former one.
-            Needs::Primary if !self.memory.lock().met_writable => Some(Target::Primary),
+            Needs::Primary if self.may_be_read_only() => Some(Target::Primary),
             Needs::Primary | Needs::Writable => Some(Target::ReadWrite),
         }
     }

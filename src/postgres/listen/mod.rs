@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use futures_util::Stream;
+use tokio::runtime::Handle;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
@@ -125,6 +126,7 @@ impl Listener {
     }
 
     async fn change(&self, verb: Verb, channels: Channels) -> Result<(), Error> {
+        Handle::try_current().map_err(|_| Error::no_runtime())?;
         let made = async {
             loop {
                 let (done, answer) = oneshot::channel();

@@ -52,7 +52,7 @@ impl Claim {
         Ok(claim)
     }
 
-    /// Returns a claim that is won: this one, or one on a later connection.
+    /// Returns the claim that wins: this one, or one on a later connection.
     pub(super) async fn win(mut self, dedicated: &Dedicated<Postgres>) -> Self {
         while !self.is_won {
             let polled = tokio::select! {
@@ -60,7 +60,10 @@ impl Claim {
                 reason = self.held.until_outdated(dedicated) => Err(reason.to_owned()),
                 polled = self.poll_until_free() => polled.map_err(|error| error.to_string()),
             };
-            let Err(reason) = polled else { break };
+            let Err(reason) = polled else {
+                self.is_won = true;
+                break;
+            };
             let (pool, key) = (&dedicated.config().name, self.key);
             debug!(pool, key, reason, "waiting for a lock on a new connection");
             // Even a refused request may have taken the lock, which only closing is sure to undo.
@@ -76,6 +79,7 @@ impl Claim {
             tokio::select! {
                 biased;
                 reason = self.lease.ended() => reason,
+                reason = self.held.until_outdated(&dedicated) => reason,
                 never = self.keep_renewing() => match never {},
             }
         };
@@ -84,7 +88,7 @@ impl Claim {
             None | Some(GIVEN_UP) => self.lease.give_up(),
             Some(reason) => warn!(pool = config.name, key, reason, "lost an advisory lock"),
         }
-        // Closing would do, but a session pooler keeps the backend, and may not clean it.
+        // Closing frees it too, but with no answer that says when.
         let unlock = self.ask("SELECT pg_catalog.pg_advisory_unlock_all();");
         match timeout(config.check_timeout, unlock).await {
             Ok(Ok(_)) => Ok(()),

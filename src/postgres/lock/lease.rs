@@ -1,12 +1,14 @@
 //! How long a holder may believe in its lock.
 //!
 //! The server ends a session that has sent nothing for the length of the lease. The holder counts
-//! from when it sent its last answered request, which is earlier, and gives up sooner.
+//! from when it sent its last answered request, which is earlier, and gives up sooner. Once it has,
+//! the watchdog may end the session without waiting for the server to.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use tokio::runtime::Handle;
 use tokio::time::{Instant, timeout_at};
 
 use crate::pool::Link;
@@ -44,6 +46,9 @@ impl Lease {
             let expiry = *self.renewed_at.lock() + IN_THE_HOLDER;
             if Instant::now() >= expiry {
                 self.link.doom("lease_expired");
+            }
+            if Handle::try_current().is_err() {
+                return self.link.until_doomed().await;
             }
             if let Ok(reason) = timeout_at(expiry, self.link.until_doomed()).await {
                 return reason;

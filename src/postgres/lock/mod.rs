@@ -6,6 +6,7 @@ mod lease;
 use std::fmt;
 use std::sync::Arc;
 
+use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
 
 use super::backend::Postgres;
@@ -85,7 +86,7 @@ impl PgPool {
 
 impl AdvisoryLock {
     /// Resolves once the lock is no longer held, or may not be: its session has ended, its server
-    /// has turned read-only or been replaced by a promoted one, the server has not answered for
+    /// has turned read-only or another has taken its place, the server has not answered for
     /// 12 s, or the pool is closed. The lock is never taken again, so from then on this resolves
     /// at once.
     ///
@@ -103,6 +104,7 @@ impl AdvisoryLock {
     /// lock, it frees it within 20 s.
     pub async fn release(mut self) -> Result<(), Error> {
         self.lease.give_up();
+        Handle::try_current().map_err(|_| Error::no_runtime())?;
         let unlocked = patiently(self.pool.config().check_timeout, &mut self.keeper).await;
         (unlocked.and_then(Result::ok)).unwrap_or_else(|| Err(claim::unconfirmed()))
     }

@@ -66,6 +66,16 @@ impl Identity {
         Some(self.instance.as_ref()?.started)
     }
 
+    /// Whether there is proof that the two are not the same run of one server.
+    pub fn differs_from(&self, other: &Self) -> bool {
+        let starts = self.started().zip(other.started());
+        let clusters = self.cluster.zip(other.cluster);
+        [starts, clusters]
+            .into_iter()
+            .flatten()
+            .any(|(ours, theirs)| ours != theirs)
+    }
+
     /// Whether the backend could be found in `pg_stat_activity`.
     pub fn is_traceable(&self) -> bool {
         !self.shares_backend() && self.instance.is_some()

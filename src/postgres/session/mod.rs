@@ -44,11 +44,12 @@ pub(crate) struct Session {
     refused: Arc<Refused>,
     route: Route,
     socket: Arc<SocketControl>,
-    /// These five are set once, as the connection opens.
+    /// These four are set once, as the connection opens.
     task: OnceLock<Waker>,
     cache: OnceLock<Weak<StatementCache>>,
     server: OnceLock<Identity>,
     owner: OnceLock<Weak<dyn Owner>>,
+    /// Set by a listener.
     on_notification: OnceLock<Box<dyn Fn(Notification) + Send + Sync>>,
     /// May be taken under the pool's lock. No other is taken under it. Change it through `update`.
     state: Mutex<State>,

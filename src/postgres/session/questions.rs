@@ -13,7 +13,7 @@ use crate::shield::info;
 
 /// Without it pgpool-II may have a standby answer.
 pub(crate) const TO_THE_PRIMARY: &str = "/*NO LOAD BALANCE*/";
-/// It does so for a lone `SHOW` all the same, but for no request of two statements.
+/// pgpool-II ignores that comment on a lone `SHOW`, but sends any two statements to the primary.
 pub(crate) const FILLER: &str = "SELECT 1 WHERE false;";
 /// A failed transaction, a conflict, a lack of resources, a lock, a time limit, an I/O error.
 const PASSING: [&str; 6] = ["25", "40", "53", "55P03", "57", "58"];

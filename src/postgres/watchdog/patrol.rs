@@ -21,7 +21,7 @@ const SURVEY_INTERVAL: Duration = Duration::from_secs(10);
 
 pub(super) struct Patrol {
     pub(super) watchdog: Arc<Watchdog>,
-    /// That of the newest connection, for the pool's settings and its era.
+    /// That of the newest connection, for the pool's settings.
     pub(super) link: Arc<Link>,
     pub(super) watches: Vec<Watch>,
     pub(super) hosts: Vec<Contact>,
@@ -92,9 +92,7 @@ impl Patrol {
     fn take_over(&mut self) -> bool {
         let new = std::mem::take(&mut self.watchdog.roster.lock().unwatched);
         for session in new.iter().filter_map(Weak::upgrade) {
-            if session.link().era >= self.link.era {
-                self.link = session.link().clone();
-            }
+            self.link = session.link().clone();
             self.watches.push(Watch::new(session));
         }
         let ended = self
@@ -149,7 +147,7 @@ impl Patrol {
     ) -> Result<Connected, ConnectError> {
         let search = Search {
             dialer: &self.watchdog.dialer,
-            link: &self.link,
+            link: &self.link.renewed(),
             deadline,
             objection,
         };
@@ -170,7 +168,12 @@ impl Patrol {
     }
 
     async fn seek_writable(&mut self) {
-        if !self.watchdog.dialer.find_writable(&self.link).await {
+        if !self
+            .watchdog
+            .dialer
+            .find_writable(&self.link.renewed())
+            .await
+        {
             self.next_search = Instant::now() + backoff::delay(&self.link.config, self.searches);
             self.searches += 1;
             return;

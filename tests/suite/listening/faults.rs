@@ -131,6 +131,44 @@ async fn a_reset_takes_it_to_the_server_that_the_address_now_leads_to() {
 }
 
 #[tokio::test]
+async fn one_that_began_on_a_fenced_primary_leaves_it_for_a_writable_one() {
+    let fenced = Cluster::start().await;
+    let new = Cluster::builder().unrelated().start().await;
+    fenced.set("default_transaction_read_only", "on").await;
+    let hosts = format!("{},{}", fenced.addr(), new.addr());
+    let url = format!("postgres://postgres@{hosts}/postgres?target_session_attrs=read-write");
+    let strict = pool(&url, config("began_fenced"));
+    assert_hears(&mut strict.listen(["a"]).await.unwrap(), &new, "a").await;
+
+    let address = Proxy::start(fenced.addr()).await;
+    let pool = pool(&address.url(), config("began_fenced"));
+    let mut listener = pool.listen(["a"]).await.unwrap();
+    address.point_to(new.addr());
+    pool.query("SELECT 1", &[]).await.unwrap();
+    assert_gap_and_then_hears(&mut listener, &new).await;
+}
+
+#[tokio::test]
+async fn after_a_reset_it_keeps_its_session_until_another_server_answers() {
+    let old = Cluster::start().await;
+    let new = Cluster::builder().unrelated().start().await;
+    let address = Proxy::start(old.addr()).await;
+    let pool = pool(&address.url(), config("reset_when_full"));
+    let mut listener = pool.listen(["a"]).await.unwrap();
+    address.on_connect(Mode::Reject {
+        code: "53300",
+        message: "sorry, too many clients already",
+    });
+    pool.reset();
+    eventually("it has asked twice", || async { address.attempts() > 2 }).await;
+    assert_hears(&mut listener, &old, "a").await;
+
+    address.point_to(new.addr());
+    address.on_connect(Mode::Forward);
+    assert_gap_and_then_hears(&mut listener, &new).await;
+}
+
+#[tokio::test]
 async fn a_black_hole_on_a_quiet_channel_gives_a_gap_with_or_without_evidence() {
     let check = async |check_after_silence| {
         let cluster = Cluster::start().await;

@@ -74,12 +74,33 @@ async fn a_later_timeline_takes_it_away_also_after_a_reset() {
     let pool = pool(&address.url(), config("lock_superseded"));
     let lock = pool.advisory_lock(7).await.unwrap();
     pool.reset();
+    // This login comes after the reset, and is over before the watchdog has seen it.
+    assert!(pool.try_advisory_lock(7).await.unwrap().is_none());
+    eventually("it has closed", || async { address.terminates() >= 1 }).await;
     new.promote().await;
     address.point_to(new.addr());
     ends(lock.lost()).await;
     let _again = pool.try_advisory_lock(7).await.unwrap().unwrap();
     assert!(has_locks(&new, 1).await);
     eventually("the old one is freed", || has_locks(&old, 0)).await;
+}
+
+#[tokio::test]
+async fn a_pool_that_is_reset_to_another_cluster_still_has_one_holder() {
+    let old = Cluster::start().await;
+    let new = Cluster::builder().unrelated().start().await;
+    let address = Proxy::start(old.addr()).await;
+    let pool = pool(&address.url(), config("lock_moved"));
+    let lock = pool.advisory_lock(7).await.unwrap();
+    let (next, ()) = tokio::join!(ends(pool.advisory_lock(7)), async {
+        eventually("it waits", || async { pool.status().dedicated == 2 }).await;
+        address.point_to(new.addr());
+        pool.reset();
+        ends(lock.lost()).await;
+    });
+    let next = next.unwrap();
+    eventually("the old one is freed", || has_locks(&old, 0)).await;
+    assert!(!is_lost(&next) && has_locks(&new, 1).await);
 }
 
 /// With `Hold` the holder's pool cannot reach the server at all, and only the lease frees the lock.
