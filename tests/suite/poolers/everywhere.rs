@@ -115,11 +115,14 @@ async fn copies(client: &Client) {
     assert_eq!(chunks.concat(), lines.as_bytes());
 }
 
-/// The driver's COPY fails through pgpool-II, with or without a pool.
-#[derive(Clone, Copy, PartialEq)]
-enum Copies {
-    Work,
-    Fail,
+/// Of pgpool-II.
+#[derive(PartialEq)]
+enum Flaw {
+    /// The driver's COPY fails, with or without a pool.
+    NoCopy,
+    /// When its primary goes down it may leave a call unanswered for good. In transaction mode the
+    /// pool has no evidence to end that on.
+    Stalls,
 }
 
 /// What each writer was told agrees with the table, both ways.
@@ -151,7 +154,7 @@ async fn restarts(cluster: &Cluster, pool: &PgPool) {
 /// `front` starts the pooler, and returns its URL and whatever keeps it running.
 async fn serves<P>(
     declarations: &[Declaration],
-    copying: Copies,
+    flaws: &[Flaw],
     front: impl AsyncFnOnce(&Cluster) -> (String, P),
 ) -> P {
     let cluster = cluster().await;
@@ -167,7 +170,7 @@ async fn serves<P>(
         let mut client = pool.get().await.unwrap();
         ends(pipelines(&client)).await;
         ends(portals(&mut client)).await;
-        if copying == Copies::Work {
+        if !flaws.contains(&Flaw::NoCopy) {
             ends(copies(&client)).await;
         }
         drop(client);
@@ -175,7 +178,9 @@ async fn serves<P>(
         assert_eq!((status.retries, status.closed), (0, 0), "{status:?}");
         ends(a_borrower_around_own_calls(&build(declare))).await;
     }
-    restarts(&cluster, &build(UNDECLARED)).await;
+    if !flaws.contains(&Flaw::Stalls) {
+        restarts(&cluster, &build(UNDECLARED)).await;
+    }
     restarts(&cluster, &build(declarations[1])).await;
     pooler
 }
@@ -186,7 +191,7 @@ const PER_SESSION: &str = "pool_mode = session\nserver_login_retry = 1";
 
 #[tokio::test]
 async fn pgbouncer_1_18_in_transaction_mode() {
-    serves(&[UNDECLARED, TRANSACTION], Copies::Work, async |cluster| {
+    serves(&[UNDECLARED, TRANSACTION], &[], async |cluster| {
         let bouncer = PgBouncer::start(cluster, PER_TRANSACTION).await;
         (bouncer.url(), bouncer)
     })
@@ -195,40 +200,28 @@ async fn pgbouncer_1_18_in_transaction_mode() {
 
 #[tokio::test]
 async fn pgbouncer_1_24_in_transaction_mode() {
-    serves(
-        &[UNDECLARED, TRACKING, TRANSACTION],
-        Copies::Work,
-        async |cluster| {
-            let bouncer = PgBouncer::start_1_24(cluster, PER_TRANSACTION).await;
-            (bouncer.url(), bouncer)
-        },
-    )
+    serves(&[UNDECLARED, TRACKING, TRANSACTION], &[], async |cluster| {
+        let bouncer = PgBouncer::start_1_24(cluster, PER_TRANSACTION).await;
+        (bouncer.url(), bouncer)
+    })
     .await;
 }
 
 #[tokio::test]
 async fn pgbouncer_1_18_in_session_mode() {
-    serves(
-        &[UNDECLARED, SESSION, TRANSACTION],
-        Copies::Work,
-        async |cluster| {
-            let bouncer = PgBouncer::start(cluster, PER_SESSION).await;
-            (bouncer.url(), bouncer)
-        },
-    )
+    serves(&[UNDECLARED, SESSION, TRANSACTION], &[], async |cluster| {
+        let bouncer = PgBouncer::start(cluster, PER_SESSION).await;
+        (bouncer.url(), bouncer)
+    })
     .await;
 }
 
 #[tokio::test]
 async fn pgbouncer_1_24_in_session_mode() {
-    serves(
-        &[UNDECLARED, SESSION, TRACKING],
-        Copies::Work,
-        async |cluster| {
-            let bouncer = PgBouncer::start_1_24(cluster, PER_SESSION).await;
-            (bouncer.url(), bouncer)
-        },
-    )
+    serves(&[UNDECLARED, SESSION, TRACKING], &[], async |cluster| {
+        let bouncer = PgBouncer::start_1_24(cluster, PER_SESSION).await;
+        (bouncer.url(), bouncer)
+    })
     .await;
 }
 
@@ -236,7 +229,7 @@ async fn pgbouncer_1_24_in_session_mode() {
 async fn pgpool_with_one_node() {
     serves(
         &[UNDECLARED, SESSION, TRANSACTION],
-        Copies::Fail,
+        &[Flaw::NoCopy],
         async |cluster| {
             let pgpool = PgPoolII::start(&[(cluster, 1)]).await;
             (pgpool.url(), pgpool)
@@ -247,7 +240,8 @@ async fn pgpool_with_one_node() {
 
 #[tokio::test]
 async fn pgpool_with_a_standby() {
-    serves(&[UNDECLARED, SESSION], Copies::Fail, async |cluster| {
+    let flaws = [Flaw::NoCopy, Flaw::Stalls];
+    serves(&[UNDECLARED, SESSION], &flaws, async |cluster| {
         let standby = cluster.standby().await;
         let pgpool = PgPoolII::start(&[(cluster, 0), (&standby, 1)]).await;
         (pgpool.url(), (pgpool, standby))
@@ -256,7 +250,7 @@ async fn pgpool_with_a_standby() {
 }
 
 async fn stand_in_serves(rules: Rules, declarations: &[Declaration]) {
-    let stand_in = serves(declarations, Copies::Work, async |cluster| {
+    let stand_in = serves(declarations, &[], async |cluster| {
         let stand_in = StandIn::start(cluster.addr(), rules).await;
         (stand_in.url(), stand_in)
     });
