@@ -25,14 +25,25 @@ const UNDO_READ_ONLY_HOOK: &str = "BEGIN; SET default_transaction_read_only TO D
 pub(super) struct Held(PgConnection);
 
 impl Dedicated<Postgres> {
-    pub(super) fn for_session(pool: &PgPool, job: &str, needs: Needs) -> Result<Self, Error> {
+    /// A new one, with what `prepare` has made of its first connection.
+    pub(super) async fn start<T, F>(
+        pool: &PgPool,
+        job: &str,
+        needs: Needs,
+        prepare: impl Fn(Held) -> F,
+    ) -> Result<(Self, T), Error>
+    where
+        F: Future<Output = Result<T, Error>>,
+    {
         refuse_transaction_mode(pool.backend().declared_pooler())?;
-        Self::new(pool, job, needs)
+        let dedicated = Self::new(pool, job, needs)?;
+        let prepared = dedicated.until_closed(dedicated.hold(prepare)).await;
+        Ok((dedicated, prepared.ok_or_else(Error::closed)??))
     }
 
     /// Gets a connection, and has `prepare` set it up. If it is lost meanwhile, this starts again,
     /// until `acquire_timeout` is up.
-    pub(super) async fn hold<T, F>(&self, prepare: impl Fn(Held) -> F) -> Result<T, Error>
+    async fn hold<T, F>(&self, prepare: impl Fn(Held) -> F) -> Result<T, Error>
     where
         F: Future<Output = Result<T, Error>>,
     {

@@ -70,9 +70,9 @@ impl PgPool {
         channels: impl IntoIterator<Item = impl AsRef<str>>,
     ) -> Result<Listener, Error> {
         let channels = quote_all(channels)?;
-        let dedicated = Dedicated::for_session(self, "listener", Needs::Primary)?;
-        let subscribed = dedicated.hold(|held| subscriber::subscribe(held, &channels));
-        let held = (dedicated.until_closed(subscribed).await).ok_or_else(Error::closed)??;
+        let subscribe = |held| subscriber::subscribe(held, &channels);
+        let (dedicated, held) =
+            Dedicated::start(self, "listener", Needs::Primary, subscribe).await?;
         let inbox = Arc::new(Inbox::new(dedicated.config().name.clone()));
         inbox.attach(held.session());
         let (changes, asked) = mpsc::channel(1);

@@ -68,10 +68,7 @@ impl PgPool {
     }
 
     async fn claim(&self, key: i64) -> Result<(Dedicated<Postgres>, Claim), Error> {
-        let dedicated = Dedicated::for_session(self, "lock", Needs::Writable)?;
-        let claimed = dedicated.hold(|held| Claim::make(held, key));
-        let claim = (dedicated.until_closed(claimed).await).ok_or_else(Error::closed)??;
-        Ok((dedicated, claim))
+        Dedicated::start(self, "lock", Needs::Writable, |held| Claim::make(held, key)).await
     }
 
     fn keep(&self, claim: Claim, dedicated: Dedicated<Postgres>) -> AdvisoryLock {
