@@ -1,7 +1,6 @@
 use std::net::SocketAddr;
 
 use nix::sys::signal::Signal;
-use tokio_postgres::NoTls;
 
 use crate::port::Port;
 use crate::process::{Server, unprivileged};
@@ -43,10 +42,11 @@ impl PgPoolII {
         command.current_dir(server.dir());
         command.args(["-n", "-f", "pgpool.conf", "-F", "pcp.conf"]);
         server.spawn(command);
-        let url = crate::cluster::url(port.addr());
-        eventually("pgpool-II takes connections", || async {
+        // It takes connections before it has found its primary, and sends their writes to the first
+        // node. Its admin process starts after that search.
+        eventually("pgpool-II knows its primary", || async {
             server.assert_running();
-            tokio_postgres::connect(&url, NoTls).await.is_ok()
+            server.log().contains("PCP process: ")
         })
         .await;
         Self {

@@ -9,7 +9,7 @@ use testkit::{Cluster, Shutdown, Withheld, eventually};
 
 use super::{COMMIT, insert};
 use crate::route::{Route, on_both_routes};
-use crate::support::{CREATE_TABLE, INSERT, ends, told, waiting_in};
+use crate::support::{CREATE_TABLE, INSERT, ends, told};
 
 on_both_routes![
     a_lost_reply_is_settled_and_the_work_not_run_again,
@@ -103,7 +103,8 @@ async fn a_settling_outlasts_cuts_and_waits_for_the_standby(route: &Route) {
         .timeout(Duration::from_secs(60));
     let call = insert(&db, 1, async || standby.stop(Shutdown::Fast).await).shared();
     let faults = async {
-        waiting_in(primary, "SyncRep", 1).await;
+        // Not just any wait for the standby, since the registration has one too.
+        eventually("the commit waits", || primary.value(WORK_COMMITS)).await;
         route.link.cut();
         for _ in 0..3 {
             eventually("a fence waits", || primary.value(FENCE_WAITS)).await;
@@ -135,6 +136,8 @@ async fn a_settling_outlasts_cuts_and_waits_for_the_standby(route: &Route) {
     );
 }
 
+const WORK_COMMITS: &str = "SELECT count(*) > 0 FROM pg_stat_activity \
+    WHERE wait_event = 'SyncRep' AND query = 'COMMIT'";
 const FENCE_WAITS: &str = "SELECT count(*) > 0 FROM pg_stat_activity \
     WHERE wait_event_type = 'Lock' AND query LIKE '%SET fenced%'";
 const FENCE_COMMITS: &str = "SELECT count(*) > 0 FROM pg_stat_activity \
