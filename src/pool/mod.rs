@@ -34,8 +34,9 @@ use crate::backend::Backend;
 use crate::config::PoolConfig;
 use crate::error::Error;
 use crate::status::Status;
-use crate::telemetry::Telemetry;
+use crate::telemetry::{Count, Telemetry};
 use crate::verdict::reason;
+pub(crate) use call::Call;
 pub(crate) use dedicated::Dedicated;
 pub use handle::Pooled;
 pub(crate) use link::Needs;
@@ -43,7 +44,7 @@ pub use run::Idempotent;
 use shared::Shared;
 #[cfg(feature = "postgres")]
 pub(crate) use {
-    call::{Call, Doubt, Failure, Limits},
+    call::{Doubt, Failure, Limits},
     context::{Dial, observed_verdict},
     link::Link,
     observer::{Condition, Judgement, Observer},
@@ -153,6 +154,20 @@ impl<B: Backend> Pool<B> {
     /// Runs `future`, unless the pool is closed first.
     pub(crate) async fn until_closed<T>(&self, future: impl Future<Output = T>) -> Option<T> {
         self.shared().until_closed(future).await
+    }
+
+    /// Borrows a connection for a shortcut of `call`, which may be another pool's.
+    pub(crate) async fn get_for(&self, call: Call, limit: Duration) -> Result<Pooled<B>, Error> {
+        self.shared().get(limit, call.caller).await
+    }
+
+    /// Whether it may open no more connections.
+    pub(crate) fn is_full(&self) -> bool {
+        self.shared().state.lock().is_full()
+    }
+
+    pub(crate) fn count(&self, count: Count) {
+        self.shared().telemetry.count(count);
     }
 
     pub(crate) fn backend(&self) -> &B {

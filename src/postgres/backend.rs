@@ -1,11 +1,13 @@
 //! What only PostgreSQL needs to be told.
 
+use std::any::Any;
 use std::error::Error as StdError;
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
 use deadpool_postgres::Client;
 use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
 use tokio_postgres::tls::{MakeTlsConnect, TlsConnect};
 
 use super::commit_table::CommitTable;
@@ -38,6 +40,7 @@ pub struct Postgres {
     /// what they learn.
     watchdog: OnceLock<Arc<Watchdog>>,
     pub(super) commit_table: Arc<CommitTable>,
+    rooms: Mutex<Vec<Arc<dyn Any + Send + Sync>>>,
 }
 
 impl Postgres {
@@ -169,6 +172,17 @@ impl Postgres {
             .get_or_init(|| Watchdog::new(Dialer::new(self.options.clone())))
     }
 
+    /// What a feature keeps for this pool. It is made when first asked for.
+    pub(super) fn room<T: Any + Default + Send + Sync>(&self) -> Arc<T> {
+        let mut rooms = self.rooms.lock();
+        let found = rooms.iter().find_map(|room| room.clone().downcast().ok());
+        found.unwrap_or_else(|| {
+            let room = Arc::<T>::default();
+            rooms.push(room.clone());
+            room
+        })
+    }
+
     pub(super) fn declared_pooler(&self) -> Option<Pooler> {
         self.options.pooler
     }
@@ -193,6 +207,7 @@ impl Postgres {
             options: Arc::new(options),
             watchdog: OnceLock::new(),
             commit_table: Arc::default(),
+            rooms: Mutex::default(),
         })
     }
 

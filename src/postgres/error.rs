@@ -4,10 +4,10 @@ use std::error::Error as _;
 
 use tokio_postgres::error::{DbError, SqlState};
 
-use super::meaning::{Decision, Facts, decide};
+use super::meaning::{Decision, Facts, Work, decide};
 use super::wire::{Fate, Fates, ServerError, Trouble};
 use crate::error::{Error, ErrorKind};
-use crate::verdict::Effect;
+use crate::verdict::{Effect, Verdict};
 
 impl Error {
     /// The server's error, with its DETAIL, if the driver's error is the source of this one.
@@ -39,20 +39,33 @@ impl From<tokio_postgres::Error> for Error {
 
 /// The decision for an error that comes without the wire's account.
 pub(super) fn decide_alone(error: &tokio_postgres::Error, fate: Option<Fate>) -> Decision {
-    let trouble = match error.as_db_error() {
+    decide(&Facts {
+        fates: fate.map(|fate| Fates::default().and(fate)),
+        ..Facts::of(trouble_of(error, false).as_ref())
+    })
+}
+
+/// The same for work that stores nothing. Any error that a stale statement can draw counts as one.
+pub(super) fn verdict_on_read(error: &tokio_postgres::Error) -> Verdict {
+    let trouble = trouble_of(error, true);
+    let facts = Facts {
+        work: Work::Harmless,
+        ..Facts::of(trouble.as_ref())
+    };
+    decide(&facts).verdict
+}
+
+fn trouble_of(error: &tokio_postgres::Error, rebinding: bool) -> Option<Trouble> {
+    match error.as_db_error() {
         Some(error) => Some(Trouble::Error {
             error: ServerError::from_driver(error),
-            rebinding: false,
+            rebinding,
         }),
         None => error.is_closed().then_some(Trouble::Lost {
             outstanding: true,
             forewarned: false,
         }),
-    };
-    decide(&Facts {
-        fates: fate.map(|fate| Fates::default().and(fate)),
-        ..Facts::of(trouble.as_ref())
-    })
+    }
 }
 
 /// The driver has no accessor for it, and a wrapping backend may have put it in an error of its own.

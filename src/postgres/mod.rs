@@ -23,7 +23,7 @@ mod watchdog;
 mod wire;
 
 pub use backend::Postgres;
-pub use calls::{Executor, Scope, TransactionBuilder, Tx};
+pub use calls::{Executor, Position, Scope, TransactionBuilder, Tx};
 pub use cancel::CancelHandle;
 pub use credentials::Credentials;
 pub use listen::{ListenEvent, Listener};

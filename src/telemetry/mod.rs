@@ -27,6 +27,10 @@ pub(crate) enum Count {
     Retry(&'static str),
     UnknownOutcome,
     Settling(&'static str),
+    Read {
+        server: &'static str,
+        reason: &'static str,
+    },
 }
 
 impl Count {
@@ -78,7 +82,7 @@ impl Telemetry {
             Count::AcquireTimeout => &self.acquire_timeouts,
             Count::Retry(_) => &self.retries,
             Count::UnknownOutcome => &self.unknown_outcomes,
-            Count::Settling(_) => return,
+            Count::Settling(_) | Count::Read { .. } => return,
         };
         total.fetch_add(1, Relaxed);
     }

@@ -129,13 +129,22 @@ impl Membership {
                 "Exactly-once writes whose outcome the pool had to look up.",
                 Some(result),
             ),
+            Count::Read { reason, .. } => (
+                "mendpool_reads_total",
+                "Reads that were given replicas or a position, by where they went.",
+                Some(reason),
+            ),
         };
         let key = match count {
             Count::Settling(_) => "result",
             _ => "reason",
         };
+        let mut labels = self.labels_with(key, label);
+        if let Count::Read { server, .. } = count {
+            labels.push(Label::new("server", server));
+        }
         describe_counter!(name, help);
-        counter!(name, self.labels_with(key, label)).absolute(total);
+        counter!(name, labels).absolute(total);
     }
 
     fn publish_all(&self, series: &Series) {

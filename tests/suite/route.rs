@@ -69,6 +69,11 @@ impl Route {
         self.bouncer.is_some()
     }
 
+    /// That of its pools.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
     pub fn config(&self) -> PoolConfig {
         config(&self.name)
     }

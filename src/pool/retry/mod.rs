@@ -4,13 +4,11 @@
 mod tests;
 
 use std::pin::{Pin, pin};
-use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout};
 
 use super::call::{Call, Clock, Failure};
-use super::observer::Observer;
 use super::{Pool, Pooled, backoff};
 use crate::backend::Backend;
 use crate::config::PoolConfig;
@@ -63,7 +61,28 @@ impl History {
     }
 }
 
+/// A call that has begun. It is timed however it ends, cancellation included.
+pub(crate) struct Underway<'a, B: Backend> {
+    pool: &'a Pool<B>,
+    call: Call,
+    started: Instant,
+    clock: Clock,
+    history: History,
+}
+
 impl<B: Backend> Pool<B> {
+    pub(crate) fn begin(&self, call: Call) -> Result<Underway<'_, B>, Error> {
+        call.validate()?;
+        let started = Instant::now();
+        Ok(Underway {
+            pool: self,
+            call,
+            started,
+            clock: Clock::new(call.limits, self.config().acquire_timeout, started),
+            history: History::default(),
+        })
+    }
+
     /// The bound on `attempt` is the one that compiles everywhere. With `AsyncFnMut`, or a trait
     /// of our own, the compiler cannot prove the future `Send` once a closure borrows anything.
     pub(crate) async fn retry<T, E, F>(&self, call: Call, attempt: F) -> Result<T, E>
@@ -71,19 +90,50 @@ impl<B: Backend> Pool<B> {
         F: AsyncFnOnce(&mut Pooled<B>) -> Result<T, Failure<T, E>> + Clone,
         E: From<Error>,
     {
-        call.validate()?;
-        let shared = self.shared();
-        let timer = CallTimer(self, call.method, Instant::now());
-        let mut clock = Clock::new(call.limits, shared.config.acquire_timeout, timer.2);
-        let first = shared.get(clock.left(), call.caller).await;
-        let mut connection = first.map_err(|error| clock.timed_out(&error).unwrap_or(error))?;
-        let mut history = History::default();
+        let mut underway = self.begin(call)?;
+        underway.retry(attempt).await
+    }
+}
+
+impl<B: Backend> Underway<'_, B> {
+    /// Gives the next attempt to `shortcut`, which finds a connection of its own, and must store
+    /// nothing. It returns `Ok(None)` if it has made no attempt. `None` if the call goes on.
+    pub(crate) async fn shortcut<T, E: From<Error>>(
+        &mut self,
+        shortcut: impl Future<Output = Result<Option<T>, Failure<T, E>>>,
+    ) -> Option<Result<T, E>> {
+        let failure = match self.clock.limit(pin!(shortcut)).await {
+            Some(Ok(output)) => return output.map(Ok),
+            Some(Err(failure)) => failure,
+            None => interrupted(Outcome::NotApplied),
+        };
+        self.clock.note_failure();
+        let (verdict, config) = (failure.verdict, self.pool.config());
+        let delay = self.history.add(verdict, self.call, STALE_RETRIES, config);
+        if delay.is_none() {
+            return Some(Err(self.give_up(failure)));
+        }
+        // There is no pause, since the next attempt goes another way.
+        self.announce_retry(&failure, Duration::ZERO);
+        None
+    }
+
+    pub(crate) async fn retry<T, E, F>(&mut self, attempt: F) -> Result<T, E>
+    where
+        F: AsyncFnOnce(&mut Pooled<B>) -> Result<T, Failure<T, E>> + Clone,
+        E: From<Error>,
+    {
+        let (shared, caller) = (self.pool.shared(), self.call.caller);
+        let mut connection = match shared.get(self.clock.left(), caller).await {
+            Ok(connection) => connection,
+            Err(error) => return Err(self.give_up(Failure::<T, E>::new(Verdict::failed(), error))),
+        };
         let failure = loop {
             if let Some(observer) = connection.observer() {
                 // Other calls may have filled the cache since, with statements as stale for this one.
-                observer.begin_attempt(history.stale > 0);
+                observer.begin_attempt(self.history.stale > 0);
             }
-            let result = clock.limit(pin!(attempt.clone()(&mut connection))).await;
+            let result = (self.clock.limit(pin!(attempt.clone()(&mut connection)))).await;
             let failure = match result {
                 Some(Ok(output)) => {
                     connection
@@ -92,31 +142,34 @@ impl<B: Backend> Pool<B> {
                     return Ok(output);
                 }
                 Some(Err(failure)) => failure,
-                None => Box::pin(interrupted(connection.observer().cloned())).await,
+                None => interrupted(match connection.observer().cloned() {
+                    Some(observer) => observer.outcome_so_far().await,
+                    None => Outcome::Unknown,
+                }),
             };
-            clock.note_failure();
+            self.clock.note_failure();
             // Staleness that only closing cures may be met once on every connection.
             let doomed = connection.link().doomed();
             let stale_limit = STALE_RETRIES + doomed.map_or(0, |_| shared.status().max_size);
-            let failure = match Box::pin(self.look_into(failure, connection, &clock)).await {
+            let failure = match Box::pin(self.look_into(failure, connection)).await {
                 Ok(output) => return Ok(output),
                 Err(failure) => failure,
             };
 
-            let Some(delay) = history.add(failure.verdict, call, stale_limit, &shared.config)
-            else {
+            let delay = (self.history).add(failure.verdict, self.call, stale_limit, &shared.config);
+            let Some(delay) = delay else {
                 break failure;
             };
-            if delay >= clock.left() {
-                if clock.has_timeout() {
-                    shared.until_closed(sleep(clock.left())).await;
+            if delay >= self.clock.left() {
+                if self.clock.has_timeout() {
+                    shared.until_closed(sleep(self.clock.left())).await;
                 }
                 break failure;
             }
-            self.announce_retry(call.method, failure.verdict, &failure.error, delay);
+            self.announce_retry(&failure, delay);
 
             shared.until_closed(sleep(delay)).await;
-            connection = match shared.get(clock.left(), call.caller).await {
+            connection = match shared.get(self.clock.left(), caller).await {
                 Ok(connection) => connection,
                 // An error with no source says less than the one that started the retries.
                 Err(error) if error.kind() != ErrorKind::Closed && !error.has_source() => {
@@ -125,17 +178,22 @@ impl<B: Backend> Pool<B> {
                 Err(error) => break Failure::new(Verdict::failed(), error),
             };
         };
-        let (error, own) = match history.in_doubt {
+        Err(self.give_up(failure))
+    }
+
+    /// What the caller is told of the last failure.
+    fn give_up<T, E: From<Error>>(&self, failure: Failure<T, E>) -> E {
+        let (error, own) = match self.history.in_doubt {
             true => {
-                shared.telemetry.count(Count::UnknownOutcome);
+                self.pool.count(Count::UnknownOutcome);
                 (failure.error.into_unknown(), None)
             }
             false => (failure.error, failure.own),
         };
-        Err(match clock.timed_out(&error) {
+        match self.clock.timed_out(&error) {
             Some(timed_out) => timed_out.into(),
             None => own.unwrap_or_else(|| error.into()),
-        })
+        }
     }
 
     /// Returns the connection, and asks what can only be asked after that. `Ok` if the work turns
@@ -144,8 +202,8 @@ impl<B: Backend> Pool<B> {
         &self,
         mut failure: Failure<T, E>,
         connection: Pooled<B>,
-        clock: &Clock,
     ) -> Result<T, Failure<T, E>> {
+        let clock = &self.clock;
         let refused_by_role = (connection.observer())
             .filter(|_| failure.verdict.effect == Effect::ReadOnly)
             .map(|observer| observer.refused_by_role());
@@ -162,7 +220,7 @@ impl<B: Backend> Pool<B> {
             Ok(settled) => settled.map_err(|error| error.to_string()),
             Err(_) => Err("there was no answer in time".to_owned()),
         };
-        let count = |outcome| self.shared().telemetry.count(Count::settling(outcome));
+        let count = |outcome| self.pool.count(Count::settling(outcome));
         let (reason, error) = (failure.verdict.reason, failure.error);
         match settled {
             Ok(true) => {
@@ -182,8 +240,9 @@ impl<B: Backend> Pool<B> {
         }
     }
 
-    fn announce_retry(&self, method: &str, verdict: Verdict, error: &Error, delay: Duration) {
-        let shared = self.shared();
+    fn announce_retry<T, E>(&self, failure: &Failure<T, E>, delay: Duration) {
+        let Failure { verdict, error, .. } = failure;
+        let (shared, method) = (self.pool.shared(), self.call.method);
         let (pool, reason) = (shared.config.name.as_str(), verdict.reason);
         shared.telemetry.count(Count::Retry(reason));
         if matches!(verdict.effect, Effect::Conflict | Effect::Stale) {
@@ -199,28 +258,19 @@ impl<B: Backend> Pool<B> {
     }
 }
 
+impl<B: Backend> Drop for Underway<'_, B> {
+    fn drop(&mut self) {
+        let telemetry = &self.pool.shared().telemetry;
+        telemetry.time(Timing::Call(self.call.method), self.started.elapsed());
+    }
+}
+
 /// The failure of an attempt that its timeout has ended. Returning its connection cancels it.
-async fn interrupted<T, E>(observer: Option<Arc<dyn Observer>>) -> Failure<T, E> {
-    let outcome = match observer {
-        Some(observer) => observer.outcome_so_far().await,
-        None => Outcome::Unknown,
-    };
+fn interrupted<T, E>(outcome: Outcome) -> Failure<T, E> {
     let verdict = match outcome {
         Outcome::Unknown => Verdict::unknown("timeout").at_most(0),
         Outcome::Applied | Outcome::NotApplied => Verdict::failed(),
     };
     let error = Error::new(ErrorKind::Statement, "the work had not finished");
     Failure::new(verdict, error.with_outcome(outcome))
-}
-
-/// Times a call however it ends, cancellation included.
-struct CallTimer<'a, B: Backend>(&'a Pool<B>, &'static str, Instant);
-
-impl<B: Backend> Drop for CallTimer<'_, B> {
-    fn drop(&mut self) {
-        let Self(pool, method, started) = self;
-        pool.shared()
-            .telemetry
-            .time(Timing::Call(method), started.elapsed());
-    }
 }

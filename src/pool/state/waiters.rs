@@ -95,9 +95,8 @@ impl<C: 'static> State<C> {
             self.max_size,
             self.waiting,
         );
-        let full = self.open.len() >= self.max_size;
         match self.pacer.last_error() {
-            _ if full => Error::new(ErrorKind::Busy, busy),
+            _ if self.is_full() => Error::new(ErrorKind::Busy, busy),
             Some(error) => match error.reason {
                 // The server is there, and the connections that we have are all that we get.
                 DialFailure::TooManyConnections | DialFailure::LoginRefused if working => error
@@ -116,6 +115,10 @@ impl<C: 'static> State<C> {
                 format!("{unreachable}: still connecting"),
             ),
         }
+    }
+
+    pub(in crate::pool) fn is_full(&self) -> bool {
+        self.open.len() >= self.max_size
     }
 
     pub(in crate::pool) fn ensure_reaper(&mut self) {

@@ -53,7 +53,7 @@ macro_rules! statements {
                 sql: &'a str,
                 params: &'a [&'a (dyn ToSql + Sync)],
             ) -> impl Future<Output = Result<$output, Error>> + Send + 'a {
-                self.terms().statement(stringify!($method), sql, params)
+                self.statement(stringify!($method), sql, params)
             }
         )*}
 
@@ -101,7 +101,7 @@ impl Scope {
         &'a self,
         sql: &'a str,
     ) -> impl Future<Output = Result<(), Error>> + Send + 'a {
-        self.terms().statement("batch_execute", sql, &[])
+        self.statement("batch_execute", sql, &[])
     }
 }
 

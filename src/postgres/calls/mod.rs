@@ -8,9 +8,11 @@ mod executor;
 mod failure;
 mod methods;
 mod pipeline;
+mod reads;
 mod runner;
 mod scope;
 mod settings;
+mod sharing;
 mod statement;
 mod terms;
 mod transaction;
@@ -18,5 +20,6 @@ mod tx;
 
 pub use builder::TransactionBuilder;
 pub use executor::Executor;
+pub use reads::Position;
 pub use scope::Scope;
 pub use tx::Tx;

@@ -9,6 +9,8 @@ use futures_util::FutureExt;
 use tokio_postgres::types::{ToSql, WrongType};
 use tokio_postgres::{Client, Row, Statement};
 
+use super::terms::Terms;
+use crate::postgres::pool::PgConnection;
 use crate::postgres::session::Session;
 
 pub(super) type Params<'a> = &'a [&'a (dyn ToSql + Sync)];
@@ -95,7 +97,16 @@ pub(super) struct Runner<'a> {
     pub namespace: Option<u64>,
 }
 
-impl Runner<'_> {
+impl<'a> Runner<'a> {
+    pub fn new(connection: &'a PgConnection, terms: &Terms<'_>) -> Self {
+        Self {
+            client: connection,
+            cache: Some(&connection.statement_cache),
+            session: &connection.member().session,
+            namespace: terms.settings.namespace(),
+        }
+    }
+
     pub fn without_cache(self) -> Self {
         Self {
             cache: None,

@@ -2,13 +2,21 @@
 
 use std::time::Duration;
 
+use futures_util::future::Either;
 use tokio_postgres::IsolationLevel;
 
+use super::reads::{Position, Reads};
+use super::runner::{Output, Params};
 use super::settings::Settings;
 use super::terms::{Options, Terms};
 use super::tx::Tx;
+use super::{sharing, statement, transaction};
 use crate::error::Error;
+use crate::pool::Call;
 use crate::postgres::pool::PgPool;
+
+/// The values of `synchronous_commit` under which a commit is flushed before it is acknowledged.
+const FLUSHING: [&str; 4] = ["on", "local", "remote_write", "remote_apply"];
 
 impl PgPool {
     /// A [`Scope`] with no terms yet.
@@ -17,6 +25,7 @@ impl PgPool {
             pool: self.clone(),
             options: Options::default(),
             settings: Settings::default(),
+            reads: Reads::default(),
         }
     }
 }
@@ -42,6 +51,7 @@ pub struct Scope {
     pool: PgPool,
     options: Options,
     settings: Settings,
+    reads: Reads,
 }
 
 impl Scope {
@@ -80,7 +90,11 @@ impl Scope {
     /// Settings are made in the order given, and a name that comes again gets the later value. The
     /// value is sent as a parameter. If the server refuses it, the call fails and names the setting.
     pub fn set(mut self, name: impl Into<String>, value: impl ToString) -> Self {
-        self.settings.set(name.into(), value.to_string());
+        let (name, value) = (name.into(), value.to_string());
+        if name.eq_ignore_ascii_case("synchronous_commit") && !FLUSHING.contains(&&*value) {
+            self.pool.backend().watchdog().dialer.note_async_commits();
+        }
+        self.settings.set(name, value);
         self
     }
 
@@ -102,6 +116,47 @@ impl Scope {
     pub fn read_only(mut self) -> Self {
         self.options.read_only = true;
         self
+    }
+
+    /// Reads from `replicas`, a pool of this one's standbys, and makes the scope
+    /// [`read_only`](Self::read_only). Without [`after`](Self::after) or
+    /// [`max_lag`](Self::max_lag), a replica may be any distance behind.
+    ///
+    /// The primary takes a call if the replica is behind, does not answer within half a second, or
+    /// fails during the call. It takes every `SERIALIZABLE` one.
+    pub fn replicas(mut self, replicas: &PgPool) -> Self {
+        self.reads.replicas = Some(replicas.clone());
+        self.read_only()
+    }
+
+    /// Reads only where all that was committed before `position` can be seen, and makes the scope
+    /// [`read_only`](Self::read_only). Given twice, the later position holds.
+    ///
+    /// If even the primary lacks the position, and no promoted server can be found, it is made up
+    /// or was lost in a failover. The primary then serves the read.
+    pub fn after(mut self, position: Position) -> Self {
+        self.reads.after = Some(self.reads.after.unwrap_or(position).later_of(position));
+        self.read_only()
+    }
+
+    /// Reads only from a replica that has all that the primary had committed `lag` ago, and makes the
+    /// scope [`read_only`](Self::read_only).
+    ///
+    /// While such reads flow, the pool asks the primary for its position four times in each `lag`.
+    /// So they need the primary to be up.
+    pub fn max_lag(mut self, lag: Duration) -> Self {
+        self.reads.max_lag = Some(lag);
+        self.read_only()
+    }
+
+    /// Lets a query go out behind other shared ones when every connection is in use, instead of
+    /// waiting for one, and makes the scope [`read_only`](Self::read_only).
+    ///
+    /// It is for short queries, since each waits for those ahead of it. Transactions share nothing,
+    /// nor does anything behind a pooler in transaction mode.
+    pub fn shared(mut self) -> Self {
+        self.reads.shared = true;
+        self.read_only()
     }
 
     /// Runs `work` in a transaction: commits on `Ok`, rolls back on `Err`.
@@ -130,14 +185,48 @@ impl Scope {
         F: AsyncFnOnce(&Tx<'_>) -> Result<T, E> + Clone,
         E: From<Error>,
     {
-        self.terms().transaction(work)
+        let terms = self.terms();
+        if self.reads.is_plain() {
+            return Either::Left(terms.transaction(work));
+        }
+        let call = Call::new("transaction", self.options.limits);
+        Either::Right(Box::pin(self.reads.run(
+            terms,
+            call,
+            async move |terms, connection| transaction::attempt(terms, connection, work).await,
+            async |_| Ok(None),
+        )))
     }
 
-    pub(super) fn terms(&self) -> Terms<'_> {
+    #[track_caller]
+    pub(super) fn statement<'a, T: Output>(
+        &'a self,
+        method: &'static str,
+        sql: &'a str,
+        params: Params<'a>,
+    ) -> impl Future<Output = Result<T, Error>> {
+        let terms = self.terms();
+        if self.reads.is_plain() {
+            return Either::Left(terms.statement(method, sql, params));
+        }
+        let (call, is_shared) = (Call::new(method, self.options.limits), self.reads.shared);
+        Either::Right(Box::pin(self.reads.run(
+            terms,
+            call,
+            async move |terms, connection| statement::attempt(terms, connection, sql, params).await,
+            async move |terms| match is_shared {
+                true => sharing::attempt(terms, call, sql, params).await,
+                false => Ok(None),
+            },
+        )))
+    }
+
+    fn terms(&self) -> Terms<'_> {
         Terms {
             pool: &self.pool,
             options: self.options,
             settings: &self.settings,
+            screen: None,
         }
     }
 }

@@ -31,7 +31,7 @@ impl<'a> Terms<'a> {
     }
 }
 
-async fn attempt<T: Output>(
+pub(super) async fn attempt<T: Output>(
     terms: &Terms<'_>,
     connection: &mut PgConnection,
     sql: &str,
@@ -43,13 +43,8 @@ async fn attempt<T: Output>(
     if terms.need_mark() || text.is_some_and(Sql::may_end_transaction) {
         return Box::pin(as_transaction(terms, connection, sql, params)).await;
     }
-    let session = &*connection.member().session;
-    let runner = Runner {
-        client: connection,
-        cache: Some(&connection.statement_cache),
-        session,
-        namespace: terms.settings.namespace(),
-    };
+    let runner = Runner::new(connection, terms);
+    let session = runner.session;
     if !T::IS_BATCH {
         session.expect_single_statement();
     }
@@ -103,9 +98,10 @@ async fn enclosed<T: Output>(
     let run = T::run(runner, sql, params, || {
         end = Some(queue(close(ending, runner.client)));
     });
-    let result = if terms.options.read_only && text.looks_like_read {
+    let result = if terms.options.read_only && text.looks_like_read && !terms.screens_first(session)
+    {
         let (opened, result) = join(opening, run).await;
-        opened.inspect_err(|setback| note_escape(runner, setback))?;
+        opened.inspect_err(|setback| session.declare_harmless(!has_escaped(runner, setback)))?;
         result
     } else {
         opening.await?;
@@ -134,15 +130,17 @@ async fn enclosed<T: Output>(
     Err(Setback::new("cannot end the transaction", cause))
 }
 
-async fn open(terms: &Terms<'_>, runner: Runner<'_>) -> Result<(), Setback> {
+pub(super) async fn open(terms: &Terms<'_>, runner: Runner<'_>) -> Result<(), Setback> {
     let sql = terms.begin_sql();
     let begun = queue(runner.client.batch_execute(&sql));
+    let screened = terms.screen(runner.client, runner.session);
     let furnished = terms.furnish(runner.client);
     (begun.await).map_err(|error| Setback::new(transaction::CANNOT_BEGIN, error))?;
+    screened.await?;
     furnished.await
 }
 
-async fn close(ending: Ending, client: &Client) -> DriverResult<()> {
+pub(super) async fn close(ending: Ending, client: &Client) -> DriverResult<()> {
     let undone = ending.undo(client);
     let ended = queue(client.batch_execute(match ending {
         Ending::Rollback => "ROLLBACK",
@@ -153,18 +151,17 @@ async fn close(ending: Ending, client: &Client) -> DriverResult<()> {
 }
 
 /// If `BEGIN` failed, or a proxy spoke for the server, the read behind it may have been prepared
-/// and run without its settings, and free to write.
-fn note_escape(runner: Runner<'_>, setback: &Setback) {
+/// and run without its settings. It is then forgotten. True if it was also free to write.
+pub(super) fn has_escaped(runner: Runner<'_>, setback: &Setback) -> bool {
     let error = (setback.cause.as_ref()).and_then(tokio_postgres::Error::as_db_error);
     let has_escaped = error.map(ServerError::from_driver).is_some_and(|error| {
         let has_begun = setback.context != transaction::CANNOT_BEGIN && error.is_from_server();
         !has_begun && !error.is_fatal()
     });
     if has_escaped {
-        let session = runner.session;
-        session.clear_statements();
-        session.declare_harmless(session.server().standby);
+        runner.session.clear_statements();
     }
+    has_escaped && !runner.session.server().standby
 }
 
 /// See `Session::held_rows`.

@@ -5,10 +5,12 @@ use tokio_postgres::{Client, IsolationLevel};
 
 use super::failure::Setback;
 use super::pipeline::queue;
+use super::reads::Screen;
 use super::settings::Settings;
 use crate::pool::{Idempotent, Limits};
 use crate::postgres::backend::Postgres;
 use crate::postgres::pool::PgPool;
+use crate::postgres::session::Session;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Options {
@@ -26,6 +28,7 @@ pub(super) struct Terms<'a> {
     pub pool: &'a PgPool,
     pub options: Options,
     pub settings: &'a Settings,
+    pub screen: Option<&'a Screen>,
 }
 
 /// How a transaction ends when its work has succeeded.
@@ -45,6 +48,7 @@ impl<'a> Terms<'a> {
             pool,
             options: Options::default(),
             settings: Settings::none(),
+            screen: None,
         }
     }
 
@@ -90,7 +94,21 @@ impl<'a> Terms<'a> {
         format!("BEGIN{level}{access}")
     }
 
-    /// Queues at once what comes between `BEGIN` and the work.
+    /// Queues at once what must come straight after `BEGIN`.
+    pub fn screen(
+        self,
+        client: &Client,
+        session: &Session,
+    ) -> impl Future<Output = Result<(), Setback>> {
+        let check = (self.screen).map(|screen| Box::pin(screen.check(client, session)));
+        async { OptionFuture::from(check).await.unwrap_or(Ok(())) }
+    }
+
+    pub fn screens_first(&self, session: &Session) -> bool {
+        self.screen.is_some_and(|screen| screen.goes_first(session))
+    }
+
+    /// Queues at once what comes between that and the work.
     pub fn furnish(self, client: &Client) -> impl Future<Output = Result<(), Setback>> {
         let settings = self.settings.send(client);
         let savepoint = self

@@ -46,6 +46,10 @@ pub(super) async fn attempt<T, E>(
         Ok(transaction) => transaction,
         Err(error) => return Err(fail(session, Setback::new(CANNOT_BEGIN, error)).await),
     };
+    // The work must not see a row before this has passed.
+    if let Err(setback) = terms.screen(transaction.client(), session).await {
+        return Err(fail(session, setback).await);
+    }
     let tx = Tx::new(transaction, session, terms.settings.namespace());
     // The settings go out with the work's first statement, which fails if they do.
     let (furnished, result) = join(terms.furnish(tx.client()), work(&tx)).await;

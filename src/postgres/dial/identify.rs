@@ -3,7 +3,7 @@
 use tokio_postgres::{Client, Error};
 
 use super::Dialer;
-use crate::postgres::meaning::{Identity, Instance, Pooler};
+use crate::postgres::meaning::{Identity, Instance, Pooler, timeline_of};
 use crate::postgres::session::{READ_ONLY, Session, TextRow};
 
 const PID: &str = "SELECT pg_catalog.pg_backend_pid()";
@@ -52,7 +52,7 @@ impl Dialer {
             synchronous: !is_standby && synchronous.text(0) != Some(""),
             instance: pid.and(instance_of(&instance)),
             cluster: cluster.parse(0),
-            timeline: timeline_of(&wal_file),
+            timeline: wal_file.text(0).and_then(timeline_of),
         });
         let mut memory = self.memory.lock();
         memory.met_synchronous |= session.server().synchronous;
@@ -69,8 +69,4 @@ fn instance_of(row: &TextRow) -> Option<Instance> {
         address: row.parse(1)?,
         asked_at: row.parse(2)?,
     })
-}
-
-fn timeline_of(wal_file: &TextRow) -> Option<u32> {
-    u32::from_str_radix(wal_file.text(0)?.get(..8)?, 16).ok()
 }

@@ -7,7 +7,7 @@ use super::role::{Admission, Role};
 use super::timelines::Timelines;
 use crate::config::PoolConfig;
 use crate::pool::Needs;
-use crate::postgres::meaning::Identity;
+use crate::postgres::meaning::{Identity, Lineage};
 use crate::postgres::session::Session;
 use crate::postgres::settings::Target;
 use crate::shield::warn;
@@ -22,6 +22,7 @@ pub(super) struct Memory {
     pub(super) answers: Vec<u64>,
     pub(super) met_synchronous: bool,
     pub(super) met_writable: bool,
+    pub(super) met_async_commits: bool,
 }
 
 impl Dialer {
@@ -44,6 +45,15 @@ impl Dialer {
         self.memory.lock().met_synchronous
     }
 
+    pub fn note_async_commits(&self) {
+        self.memory.lock().met_async_commits = true;
+    }
+
+    /// Whether the app may have turned `synchronous_commit` off for some of its transactions.
+    pub fn has_met_async_commits(&self) -> bool {
+        self.memory.lock().met_async_commits
+    }
+
     /// Whether a read-only primary may be the right one, as for a role that may only read. Once
     /// the pool has met a writable server, or if it asks for one, that is a former primary.
     pub fn may_be_read_only(&self) -> bool {
@@ -61,8 +71,12 @@ impl Dialer {
     }
 
     pub fn is_superseded(&self, server: &Identity) -> bool {
-        let superseded = |lineage| self.memory.lock().timelines.superseded_as_of(lineage);
-        server.lineage().and_then(superseded).is_some()
+        (server.lineage()).is_some_and(|lineage| self.has_met_later_than(lineage))
+    }
+
+    pub fn has_met_later_than(&self, lineage: Lineage) -> bool {
+        let timelines = &self.memory.lock().timelines;
+        timelines.superseded_as_of(lineage).is_some()
     }
 
     pub(super) fn target(&self, needs: Needs) -> Option<Target> {

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 
 use super::credentials;
-use super::meaning::Identity;
+use super::meaning::{Identity, Lineage};
 use super::options::Options;
 use super::session::{Refused, Session};
 use super::settings::Target;
@@ -141,6 +141,19 @@ impl Dialer {
         self.memory.lock().role.found_writable();
         found.close().await;
         true
+    }
+
+    /// Looks for a primary that was promoted after `lineage`. Its login notes its timeline.
+    pub async fn look_for_successor(&self, lineage: Lineage, link: &Link) {
+        let search = Search {
+            dialer: self,
+            link,
+            deadline: Instant::now() + link.config.check_timeout,
+            objection: &|_| (!self.has_met_later_than(lineage)).then_some("it is no successor"),
+        };
+        if let Ok(found) = search.among(&self.hosts_in_order()).await {
+            found.close().await;
+        }
     }
 
     pub fn hosts_in_order(&self) -> Vec<usize> {

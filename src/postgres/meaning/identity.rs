@@ -26,10 +26,27 @@ pub(crate) struct Instance {
     pub address: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+impl Instance {
+    pub fn is_same_run(&self, other: &Self) -> bool {
+        self.started == other.started && self.address == other.address
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Lineage {
     pub cluster: i64,
     pub timeline: u32,
+}
+
+impl Lineage {
+    pub fn is_later_than(self, other: Self) -> bool {
+        self.cluster == other.cluster && self.timeline > other.timeline
+    }
+}
+
+/// The name of a WAL file begins with its timeline.
+pub(crate) fn timeline_of(wal_file: &str) -> Option<u32> {
+    u32::from_str_radix(wal_file.get(..8)?, 16).ok()
 }
 
 impl Identity {
@@ -59,7 +76,7 @@ impl Identity {
     /// Whether this server was promoted in the place of `other`.
     pub fn supersedes(&self, other: &Self) -> bool {
         let lineages = self.lineage().zip(other.lineage());
-        lineages.is_some_and(|(new, old)| new.cluster == old.cluster && new.timeline > old.timeline)
+        lineages.is_some_and(|(new, old)| new.is_later_than(old))
     }
 
     pub fn started(&self) -> Option<i64> {

@@ -8,6 +8,6 @@ mod pooler;
 
 pub(crate) use decision::{Decision, Facts, Response, Work, decide};
 pub(crate) use evidence::{Activity, Evidence, weigh};
-pub(crate) use identity::{Identity, Instance, Lineage};
+pub(crate) use identity::{Identity, Instance, Lineage, timeline_of};
 pub(crate) use login::dial_failure;
 pub use pooler::Pooler;

@@ -72,6 +72,8 @@ pub(crate) enum News {
     StatementIsStale,
     /// By a server that was read-only from the start.
     WriteRefused,
+    /// A statement has set `synchronous_commit`.
+    CommitModeSet,
 }
 
 impl Session {

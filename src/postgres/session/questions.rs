@@ -98,7 +98,7 @@ impl Session {
         Ok(answers)
     }
 
-    fn is_refused(&self, topic: &str) -> bool {
+    pub fn is_refused(&self, topic: &str) -> bool {
         self.refused.0.lock().contains(topic)
     }
 }

@@ -32,6 +32,7 @@ impl Session {
                 self.tell(News::SchemaChanged);
             }
             Job::WeighCache => self.weigh_cache(),
+            Job::CommitModeSet => self.tell(News::CommitModeSet),
         }
     }
 

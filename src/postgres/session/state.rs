@@ -44,6 +44,7 @@ pub(super) enum Job {
         committed: bool,
     },
     WeighCache,
+    CommitModeSet,
 }
 
 pub(super) struct End {
@@ -158,6 +159,7 @@ impl State {
                 }
                 Seen::Prepared => Job::WeighCache,
                 Seen::Deallocated => Job::ForgetStatements,
+                Seen::CommitModeSet => Job::CommitModeSet,
                 Seen::ReadOnly(true) => Job::ReadOnlyChanged(true),
                 // The hook may do all that follows. Acting on it would hit every new connection.
                 _ if self.phase == Phase::SettingUp => continue,

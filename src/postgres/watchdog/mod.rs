@@ -111,6 +111,7 @@ impl Owner for Watchdog {
                 }
             }
             News::WriteRefused => self.dialer.note_refused_write(),
+            News::CommitModeSet => self.dialer.note_async_commits(),
         }
     }
 }

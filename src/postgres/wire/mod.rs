@@ -20,4 +20,4 @@ pub(crate) use scanner::Scanner;
 pub(crate) use seen::{Seen, Trouble};
 pub use server_error::ServerError;
 pub(crate) use server_error::{COLUMNS_CHANGED, COLUMNS_MISCOUNTED, PLAN_IS_STALE};
-pub(crate) use sql::Sql;
+pub(crate) use sql::{BEGIN_AFRESH, Sql};

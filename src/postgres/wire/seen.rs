@@ -17,6 +17,8 @@ pub(crate) enum Seen {
     WrongEncoding,
     /// `RESET ALL` or `DISCARD ALL` ran.
     SettingsReset,
+    /// A statement that sets `synchronous_commit` ran.
+    CommitModeSet,
     /// `DEALLOCATE ALL` or `DISCARD ALL` ran.
     Deallocated,
     /// DDL ran or was undone. Other connections see it only once it is `committed`.

@@ -12,6 +12,9 @@ const TYPE_LOOKUPS: [&[u8]; 3] = [
     b"SELECT enumlabel\nFROM pg_catalog.pg_enum\n",
     b"SELECT attname, atttypid\nFROM pg_catalog.pg_attribute\n",
 ];
+/// Ends a question that the pool asks just after `BEGIN`, so that the work gets a snapshot of its
+/// own. The transaction is open afterwards, whatever the reply.
+pub(crate) const BEGIN_AFRESH: &str = "; ROLLBACK AND CHAIN /*mendpool*/";
 /// The bytes of a statement, comments aside, that show what kind it is.
 const ENOUGH_TO_TELL: usize = 100;
 const DDL: [&str; 3] = ["create", "alter", "drop"];
@@ -50,6 +53,8 @@ pub(crate) struct Sql {
     pub(super) ddl: Ddl,
     pub(super) makes_temporary: bool,
     pub(super) resets_all: bool,
+    /// It is seen to set `synchronous_commit`, to any value.
+    pub(super) sets_commit_mode: bool,
     /// It stores nothing, and is sent in the middle of a caller's work, so it gets no fate.
     pub(super) is_bookkeeping: bool,
 }
@@ -62,6 +67,7 @@ impl Sql {
         ddl: Ddl::Lasting,
         makes_temporary: false,
         resets_all: true,
+        sets_commit_mode: false,
         is_bookkeeping: false,
     };
 
@@ -103,6 +109,7 @@ impl Sql {
             ddl,
             makes_temporary,
             resets_all: is_followed("reset", &["all"]),
+            sets_commit_mode: sets_commit_mode(verb, rest),
             is_bookkeeping: text == HELD_ROWS_TEXT.as_bytes()
                 || TYPE_LOOKUPS.iter().any(|start| text.starts_with(start)),
         }
@@ -112,6 +119,12 @@ impl Sql {
     pub(super) fn of_batch(text: &[u8], truncated: bool) -> Self {
         if truncated {
             return Self::UNREADABLE;
+        }
+        if text.ends_with(BEGIN_AFRESH.as_bytes()) {
+            return Self {
+                is_bookkeeping: true,
+                ..Self::default()
+            };
         }
         let semicolons = text.iter().enumerate().filter(|(_, byte)| **byte == b';');
         let starts = [0].into_iter().chain(semicolons.map(|(at, _)| at + 1));
@@ -141,6 +154,7 @@ impl Sql {
             ddl: self.ddl.max(next.ddl),
             makes_temporary: self.makes_temporary || next.makes_temporary,
             resets_all: self.resets_all || next.resets_all,
+            sets_commit_mode: self.sets_commit_mode || next.sets_commit_mode,
             is_bookkeeping: false,
         }
     }
@@ -163,6 +177,13 @@ fn control(verb: &[u8], rest: &[u8]) -> Control {
     } else {
         Control::None
     }
+}
+
+fn sets_commit_mode(verb: &[u8], rest: &[u8]) -> bool {
+    let own = || rest.split(|&byte| byte == b';').next().unwrap_or_default();
+    let sets = is_one_of(verb, &["set"])
+        || is_one_of(verb, &["select"]) && mentions(own(), &["set_config"]);
+    sets && mentions(own(), &["synchronous_commit"])
 }
 
 fn mentions(text: &[u8], keywords: &[&str]) -> bool {

@@ -39,6 +39,11 @@ impl PgBouncer {
         Self::launch(OLD, target, "trust", "", "").await
     }
 
+    /// The same, and each transaction takes another of its server connections.
+    pub async fn dealing_in_front_of(target: SocketAddr) -> Self {
+        Self::launch(OLD, target, "trust", "", "server_round_robin = 1").await
+    }
+
     pub fn addr(&self) -> SocketAddr {
         self.port.addr()
     }

@@ -41,6 +41,9 @@ impl Conversation {
     fn command_complete(&mut self, tag: &[u8]) {
         let (request, sql) = (self.oldest().number, self.oldest().sql);
         self.made_temporary |= sql.makes_temporary;
+        if sql.sets_commit_mode {
+            self.seen.push_back(Seen::CommitModeSet);
+        }
         let changes_schema = match sql.ddl {
             Ddl::None => false,
             Ddl::MaybeTemporary => !self.made_temporary,

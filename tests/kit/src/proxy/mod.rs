@@ -56,7 +56,8 @@ pub struct Proxy {
 type Shared = Arc<Mutex<State>>;
 
 struct State {
-    target: SocketAddr,
+    /// New connections take them in turn.
+    targets: Vec<SocketAddr>,
     mode: Mode,
     connect_delay: Duration,
     latency: Duration,
@@ -89,7 +90,7 @@ impl Proxy {
     /// Starts forwarding to `target`.
     pub async fn start(target: SocketAddr) -> Self {
         let state = State {
-            target,
+            targets: vec![target],
             mode: Mode::Forward,
             connect_delay: Duration::ZERO,
             latency: Duration::ZERO,
@@ -130,7 +131,12 @@ impl Proxy {
 
     /// Sends new connections elsewhere, as a change of DNS would.
     pub fn point_to(&self, target: SocketAddr) {
-        self.state.lock().target = target;
+        self.deal_to(&[target]);
+    }
+
+    /// Sends new connections to each of these in turn, as a load balancer would.
+    pub fn deal_to(&self, targets: &[SocketAddr]) {
+        self.state.lock().targets = targets.to_vec();
     }
 
     /// Sets what happens to new connections. Open ones are not affected.
@@ -275,8 +281,9 @@ async fn accept(listener: Arc<TcpListener>, shared: Shared) {
         let silenced = watch::Sender::new(false);
         let link = Link::new(shared.clone(), silenced.clone());
         let mut state = shared.lock();
+        let target = state.targets[state.attempts.len() % state.targets.len()];
         state.attempts.push(Instant::now());
-        let serve = link.serve(client, state.mode, state.target, state.connect_delay);
+        let serve = link.serve(client, state.mode, target, state.connect_delay);
         let task = tokio::spawn(serve).abort_handle();
         state
             .connections

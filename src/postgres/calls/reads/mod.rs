@@ -1,0 +1,90 @@
+//! Reads that may take a replica or share a connection, and where each of them goes.
+
+mod chore;
+mod position;
+mod progress;
+mod replica;
+mod samples;
+mod screen;
+mod tally;
+
+use std::time::Duration;
+
+use tokio::runtime::Handle;
+
+use super::terms::Terms;
+use crate::error::Error;
+use crate::pool::{Call, Failure};
+use crate::postgres::pool::{PgConnection, PgPool};
+pub use position::Position;
+pub(super) use screen::Screen;
+use tally::{Reason, Tally};
+
+/// The terms of a scope that say where it may read.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Reads {
+    pub replicas: Option<PgPool>,
+    pub after: Option<Position>,
+    pub max_lag: Option<Duration>,
+    pub shared: bool,
+}
+
+impl Reads {
+    pub fn is_plain(&self) -> bool {
+        self.replicas.is_none() && self.after.is_none() && !self.shared
+    }
+
+    /// Tries a replica, then a shared connection of the primary, and then one of its own.
+    ///
+    /// `alone` and `shared` each make one attempt. The second finds its own connection, and returns
+    /// `Ok(None)` if the work is to run alone.
+    pub async fn run<T, E, A, S>(
+        &self,
+        terms: Terms<'_>,
+        call: Call,
+        alone: A,
+        shared: S,
+    ) -> Result<T, E>
+    where
+        A: AsyncFnOnce(&Terms<'_>, &mut PgConnection) -> Result<T, Failure<T, E>> + Clone,
+        S: AsyncFnOnce(&Terms<'_>) -> Result<Option<T>, Failure<T, E>> + Clone,
+        E: From<Error>,
+    {
+        Handle::try_current().map_err(|_| Error::no_runtime())?;
+        let mut underway = terms.pool.begin(call)?;
+        let tally = Tally::new(terms.pool, self.after.map(|_| Reason::NoReplicas));
+        if let Some(replicas) = &self.replicas {
+            let (alone, shared) = (alone.clone(), shared.clone());
+            let work = async |terms: &Terms<'_>| match shared(terms).await? {
+                // If it got as far as its check, it has had its try on a replica.
+                None if terms.screen.and_then(Screen::finding).is_none() => {
+                    replica::alone(terms, call, alone).await.map(Some)
+                }
+                output => Ok(output),
+            };
+            let detour = replica::attempt(self, terms, replicas, &tally, work);
+            if let Some(result) = Box::pin(underway.shortcut(detour)).await {
+                return result;
+            }
+        }
+        let screen = (self.after).map(|position| Screen::for_primary(terms.pool, position));
+        let terms = Terms {
+            screen: screen.as_ref(),
+            ..terms
+        };
+        let result = match underway.shortcut(shared(&terms)).await {
+            Some(result) => result,
+            None => {
+                let attempt = async move |connection: &mut PgConnection| {
+                    let result = alone(&terms, connection).await;
+                    result.map_err(|failure| screen::repeat_if_turned_away(&terms, failure))
+                };
+                Box::pin(underway.retry(attempt)).await
+            }
+        };
+        if screen.is_some_and(|screen| screen.finding() == Some(screen::Finding::Missing)) {
+            tally.set(Reason::PositionMissing);
+        }
+        result
+    }
+}

@@ -1,0 +1,180 @@
+//! Asking a server how far it has come, and remembering the answer.
+
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+use tokio_postgres::types::PgLsn;
+use tokio_postgres::{Client, Row};
+
+use super::position::Position;
+use crate::error::{Error, ErrorKind, Outcome};
+use crate::pool::{Call, Limits};
+use crate::postgres::calls::statement;
+use crate::postgres::calls::terms::Terms;
+use crate::postgres::meaning::{Identity, Instance, Lineage, timeline_of};
+use crate::postgres::pool::PgPool;
+use crate::postgres::session::{Session, TextRow};
+use crate::postgres::wire::BEGIN_AFRESH;
+
+/// A standby has no row. The insert LSN is read with the setting, since a commit that is
+/// asynchronous can lie past the flushed one.
+const POSITION: &str = "SELECT system_identifier, \
+    pg_catalog.pg_walfile_name(pg_catalog.pg_current_wal_lsn()), \
+    pg_catalog.pg_current_wal_flush_lsn(), pg_catalog.pg_current_wal_insert_lsn(), \
+    pg_catalog.current_setting('synchronous_commit') = 'off', \
+    pg_catalog.current_setting('wal_block_size')::int8 \
+    FROM pg_catalog.pg_control_system() WHERE NOT pg_catalog.pg_is_in_recovery()";
+/// A standby's control file may name an earlier timeline than the one that it is on, never a later.
+pub(super) const PROGRESS: &str = "SELECT system_identifier, standby, \
+    CASE WHEN standby THEN pg_catalog.lpad(pg_catalog.to_hex(greatest( \
+    (pg_catalog.pg_control_recovery()).min_recovery_end_timeline, \
+    (pg_catalog.pg_control_checkpoint()).timeline_id)), 8, '0') \
+    ELSE pg_catalog.pg_walfile_name(pg_catalog.pg_current_wal_lsn()) END, \
+    CASE WHEN standby THEN pg_catalog.pg_last_wal_replay_lsn() \
+    ELSE pg_catalog.pg_current_wal_insert_lsn() END \
+    FROM pg_catalog.pg_control_system(), pg_catalog.pg_is_in_recovery() AS standby";
+/// Not supported, not allowed or not there, and not in this configuration.
+const WITHHELD: [&str; 3] = ["0A", "42", "55"];
+/// The longest header of a WAL page. No whole record fits between the shortest one and this.
+const PAGE_HEADER: u64 = 40;
+const SERVERS_REMEMBERED: usize = 64;
+
+impl PgPool {
+    /// The primary's place in its history. Take it after a commit, and a read
+    /// [`after`](crate::postgres::Scope::after) it sees that commit. It takes one round trip.
+    ///
+    /// Cancelling it does no harm.
+    ///
+    /// # Errors
+    /// Those of [`get`](Self::get), or [`Statement`](ErrorKind::Statement) if the server is a
+    /// standby, or withholds its LSN.
+    #[track_caller]
+    pub fn position(&self) -> impl Future<Output = Result<Position, Error>> + Send + '_ {
+        let call = Call::new("position", Limits::default());
+        async move { Ok(timed_position(self, call).await?.1) }
+    }
+}
+
+/// With a time before which it covers every commit.
+pub(super) async fn timed_position(
+    pool: &PgPool,
+    call: Call,
+) -> Result<(Instant, Position), Error> {
+    let mut terms = Terms::of(pool);
+    terms.options.read_only = true;
+    let asked_at = &Mutex::new(Instant::now());
+    let asked = pool.retry(call, async move |connection| {
+        *asked_at.lock() = Instant::now();
+        statement::attempt::<Option<Row>>(&terms, connection, POSITION, &[]).await
+    });
+    let row = asked.await.map_err(|error| {
+        let code = error.code().map_or("", |code| code.code());
+        match WITHHELD.iter().any(|class| code.starts_with(class)) {
+            true => error.within(ErrorKind::Statement, "the server withholds its LSN"),
+            false => error,
+        }
+    })?;
+    let refusal = |why| Error::new(ErrorKind::Statement, why).with_outcome(Outcome::NotApplied);
+    let row =
+        row.ok_or_else(|| refusal("the server is a standby: only a primary has a position"))?;
+    let is_async = pool.backend().watchdog().dialer.has_met_async_commits();
+    let position =
+        position_of(&row, is_async).ok_or_else(|| refusal("the server withholds its LSN"))?;
+    pool.backend().room::<Seen>().note_primary(position);
+    Ok((*asked_at.lock(), position))
+}
+
+fn position_of(row: &Row, is_async: bool) -> Option<Position> {
+    let lsn = |column: usize| row.try_get::<_, PgLsn>(column).ok().map(u64::from);
+    let lsn = match is_async || row.try_get(4).ok()? {
+        true => before_header(lsn(3)?, row.try_get::<_, i64>(5).ok()?.cast_unsigned())?,
+        false => lsn(2)?,
+    };
+    let lineage = Lineage {
+        cluster: row.try_get(0).ok()?,
+        timeline: timeline_of(row.try_get(1).ok()?)?,
+    };
+    Some(Position { lineage, lsn })
+}
+
+/// At the start of a page the insert LSN points past the header, while replay rests before it.
+fn before_header(lsn: u64, page_size: u64) -> Option<u64> {
+    let offset = lsn.checked_rem(page_size)?;
+    Some(lsn - if offset <= PAGE_HEADER { offset } else { 0 })
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Progress {
+    pub reached: Position,
+    pub is_standby: bool,
+}
+
+impl Progress {
+    /// For a transaction that has just begun. `None` if the server refuses, which aborts that.
+    pub async fn ask(
+        client: &Client,
+        session: &Session,
+    ) -> Result<Option<Self>, tokio_postgres::Error> {
+        let sql = format!("{PROGRESS}{BEGIN_AFRESH}");
+        let rows = session.ask_about(client, PROGRESS, &sql).await?;
+        Ok(rows.and_then(|rows| Self::of(rows.first()?)))
+    }
+
+    fn of(row: &TextRow) -> Option<Self> {
+        let lineage = Lineage {
+            cluster: row.parse(0)?,
+            timeline: timeline_of(row.text(2)?)?,
+        };
+        let lsn = row.parse::<PgLsn>(3)?.into();
+        Some(Self {
+            reached: Position { lineage, lsn },
+            is_standby: row.flag(1)?,
+        })
+    }
+}
+
+/// How far a pool's servers have been seen to be.
+#[derive(Default)]
+pub(super) struct Seen {
+    /// The latest comes first. A server never goes back while it runs.
+    servers: Mutex<VecDeque<(Instance, Position)>>,
+    /// That of the last primary to answer.
+    timeline: AtomicU32,
+}
+
+impl Seen {
+    pub fn of(&self, server: &Identity) -> Option<Position> {
+        let (instance, servers) = (lasting_instance(server)?, self.servers.lock());
+        let known = servers
+            .iter()
+            .find(|(other, _)| other.is_same_run(instance));
+        known.map(|&(_, reached)| reached)
+    }
+
+    pub fn note(&self, server: &Identity, progress: Progress) {
+        if !progress.is_standby {
+            self.note_primary(progress.reached);
+        }
+        if let Some(instance) = lasting_instance(server) {
+            let mut servers = self.servers.lock();
+            servers.retain(|(other, _)| !other.is_same_run(instance));
+            servers.push_front((instance.clone(), progress.reached));
+            servers.truncate(SERVERS_REMEMBERED);
+        }
+    }
+
+    pub fn primarys_timeline(&self) -> u32 {
+        self.timeline.load(Relaxed)
+    }
+
+    fn note_primary(&self, position: Position) {
+        self.timeline.store(position.lineage.timeline, Relaxed);
+    }
+}
+
+/// Behind a pooler each transaction may go to another server.
+fn lasting_instance(server: &Identity) -> Option<&Instance> {
+    (server.instance.as_ref()).filter(|_| !server.shares_backend())
+}

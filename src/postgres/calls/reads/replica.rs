@@ -1,0 +1,162 @@
+//! A read's attempt on a replica, which it leaves for the primary at the first sign of trouble.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use tokio::time::timeout;
+use tokio_postgres::IsolationLevel;
+
+use super::chore::Chore;
+use super::screen::{Finding, Screen};
+use super::tally::{Reason, Tally};
+use super::{Reads, samples};
+use crate::error::{Error, Outcome};
+use crate::pool::{Call, Failure, patiently};
+use crate::postgres::calls::terms::Terms;
+use crate::postgres::pool::{PgConnection, PgPool};
+use crate::shield::info;
+use crate::verdict::{Effect, Verdict};
+
+/// For a connection and the reply to `BEGIN`, which comes at once however slow the read is.
+const PATIENCE: Duration = Duration::from_millis(500);
+/// Errors that the primary may not give: what a standby cannot do, a name or a grant that it has
+/// not replayed yet, and its own lack of resources or damage.
+const OF_THE_REPLICA: [&str; 7] = ["0A", "55", "3F", "42", "53", "58", "XX"];
+
+/// How a pool of replicas has done lately.
+#[derive(Default)]
+struct Standing {
+    /// No read waits for it until a trial has succeeded.
+    is_out: AtomicBool,
+    trial: Chore,
+    was_behind: AtomicBool,
+}
+
+/// `Ok(None)` if no replica could be tried. `work` makes the attempt, on the terms that it is given.
+pub(super) async fn attempt<T, E>(
+    reads: &Reads,
+    terms: Terms<'_>,
+    replicas: &PgPool,
+    tally: &Tally<'_>,
+    work: impl AsyncFnOnce(&Terms<'_>) -> Result<Option<T>, Failure<T, E>>,
+) -> Result<Option<T>, Failure<T, E>> {
+    let pass_over = |reason| {
+        tally.set(reason);
+        Ok(None)
+    };
+    if let Some(IsolationLevel::Serializable) = terms.options.isolation_level {
+        return pass_over(Reason::Serializable);
+    }
+    let standing = replicas.backend().room::<Standing>();
+    if standing.is_out.load(Relaxed) {
+        standing.try_again(replicas);
+        return pass_over(Reason::Unavailable);
+    }
+    // The primary needs its share of a short timeout.
+    let patience = (terms.options.limits.timeout).map_or(PATIENCE, |all| PATIENCE.min(all / 4));
+    let mut wanted = [reads.after, None];
+    if let Some(lag) = reads.max_lag {
+        wanted[1] = (patiently(patience, samples::as_of(terms.pool, lag)).await).flatten();
+        if wanted[1].is_none() {
+            return pass_over(Reason::LagUnknown);
+        }
+    }
+    let is_checked = wanted != [None; 2];
+    tally.set(match is_checked {
+        true => Reason::CaughtUp,
+        false => Reason::AnyLag,
+    });
+
+    let is_wary = standing.was_behind.load(Relaxed);
+    let screen = Screen::for_replicas(terms.pool, replicas, wanted, is_wary);
+    let terms = Terms {
+        pool: replicas,
+        screen: Some(&screen),
+        ..terms
+    };
+    let result = tokio::select! {
+        biased;
+        result = work(&terms) => Some(result),
+        () = until_unfit(&screen, patience) => None,
+    };
+    if let Some(finding) = screen.finding().filter(|_| is_checked) {
+        standing.was_behind.store(finding != Finding::Fit, Relaxed);
+    }
+    match (screen.finding(), result) {
+        (Some(Finding::Behind), _) => pass_over(Reason::Behind),
+        (Some(Finding::Withheld), _) => pass_over(Reason::LagUnknown),
+        (_, Some(Ok(None))) => pass_over(Reason::Failed),
+        (_, Some(Ok(output))) => Ok(output),
+        (Some(_), Some(Err(failure))) => Err(judge(failure, tally)),
+        (None, Some(Err(failure))) if failure.error.outcome() != Outcome::NotApplied => {
+            Err(failure)
+        }
+        (None, Some(Err(_))) | (_, None) => {
+            standing.take_out(replicas);
+            pass_over(Reason::Unavailable)
+        }
+    }
+}
+
+/// Makes an attempt on a connection of its own. The caller sets the deadline.
+pub(super) async fn alone<T, E>(
+    terms: &Terms<'_>,
+    call: Call,
+    attempt: impl AsyncFnOnce(&Terms<'_>, &mut PgConnection) -> Result<T, Failure<T, E>>,
+) -> Result<T, Failure<T, E>> {
+    let connection = terms.pool.get_for(call, Duration::MAX).await;
+    let mut connection = connection.map_err(|error| Failure::new(Verdict::failed(), error))?;
+    connection.member().session.begin_attempt();
+    let output = attempt(terms, &mut connection).await?;
+    connection.member().session.attempt_succeeded();
+    Ok(output)
+}
+
+/// A read that went out with its check is not waited for, once that has failed.
+async fn until_unfit(screen: &Screen, patience: Duration) {
+    if patiently(patience, screen.until(|_| true)).await.is_some() {
+        screen.until(|finding| finding != Finding::Fit).await;
+    }
+}
+
+/// The read's own errors stand. A statement that timed out must not load the primary as well.
+fn judge<T, E>(mut failure: Failure<T, E>, tally: &Tally<'_>) -> Failure<T, E> {
+    let code = failure.error.code().map_or("", |code| code.code());
+    if failure.error.outcome() == Outcome::NotApplied
+        && OF_THE_REPLICA.iter().any(|class| code.starts_with(class))
+    {
+        failure.verdict = Verdict::not_run("replica_error");
+    }
+    if failure.verdict.effect != Effect::Failed {
+        tally.set(Reason::Failed);
+    }
+    failure
+}
+
+impl Standing {
+    fn take_out(self: &Arc<Self>, replicas: &PgPool) {
+        if !self.is_out.swap(true, Relaxed) {
+            let pool = &replicas.config().name;
+            info!(pool, "no replica is at hand: reading from the primary");
+        }
+        self.try_again(replicas);
+    }
+
+    fn try_again(self: &Arc<Self>, replicas: &PgPool) {
+        drop(self.trial.start(|| self.clone().trial(replicas.clone())));
+    }
+
+    async fn trial(self: Arc<Self>, replicas: PgPool) -> Duration {
+        let config = replicas.config();
+        let answer = async {
+            let connection = replicas.get_timeout(Duration::MAX).await?;
+            Ok::<_, Error>(connection.batch_execute("SELECT 1").await?)
+        };
+        if let Ok(Ok(())) = timeout(config.check_timeout, answer).await {
+            self.is_out.store(false, Relaxed);
+            info!(pool = config.name, "reading from the replicas again");
+        }
+        Duration::ZERO
+    }
+}

@@ -1,0 +1,92 @@
+//! Where the primary was at times past, by which `max_lag` becomes a position.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::chore::Chore;
+use super::position::Position;
+use super::progress::timed_position;
+use crate::error::ErrorKind;
+use crate::pool::{Call, Limits};
+use crate::postgres::pool::PgPool;
+use crate::shield::warn;
+
+/// So a replica may be held to a quarter less than its limit.
+const SAMPLES_PER_LAG: u32 = 4;
+/// Each refusal puts an error in the server's log.
+const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+struct Samples {
+    /// The oldest comes first.
+    taken: Mutex<Vec<(Instant, Position)>>,
+    sampling: Chore,
+}
+
+/// A position that covers all that the primary had committed `lag` ago, if it will tell. The caller
+/// sets the deadline.
+pub(super) async fn as_of(primary: &PgPool, lag: Duration) -> Option<Position> {
+    let (samples, now) = (primary.backend().room::<Samples>(), Instant::now());
+    let oldest_within = |age| {
+        let taken = samples.taken.lock();
+        let sample = taken.iter().find(|(at, _)| now - *at <= age);
+        sample.map(|&(_, position)| position)
+    };
+    let sample = || (samples.sampling).start(|| take(primary.clone(), samples.clone()));
+    if oldest_within(lag / SAMPLES_PER_LAG).is_none() {
+        drop(sample());
+    }
+    // One that was under way may have begun too early.
+    for _ in 0..2 {
+        if oldest_within(lag).is_none() {
+            sample().await;
+        }
+    }
+    oldest_within(lag)
+}
+
+async fn take(primary: PgPool, samples: Arc<Samples>) -> Duration {
+    match timed_position(&primary, Call::new("position", Limits::default())).await {
+        Ok(sample) => add(&mut samples.taken.lock(), sample),
+        Err(error) if error.kind() == ErrorKind::Statement => {
+            let pool = &primary.config().name;
+            warn!(pool, %error, "cannot measure the lag: reading from the primary");
+            return PAUSE_AFTER_REFUSAL;
+        }
+        Err(_) => {}
+    }
+    Duration::ZERO
+}
+
+/// Old samples are kept further apart than new ones, so a few hundred serve any mix of limits.
+fn add<T>(taken: &mut Vec<(Instant, T)>, sample: (Instant, T)) {
+    let now = sample.0;
+    taken.push(sample);
+    for at in (2..taken.len()).rev() {
+        let (before, after) = (taken[at - 2].0, taken[at].0);
+        if after - before <= (now - after) / SAMPLES_PER_LAG {
+            taken.remove(at - 1);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn few_samples_are_kept_and_one_is_near_each_age() {
+        let (start, step) = (Instant::now(), Duration::from_millis(1));
+        let (mut taken, count) = (Vec::new(), 100_000);
+        (0..count).for_each(|n| add(&mut taken, (start + step * n, ())));
+        assert!(taken.len() < 100, "{}", taken.len());
+        let now = start + step * (count - 1);
+        for lag in (4..count).map(|n| step * n) {
+            let oldest = (taken.iter().map(|(at, ())| now - *at)).find(|&age| age <= lag);
+            assert!(oldest >= Some(lag * 3 / 4), "{oldest:?} for {lag:?}");
+        }
+    }
+}
