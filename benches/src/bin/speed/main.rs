@@ -80,6 +80,8 @@ const ROWS: &[(&str, &[Kind], Work)] = &[
     ("scope-read-loopback", PAIR, Work::Scopes(scopes::TENANT_READ, Link::Loopback)),
     ("scope-write-delayed", &[Mendpool], Work::Scopes(scopes::WRITE, Link::Delayed)),
     ("scope-write-loopback", &[Mendpool], Work::Scopes(scopes::WRITE, Link::Loopback)),
+    ("shared-delayed", PAIR, Work::Scopes(scopes::SHARED_READ, Link::Delayed)),
+    ("shared-loopback", PAIR, Work::Scopes(scopes::SHARED_READ, Link::Loopback)),
     ("bulk-rows", PAIR, Work::Transfer(Bulk::Rows)),
     ("bulk-copy-out", PAIR, Work::Transfer(Bulk::CopyOut)),
     ("bulk-copy-in", PAIR, Work::Transfer(Bulk::CopyIn)),

@@ -20,6 +20,8 @@ pub enum Way {
     DeadpoolByHand,
     ExactlyOnce,
     PlainTransaction,
+    SharedScope,
+    DeadpoolCached,
 }
 
 /// Ours, and the one that it is held against.
@@ -27,6 +29,7 @@ pub type Pair = [Way; 2];
 
 pub const TENANT_READ: Pair = [Way::ReadOnlyScope, Way::DeadpoolByHand];
 pub const WRITE: Pair = [Way::ExactlyOnce, Way::PlainTransaction];
+pub const SHARED_READ: Pair = [Way::SharedScope, Way::DeadpoolCached];
 
 #[derive(Clone)]
 struct Pools {
@@ -79,6 +82,8 @@ impl Way {
             Self::DeadpoolByHand => "deadpool: BEGIN, set_config, the statement, COMMIT",
             Self::ExactlyOnce => "a transaction of one INSERT, exactly once",
             Self::PlainTransaction => "the same in `pool.transaction`",
+            Self::SharedScope => "a shared scope",
+            Self::DeadpoolCached => "deadpool: the cached statement, unchecked",
         }
     }
 
@@ -108,6 +113,15 @@ impl Way {
                     anyhow::Ok(tx.execute(&tx.prepare_cached(INSERT).await?, &[&n]).await?)
                 });
                 work.await?;
+            }
+            Self::SharedScope => {
+                let db = pool.scope().shared();
+                ensure!(db.query_one(ECHO, &[&n]).await?.get::<_, i64>(0) == n);
+            }
+            Self::DeadpoolCached => {
+                let client = pools.deadpool.get().await?;
+                let statement = client.prepare_cached(ECHO).await?;
+                ensure!(client.query_one(&statement, &[&n]).await?.get::<_, i64>(0) == n);
             }
         }
         Ok(())
