@@ -42,6 +42,7 @@ pub use handle::Pooled;
 pub(crate) use link::Needs;
 pub use run::Idempotent;
 use shared::Shared;
+pub(crate) use state::Supply;
 #[cfg(feature = "postgres")]
 pub(crate) use {
     call::{Doubt, Failure, Limits},
@@ -161,9 +162,8 @@ impl<B: Backend> Pool<B> {
         self.shared().get(limit, call.caller).await
     }
 
-    /// Whether it may open no more connections.
-    pub(crate) fn is_full(&self) -> bool {
-        self.shared().state.lock().is_full()
+    pub(crate) fn supply(&self) -> Supply {
+        self.shared().state.lock().supply()
     }
 
     pub(crate) fn count(&self, count: Count) {

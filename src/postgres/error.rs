@@ -75,6 +75,11 @@ pub(super) fn is_wrong_row_count(error: &(dyn std::error::Error + 'static)) -> b
         .any(|error| error.to_string().contains("unexpected number of rows"))
 }
 
+/// Whether the server itself says that the statement failed.
+pub(super) fn is_refusal(error: &tokio_postgres::Error) -> bool {
+    proven_fate(error) == Some(Fate::Refused)
+}
+
 fn proven_fate(error: &tokio_postgres::Error) -> Option<Fate> {
     let Some(refusal) = error.as_db_error() else {
         // The driver's objections to the parameters have no accessor.

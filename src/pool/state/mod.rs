@@ -23,6 +23,7 @@ use crate::backend::ConnectError;
 use crate::config::{MAX_SIZE, PoolConfig};
 pub(super) use opening::Ticket;
 pub(super) use waiters::Arrival;
+pub(crate) use waiters::Supply;
 
 pub(super) type Caller = &'static Location<'static>;
 /// Hands connections to waiters in order of arrival, and passes one on if its waiter is cancelled.

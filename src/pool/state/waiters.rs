@@ -17,6 +17,13 @@ pub(in crate::pool) enum Arrival<C> {
     Closed,
 }
 
+/// What a caller would find.
+pub(crate) enum Supply {
+    NotFull,
+    Idle,
+    AllInUse,
+}
+
 impl<C: 'static> State<C> {
     pub(in crate::pool) fn arrive(&mut self, caller: Caller, now: Instant) -> Arrival<C> {
         if self.closed {
@@ -95,8 +102,9 @@ impl<C: 'static> State<C> {
             self.max_size,
             self.waiting,
         );
+        let full = self.open.len() >= self.max_size;
         match self.pacer.last_error() {
-            _ if self.is_full() => Error::new(ErrorKind::Busy, busy),
+            _ if full => Error::new(ErrorKind::Busy, busy),
             Some(error) => match error.reason {
                 // The server is there, and the connections that we have are all that we get.
                 DialFailure::TooManyConnections | DialFailure::LoginRefused if working => error
@@ -117,8 +125,12 @@ impl<C: 'static> State<C> {
         }
     }
 
-    pub(in crate::pool) fn is_full(&self) -> bool {
-        self.open.len() >= self.max_size
+    pub(in crate::pool) fn supply(&self) -> Supply {
+        match self.idle.is_empty() {
+            _ if self.closed || self.open.len() < self.max_size => Supply::NotFull,
+            false => Supply::Idle,
+            true => Supply::AllInUse,
+        }
     }
 
     pub(in crate::pool) fn ensure_reaper(&mut self) {

@@ -1,7 +1,10 @@
 //! Reads that share a connection, instead of queueing for one.
 //!
-//! To the pool a lease is one borrower, who soon gives the connection back. The wire's account of
-//! it covers all of its reads, so each goes by the replies to its own requests.
+//! To the pool a lease is one borrower, who soon gives the connection back. The wire's account
+//! covers all of its reads at once, so each goes by the replies to its own requests.
+//!
+//! Each request costs the server a packet, so one request ends a read's transaction and begins the
+//! next. The pool rolls back the last, as it would any that a borrower left open.
 
 use std::pin::pin;
 use std::sync::{Arc, Weak};
@@ -12,16 +15,14 @@ use futures_util::future::{OptionFuture, try_join};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::Instant;
-use tokio_postgres::error::SqlState;
 
-use super::failure::Setback;
 use super::pipeline::queue;
 use super::runner::{Output, Params, Runner};
-use super::statement::{close, has_escaped, open};
-use super::terms::Terms;
+use super::statement::{has_escaped, open};
+use super::terms::{Ending, Terms};
 use crate::error::{Error, ErrorKind, Outcome};
-use crate::pool::{Call, Failure, patiently};
-use crate::postgres::error::verdict_on_read;
+use crate::pool::{Call, Failure, Supply, patiently};
+use crate::postgres::error::{is_refusal, verdict_on_read};
 use crate::postgres::pool::PgConnection;
 use crate::postgres::session::Session;
 use crate::postgres::wire::Sql;
@@ -43,7 +44,7 @@ struct Leases {
 /// The connection goes back when the last read has left.
 struct Lease {
     connection: PgConnection,
-    /// Held from a read's `BEGIN` until its end is queued. False once a read has left in between.
+    /// Held from a read's `BEGIN` until its statement is queued. True if a transaction is left open.
     turn: tokio::sync::Mutex<bool>,
 }
 
@@ -55,76 +56,92 @@ pub(super) async fn attempt<T: Output>(
     params: Params<'_>,
 ) -> Result<Option<T>, Failure<T, Error>> {
     let (pool, text) = (terms.pool, Sql::skim(sql.as_bytes(), T::IS_BATCH));
-    if !text.looks_like_read || text.may_end_transaction() || !pool.is_full() {
+    if !text.looks_like_read || text.may_end_transaction() || terms.ending() != Ending::Rollback {
         return Ok(None);
     }
     let leases = pool.backend().room::<Leases>();
+    let joined = match pool.supply() {
+        Supply::NotFull => return Ok(None),
+        Supply::Idle => None,
+        Supply::AllInUse => leases.shortest(),
+    };
+    if let Some(lease) = joined {
+        return read(&lease, true, terms, sql, params).await;
+    }
     let limit = (terms.options.limits.timeout).unwrap_or(pool.config().acquire_timeout);
-    let (lease, is_first) = tokio::select! {
+    let (lease, is_behind) = tokio::select! {
         biased;
         own = pool.get_for(call, limit) => {
-            (leases.open(own.map_err(|error| Failure::new(Verdict::failed(), error))?), true)
+            (leases.open(own.map_err(|error| Failure::new(Verdict::failed(), error))?), false)
         }
-        lease = leases.join() => (lease, false),
+        lease = leases.join() => (lease, true),
     };
+    read(&lease, is_behind, terms, sql, params).await
+}
+
+async fn read<T: Output>(
+    lease: &Arc<Lease>,
+    is_behind: bool,
+    terms: &Terms<'_>,
+    sql: &str,
+    params: Params<'_>,
+) -> Result<Option<T>, Failure<T, Error>> {
     let runner = Runner::new(&lease.connection, terms);
-    if terms.screens_first(runner.session) {
-        return Ok(None);
-    }
-    let is_ahead = Some(runner.session).filter(|_| !is_first);
-    let turn = unless_stalled(is_ahead, lease.turn.lock()).await;
-    let Some(mut turn) = turn.filter(|is_clear| **is_clear) else {
+    let watched = Some(runner.session).filter(|_| is_behind);
+    let turn = unless_stalled(watched, lease.turn.lock()).await;
+    let Some(mut is_open) = turn.filter(|_| !terms.screens_first(runner.session)) else {
         return Ok(None);
     };
-    *turn = false;
-    let (mut turn, mut end) = (Some(turn), None);
-    let opening = unless_stalled(is_ahead, open(terms, runner)).map(|opened| opened.ok_or(()));
+    let mut begin = terms.begin_sql();
+    if std::mem::replace(&mut *is_open, true) {
+        begin.insert_str(0, "ROLLBACK; ");
+    }
+    let (mut turn, mut end) = (Some(is_open), None);
+    let opening = open(terms, runner, &begin);
+    let opening = unless_stalled(watched, opening).map(|opened| opened.ok_or(()));
     let run = T::run(runner, sql, params, || {
-        end = Some(queue(close(terms.ending(), runner.client)));
-        if let Some(mut is_clear) = turn.take() {
-            *is_clear = true;
+        if let Some(mut is_open) = turn.take().filter(|_| Arc::strong_count(lease) == 1) {
+            *is_open = false;
+            end = Some(queue(runner.client.batch_execute("ROLLBACK")));
         }
     });
     let Ok((opened, result)) = try_join(opening, run.map(Ok)).await else {
         return Ok(None);
     };
-    drop(turn);
-    let ended = OptionFuture::from(end).await.transpose();
-    match (opened, result, ended) {
-        (Ok(()), Ok(output), Ok(_)) => Ok(Some(output)),
-        (Err(setback), ..) => judge(has_escaped(runner, &setback), setback),
-        (_, Err(error), _) => judge(false, Setback::new("statement failed", error)),
-        (.., Err(error)) => judge(false, Setback::new("cannot end the transaction", error)),
+    // With no reply outstanding, the connection is fit to lend at once.
+    OptionFuture::from(end).await;
+    let failure = |verdict, context: &str, cause, outcome| {
+        let error = Error::caused(ErrorKind::Statement, context, cause);
+        Err(Failure::new(verdict, error.with_outcome(outcome)))
+    };
+    match (opened, result) {
+        (Ok(()), Ok(output)) => Ok(Some(output)),
+        (Ok(()), Err(error)) => match verdict_on_read(&error) {
+            // Only the wire's account can tell what these mean.
+            verdict if matches!(verdict.effect, Effect::Stale | Effect::ReadOnly) => Ok(None),
+            verdict => failure(verdict, "statement failed", error, Outcome::NotApplied),
+        },
+        (Err(setback), result) => {
+            let may_have_written =
+                has_escaped(runner, &setback) && !result.is_err_and(|error| is_refusal(&error));
+            match setback.cause.filter(|_| may_have_written) {
+                Some(cause) => {
+                    let verdict = Verdict::unknown("proxy_error");
+                    failure(verdict, &setback.context, cause, Outcome::Unknown)
+                }
+                // It may be a neighbour's doing. If not, the read will meet it again.
+                None => Ok(None),
+            }
+        }
     }
 }
 
-fn judge<T>(may_have_written: bool, setback: Setback) -> Result<Option<T>, Failure<T, Error>> {
-    // These are not the read's own failures, or only a connection of its own can tell.
-    let is_foreign = |cause: &tokio_postgres::Error| {
-        cause.code() == Some(&SqlState::IN_FAILED_SQL_TRANSACTION)
-            || !may_have_written
-                && matches!(
-                    verdict_on_read(cause).effect,
-                    Effect::Stale | Effect::ReadOnly
-                )
-    };
-    let Some(cause) = setback.cause.filter(|cause| !is_foreign(cause)) else {
-        return Ok(None);
-    };
-    let (verdict, outcome) = match may_have_written {
-        true => (Verdict::unknown("proxy_error"), Outcome::Unknown),
-        false => (verdict_on_read(&cause), Outcome::NotApplied),
-    };
-    let error = Error::caused(ErrorKind::Statement, &setback.context, cause);
-    Err(Failure::new(verdict, error.with_outcome(outcome)))
-}
-
 /// A read ahead may be slow, or have lost its caller, who alone could have had it cancelled.
-async fn unless_stalled<F: Future>(behind: Option<&Session>, wait: F) -> Option<F::Output> {
-    let Some(session) = behind else {
+async fn unless_stalled<F: Future>(watched: Option<&Session>, wait: F) -> Option<F::Output> {
+    let mut wait = pin!(wait);
+    let Some(session) = watched else {
         return Some(wait.await);
     };
-    let mut wait = pin!(wait);
     loop {
         let reads = session.pulse().reads;
         let output = patiently(STALL, &mut wait).await;
@@ -140,12 +157,13 @@ impl Leases {
         session.begin_attempt();
         // A pooler takes one transaction at a time, so nothing would be gained.
         let is_shareable = !session.server().shares_backend();
-        let turn = tokio::sync::Mutex::new(true);
+        let turn = tokio::sync::Mutex::new(false);
         let lease = Arc::new(Lease { connection, turn });
         if is_shareable {
             let mut open = self.open.lock();
             open.retain(|(lease, _)| lease.strong_count() > 0);
             open.push((Arc::downgrade(&lease), Instant::now() + LEASE));
+            drop(open);
             (1..DEPTH).for_each(|_| self.vacancy.notify_one());
         }
         lease

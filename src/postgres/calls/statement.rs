@@ -94,7 +94,8 @@ async fn enclosed<T: Output>(
     // The attempt is harmless until a statement that may write is sent.
     session.declare_harmless(true);
     let mut end = None;
-    let opening = open(terms, runner);
+    let begin = terms.begin_sql();
+    let opening = open(terms, runner, &begin);
     let run = T::run(runner, sql, params, || {
         end = Some(queue(close(ending, runner.client)));
     });
@@ -130,9 +131,12 @@ async fn enclosed<T: Output>(
     Err(Setback::new("cannot end the transaction", cause))
 }
 
-pub(super) async fn open(terms: &Terms<'_>, runner: Runner<'_>) -> Result<(), Setback> {
-    let sql = terms.begin_sql();
-    let begun = queue(runner.client.batch_execute(&sql));
+pub(super) async fn open(
+    terms: &Terms<'_>,
+    runner: Runner<'_>,
+    begin: &str,
+) -> Result<(), Setback> {
+    let begun = queue(runner.client.batch_execute(begin));
     let screened = terms.screen(runner.client, runner.session);
     let furnished = terms.furnish(runner.client);
     (begun.await).map_err(|error| Setback::new(transaction::CANNOT_BEGIN, error))?;
@@ -140,7 +144,7 @@ pub(super) async fn open(terms: &Terms<'_>, runner: Runner<'_>) -> Result<(), Se
     furnished.await
 }
 
-pub(super) async fn close(ending: Ending, client: &Client) -> DriverResult<()> {
+async fn close(ending: Ending, client: &Client) -> DriverResult<()> {
     let undone = ending.undo(client);
     let ended = queue(client.batch_execute(match ending {
         Ending::Rollback => "ROLLBACK",
