@@ -100,9 +100,9 @@ impl<B: Backend> Underway<'_, B> {
     /// nothing. It returns `Ok(None)` if it has made no attempt. `None` if the call goes on.
     pub(crate) async fn shortcut<T, E: From<Error>>(
         &mut self,
-        shortcut: impl Future<Output = Result<Option<T>, Failure<T, E>>>,
+        shortcut: Pin<&mut impl Future<Output = Result<Option<T>, Failure<T, E>>>>,
     ) -> Option<Result<T, E>> {
-        let failure = match self.clock.limit(pin!(shortcut)).await {
+        let failure = match self.clock.limit(shortcut).await {
             Some(Ok(output)) => return output.map(Ok),
             Some(Err(failure)) => failure,
             None => interrupted(Outcome::NotApplied),

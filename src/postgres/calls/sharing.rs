@@ -6,7 +6,7 @@
 //! Each request costs the server a packet, so one request ends a read's transaction and begins the
 //! next. The pool rolls back the last, as it would any that a borrower left open.
 
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -28,7 +28,8 @@ use crate::postgres::session::Session;
 use crate::postgres::wire::Sql;
 use crate::verdict::{Effect, Verdict};
 
-/// How long a lease takes new reads. Other callers get their turn when those have ended.
+/// A lease takes new reads for one to two times this, so that they do not all end at once. Other
+/// callers get their turn when its reads have ended.
 const LEASE: Duration = Duration::from_millis(20);
 const DEPTH: usize = 16;
 /// A read leaves a connection on which nothing has come for this long.
@@ -88,16 +89,20 @@ async fn read<T: Output>(
 ) -> Result<Option<T>, Failure<T, Error>> {
     let runner = Runner::new(&lease.connection, terms);
     let watched = Some(runner.session).filter(|_| is_behind);
-    let turn = unless_stalled(watched, lease.turn.lock()).await;
+    let turn = match lease.turn.try_lock() {
+        Ok(turn) => Some(turn),
+        Err(_) => unless_stalled(watched, pin!(lease.turn.lock())).await,
+    };
     let Some(mut is_open) = turn.filter(|_| !terms.screens_first(runner.session)) else {
         return Ok(None);
     };
     let mut begin = terms.begin_sql();
     if std::mem::replace(&mut *is_open, true) {
+        // Not `AND CHAIN`, which forgets `READ ONLY` after an error.
         begin.insert_str(0, "ROLLBACK; ");
     }
     let (mut turn, mut end) = (Some(is_open), None);
-    let opening = open(terms, runner, &begin);
+    let opening = pin!(open(terms, runner, &begin));
     let opening = unless_stalled(watched, opening).map(|opened| opened.ok_or(()));
     let run = T::run(runner, sql, params, || {
         if let Some(mut is_open) = turn.take().filter(|_| Arc::strong_count(lease) == 1) {
@@ -137,8 +142,10 @@ async fn read<T: Output>(
 }
 
 /// A read ahead may be slow, or have lost its caller, who alone could have had it cancelled.
-async fn unless_stalled<F: Future>(watched: Option<&Session>, wait: F) -> Option<F::Output> {
-    let mut wait = pin!(wait);
+async fn unless_stalled<F: Future>(
+    watched: Option<&Session>,
+    mut wait: Pin<&mut F>,
+) -> Option<F::Output> {
     let Some(session) = watched else {
         return Some(wait.await);
     };
@@ -160,9 +167,10 @@ impl Leases {
         let turn = tokio::sync::Mutex::new(false);
         let lease = Arc::new(Lease { connection, turn });
         if is_shareable {
+            let until = Instant::now() + LEASE.mul_f64(1.0 + fastrand::f64());
             let mut open = self.open.lock();
             open.retain(|(lease, _)| lease.strong_count() > 0);
-            open.push((Arc::downgrade(&lease), Instant::now() + LEASE));
+            open.push((Arc::downgrade(&lease), until));
             drop(open);
             (1..DEPTH).for_each(|_| self.vacancy.notify_one());
         }

@@ -8,6 +8,7 @@ mod samples;
 mod screen;
 mod tally;
 
+use std::pin::pin;
 use std::time::Duration;
 
 use tokio::runtime::Handle;
@@ -62,8 +63,8 @@ impl Reads {
                 }
                 output => Ok(output),
             };
-            let detour = replica::attempt(self, terms, replicas, &tally, work);
-            if let Some(result) = Box::pin(underway.shortcut(detour)).await {
+            let mut detour = Box::pin(replica::attempt(self, terms, replicas, &tally, work));
+            if let Some(result) = underway.shortcut(detour.as_mut()).await {
                 return result;
             }
         }
@@ -72,7 +73,8 @@ impl Reads {
             screen: screen.as_ref(),
             ..terms
         };
-        let result = match underway.shortcut(shared(&terms)).await {
+        let result = underway.shortcut(pin!(shared(&terms))).await;
+        let result = match result {
             Some(result) => result,
             None => {
                 let attempt = async move |connection: &mut PgConnection| {
