@@ -86,6 +86,14 @@ struct Scopes;
 struct ExactlyOnce;
 
 #[cfg(doctest)]
+#[doc = include_str!("../docs/replicas.md")]
+struct Replicas;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/sharing.md")]
+struct Sharing;
+
+#[cfg(doctest)]
 #[doc = include_str!("../docs/listening.md")]
 struct Listening;
 

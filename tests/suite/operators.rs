@@ -54,6 +54,8 @@ async fn the_rules_and_the_manual_name_the_real_metrics() {
     let retried =
         pool.transaction(async |tx| Ok::<_, mendpool::Error>(tx.batch_execute(fail_once).await?));
     retried.await.unwrap();
+    let reads = pool.scope().after(pool.position().await.unwrap());
+    reads.query("SELECT", &[]).await.unwrap();
 
     let exported = async || {
         let names = scrape().await.names(&[("pool", "operators")]);

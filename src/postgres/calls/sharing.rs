@@ -1,6 +1,6 @@
 //! Reads that share a connection, instead of queueing for one.
 //!
-//! To the pool a lease is one borrower, who soon gives the connection back. The wire's account
+//! To the pool a ride is one borrower, who soon gives the connection back. The wire's account
 //! covers all of its reads at once, so each goes by the replies to its own requests.
 //!
 //! Each request costs the server a packet, so one request ends a read's transaction and begins the
@@ -28,22 +28,22 @@ use crate::postgres::session::Session;
 use crate::postgres::wire::Sql;
 use crate::verdict::{Effect, Verdict};
 
-/// A lease takes new reads for one to two times this, so that they do not all end at once. Other
+/// A ride takes new reads for one to two times this, so that they do not all end at once. Other
 /// callers get their turn when its reads have ended.
-const LEASE: Duration = Duration::from_millis(20);
+const BOARDING: Duration = Duration::from_millis(20);
 const DEPTH: usize = 16;
 /// A read leaves a connection on which nothing has come for this long.
 const STALL: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
-struct Leases {
+struct Rides {
     /// With the time at which each takes no more reads.
-    open: Mutex<Vec<(Weak<Lease>, Instant)>>,
+    open: Mutex<Vec<(Weak<Ride>, Instant)>>,
     vacancy: Notify,
 }
 
 /// The connection goes back when the last read has left.
-struct Lease {
+struct Ride {
     connection: PgConnection,
     /// Held from a read's `BEGIN` until its statement is queued. True if a transaction is left open.
     turn: tokio::sync::Mutex<bool>,
@@ -60,38 +60,38 @@ pub(super) async fn attempt<T: Output>(
     if !text.looks_like_read || text.may_end_transaction() || terms.ending() != Ending::Rollback {
         return Ok(None);
     }
-    let leases = pool.backend().room::<Leases>();
+    let rides = pool.backend().room::<Rides>();
     let joined = match pool.supply() {
         Supply::NotFull => return Ok(None),
         Supply::Idle => None,
-        Supply::AllInUse => leases.shortest(),
+        Supply::AllInUse => rides.shortest(),
     };
-    if let Some(lease) = joined {
-        return read(&lease, true, terms, sql, params).await;
+    if let Some(ride) = joined {
+        return read(&ride, true, terms, sql, params).await;
     }
     let limit = (terms.options.limits.timeout).unwrap_or(pool.config().acquire_timeout);
-    let (lease, is_behind) = tokio::select! {
+    let (ride, is_behind) = tokio::select! {
         biased;
         own = pool.get_for(call, limit) => {
-            (leases.open(own.map_err(|error| Failure::new(Verdict::failed(), error))?), false)
+            (rides.open(own.map_err(|error| Failure::new(Verdict::failed(), error))?), false)
         }
-        lease = leases.join() => (lease, true),
+        ride = rides.join() => (ride, true),
     };
-    read(&lease, is_behind, terms, sql, params).await
+    read(&ride, is_behind, terms, sql, params).await
 }
 
 async fn read<T: Output>(
-    lease: &Arc<Lease>,
+    ride: &Arc<Ride>,
     is_behind: bool,
     terms: &Terms<'_>,
     sql: &str,
     params: Params<'_>,
 ) -> Result<Option<T>, Failure<T, Error>> {
-    let runner = Runner::new(&lease.connection, terms);
+    let runner = Runner::new(&ride.connection, terms);
     let watched = Some(runner.session).filter(|_| is_behind);
-    let turn = match lease.turn.try_lock() {
+    let turn = match ride.turn.try_lock() {
         Ok(turn) => Some(turn),
-        Err(_) => unless_stalled(watched, pin!(lease.turn.lock())).await,
+        Err(_) => unless_stalled(watched, pin!(ride.turn.lock())).await,
     };
     let Some(mut is_open) = turn.filter(|_| !terms.screens_first(runner.session)) else {
         return Ok(None);
@@ -105,7 +105,7 @@ async fn read<T: Output>(
     let opening = pin!(open(terms, runner, &begin));
     let opening = unless_stalled(watched, opening).map(|opened| opened.ok_or(()));
     let run = T::run(runner, sql, params, || {
-        if let Some(mut is_open) = turn.take().filter(|_| Arc::strong_count(lease) == 1) {
+        if let Some(mut is_open) = turn.take().filter(|_| Arc::strong_count(ride) == 1) {
             *is_open = false;
             end = Some(queue(runner.client.batch_execute("ROLLBACK")));
         }
@@ -158,40 +158,40 @@ async fn unless_stalled<F: Future>(
     }
 }
 
-impl Leases {
-    fn open(&self, connection: PgConnection) -> Arc<Lease> {
+impl Rides {
+    fn open(&self, connection: PgConnection) -> Arc<Ride> {
         let session = &connection.member().session;
         session.begin_attempt();
         // A pooler takes one transaction at a time, so nothing would be gained.
         let is_shareable = !session.server().shares_backend();
         let turn = tokio::sync::Mutex::new(false);
-        let lease = Arc::new(Lease { connection, turn });
+        let ride = Arc::new(Ride { connection, turn });
         if is_shareable {
-            let until = Instant::now() + LEASE.mul_f64(1.0 + fastrand::f64());
+            let until = Instant::now() + BOARDING.mul_f64(1.0 + fastrand::f64());
             let mut open = self.open.lock();
-            open.retain(|(lease, _)| lease.strong_count() > 0);
-            open.push((Arc::downgrade(&lease), until));
+            open.retain(|(ride, _)| ride.strong_count() > 0);
+            open.push((Arc::downgrade(&ride), until));
             drop(open);
             (1..DEPTH).for_each(|_| self.vacancy.notify_one());
         }
-        lease
+        ride
     }
 
     /// The caller sets the deadline.
-    async fn join(&self) -> Arc<Lease> {
+    async fn join(&self) -> Arc<Ride> {
         loop {
-            if let Some(lease) = self.shortest() {
-                return lease;
+            if let Some(ride) = self.shortest() {
+                return ride;
             }
             self.vacancy.notified().await;
         }
     }
 
-    fn shortest(&self) -> Option<Arc<Lease>> {
+    fn shortest(&self) -> Option<Arc<Ride>> {
         let (now, open) = (Instant::now(), self.open.lock());
         (open.iter())
-            .filter(|(lease, until)| now < *until && (1..DEPTH).contains(&lease.strong_count()))
-            .min_by_key(|(lease, _)| lease.strong_count())
-            .and_then(|(lease, _)| lease.upgrade())
+            .filter(|(ride, until)| now < *until && (1..DEPTH).contains(&ride.strong_count()))
+            .min_by_key(|(ride, _)| ride.strong_count())
+            .and_then(|(ride, _)| ride.upgrade())
     }
 }
