@@ -117,14 +117,19 @@ async fn read<T: Output>(
     OptionFuture::from(end).await;
     let failure = |verdict, context: &str, cause, outcome| {
         let error = Error::caused(ErrorKind::Statement, context, cause);
-        Err(Failure::new(verdict, error.with_outcome(outcome)))
+        Failure::new(verdict, error.with_outcome(outcome))
     };
     match (opened, result) {
         (Ok(()), Ok(output)) => Ok(Some(output)),
         (Ok(()), Err(error)) => match verdict_on_read(&error) {
             // Only the wire's account can tell what these mean.
             verdict if matches!(verdict.effect, Effect::Stale | Effect::ReadOnly) => Ok(None),
-            verdict => failure(verdict, "statement failed", error, Outcome::NotApplied),
+            verdict => Err(failure(
+                verdict,
+                "statement failed",
+                error,
+                Outcome::NotApplied,
+            )),
         },
         (Err(setback), result) => {
             let may_have_written =
@@ -132,7 +137,7 @@ async fn read<T: Output>(
             match setback.cause.filter(|_| may_have_written) {
                 Some(cause) => {
                     let verdict = Verdict::unknown("proxy_error");
-                    failure(verdict, &setback.context, cause, Outcome::Unknown)
+                    Err(failure(verdict, &setback.context, cause, Outcome::Unknown))
                 }
                 // It may be a neighbour's doing. If not, the read will meet it again.
                 None => Ok(None),
