@@ -9,7 +9,7 @@ use testkit::{Mode, Shutdown, eventually};
 
 use super::{Pair, READ, as_app, pause_replay, read, until_a_replica_serves};
 use crate::route::{Route, on_both_routes};
-use crate::support::{config, ends, pool, told, waiting_in, warm, within_polls};
+use crate::support::{config, ends, pool, scrape, told, waiting_in, warm, within_polls};
 
 on_both_routes![
     a_replica_that_is_away_is_passed_over_until_it_returns,
@@ -25,18 +25,19 @@ const SLOW_THERE: &str =
 
 async fn a_replica_that_is_away_is_passed_over_until_it_returns(route: &Route) {
     let mut pair = Pair::on(route).await;
-    let brisk = config("replicas").connect_timeout(Duration::from_secs(3));
+    let name = format!("replicas_of_{}", route.name());
+    let brisk = config(&name).connect_timeout(Duration::from_secs(3));
     pair.replicas = pool(&as_app(&pair.link), brisk.max_size(2));
     let db = pair.reads().after(pair.write().await);
-    // Were each read to wait for the replica, they would have joined its queue.
+    let labels = [("pool", name.as_str())];
+    let waits = async || (scrape().await).sum("mendpool_acquire_seconds_count", &labels);
     let twenty_reads = async || {
+        let before = waits().await;
         for _ in 0..20 {
             assert_eq!(read(&db).await, (1, false));
         }
-        let more = async {
-            assert_eq!(read(&db).await, (1, false));
-        };
-        tokio::join!(more, async { assert!(pair.replicas.status().waiting <= 1) });
+        let waited = waits().await - before;
+        assert!(waited < 15.0, "{waited} reads waited for the replica");
     };
     for mode in [Mode::Refuse, Mode::Hold] {
         pair.link.on_connect(mode);

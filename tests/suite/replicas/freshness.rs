@@ -16,6 +16,7 @@ use crate::support::{INSERT, config, pool, waiting_in};
 
 on_both_routes![
     a_read_after_a_write_is_never_stale,
+    a_write_that_is_replayed_during_the_check_is_in_the_snapshot,
     a_commit_that_is_asynchronous_in_any_way_is_covered,
     an_address_that_deals_to_a_lagging_replica_is_never_stale,
     a_replica_that_has_caught_up_serves_in_one_round_trip,
@@ -59,6 +60,23 @@ async fn a_read_after_a_write_is_never_stale(route: &Route) {
     }
     assert!(pair.counted("primary", "behind").await > 0);
     assert_eq!(pair.counted("primary", "position_missing").await, 0);
+}
+
+async fn a_write_that_is_replayed_during_the_check_is_in_the_snapshot(route: &Route) {
+    const SLOW_LSN: &str = "ALTER FUNCTION pg_last_wal_replay_lsn RENAME TO replayed; \
+        CREATE FUNCTION pg_catalog.pg_last_wal_replay_lsn() RETURNS pg_lsn LANGUAGE sql \
+        AS 'SELECT pg_sleep(0.2); SELECT replayed()'";
+    route.cluster.sql(SLOW_LSN).await;
+    let pair = Pair::on(route).await;
+    pair.standby.set("recovery_min_apply_delay", "100ms").await;
+    let (mut rows, mut served) = (0, 0);
+    while served < 3 {
+        let db = pair.reads().isolation_level(RepeatableRead);
+        let (seen, on_standby) = read(&db.after(pair.write().await)).await;
+        (rows, served) = (rows + 1, served + u32::from(on_standby));
+        assert_eq!(seen, rows);
+        assert!(rows < 100, "a replica served {served}");
+    }
 }
 
 async fn a_commit_that_is_asynchronous_in_any_way_is_covered(route: &Route) {
