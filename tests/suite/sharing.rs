@@ -233,7 +233,9 @@ async fn no_shared_read_writes_or_leaves_a_setting(route: &Route) {
     let pool = full_pool(route, 1, &[ADD, LEAK, LOOK, ECHO]).await;
     let db = pool.scope().shared();
     for db in [db.clone(), db.clone().isolation_level(Serializable)] {
-        let (leaked, looked, added, committed) = tokio::join!(biased;
+        // The first is alone when it goes out, and so ends its transaction by itself.
+        let (_, leaked, looked, added, committed) = tokio::join!(biased;
+            echo(&db, 1),
             db.query(LEAK, &[]),
             db.query_one(LOOK, &[]),
             db.query(ADD, &[]),
