@@ -42,7 +42,6 @@ pub use handle::Pooled;
 pub(crate) use link::Needs;
 pub use run::Idempotent;
 use shared::Shared;
-pub(crate) use state::Supply;
 #[cfg(feature = "postgres")]
 pub(crate) use {
     call::{Doubt, Failure, Limits},
@@ -50,6 +49,8 @@ pub(crate) use {
     link::Link,
     observer::{Condition, Judgement, Observer},
     patience::patiently,
+    retry::Underway,
+    state::Supply,
 };
 
 /// A pool of connections to one server. Clones share the same connections.
@@ -162,7 +163,7 @@ impl<B: Backend> Pool<B> {
         self.shared().get(limit, call.caller).await
     }
 
-    pub(crate) fn supply(&self) -> Supply {
+    pub(crate) fn supply(&self) -> state::Supply {
         self.shared().state.lock().supply()
     }
 

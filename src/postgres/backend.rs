@@ -1,13 +1,11 @@
 //! What only PostgreSQL needs to be told.
 
-use std::any::Any;
 use std::error::Error as StdError;
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
 use deadpool_postgres::Client;
 use futures_util::future::BoxFuture;
-use parking_lot::Mutex;
 use tokio_postgres::tls::{MakeTlsConnect, TlsConnect};
 
 use super::commit_table::CommitTable;
@@ -15,6 +13,7 @@ use super::credentials::Credentials;
 use super::dial::Dialer;
 use super::meaning::Pooler;
 use super::options::Options;
+use super::rooms::Rooms;
 use super::settings::Settings;
 use super::transport::{Socket, Transport};
 use super::watchdog::Watchdog;
@@ -40,7 +39,7 @@ pub struct Postgres {
     /// what they learn.
     watchdog: OnceLock<Arc<Watchdog>>,
     pub(super) commit_table: Arc<CommitTable>,
-    rooms: Mutex<Vec<Arc<dyn Any + Send + Sync>>>,
+    pub(super) rooms: Rooms,
 }
 
 impl Postgres {
@@ -172,17 +171,6 @@ impl Postgres {
             .get_or_init(|| Watchdog::new(Dialer::new(self.options.clone())))
     }
 
-    /// What a feature keeps for this pool. It is made when first asked for.
-    pub(super) fn room<T: Any + Default + Send + Sync>(&self) -> Arc<T> {
-        let mut rooms = self.rooms.lock();
-        let found = rooms.iter().find_map(|room| room.clone().downcast().ok());
-        found.unwrap_or_else(|| {
-            let room = Arc::<T>::default();
-            rooms.push(room.clone());
-            room
-        })
-    }
-
     pub(super) fn declared_pooler(&self) -> Option<Pooler> {
         self.options.pooler
     }
@@ -207,7 +195,7 @@ impl Postgres {
             options: Arc::new(options),
             watchdog: OnceLock::new(),
             commit_table: Arc::default(),
-            rooms: Mutex::default(),
+            rooms: Rooms::default(),
         })
     }
 

@@ -16,6 +16,7 @@ mod meaning;
 mod member;
 mod options;
 mod pool;
+mod rooms;
 mod session;
 mod settings;
 mod transport;

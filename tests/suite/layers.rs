@@ -3,7 +3,7 @@
 use std::path::Path;
 
 /// From the bottom up. A part may use those before it.
-const LAYERS: [&str; 32] = [
+const LAYERS: [&str; 33] = [
     "shield",
     "error",
     "verdict",
@@ -20,6 +20,7 @@ const LAYERS: [&str; 32] = [
     "postgres/credentials",
     "postgres/options",
     "postgres/error",
+    "postgres/rooms",
     "postgres/session",
     "postgres/dial",
     "postgres/watchdog",

@@ -24,6 +24,7 @@ on_both_routes![
 
 const ECHO: &str = "SELECT $1::int8";
 const SLEEP: &str = "SELECT pg_sleep(600)";
+const TRICKLE: &str = "SELECT repeat('x', 9000), pg_sleep(0.1) FROM generate_series(1, 6000)";
 
 async fn echo(db: &Scope, n: i64) -> Result<(), Error> {
     assert_eq!(db.query_one(ECHO, &[&n]).await?.get::<_, i64>(0), n);
@@ -153,16 +154,19 @@ async fn a_slow_read_holds_up_nobody_for_long() {
 async fn a_read_that_loses_its_caller_costs_its_neighbours_no_result() {
     const LARGE: &str = "SELECT generate_series(1, 2000000)";
     let route = Route::direct("abandoned_neighbour").await;
-    let pool = full_pool(&route, 1, &[ECHO, SLEEP]).await;
-    let db = pool.scope().shared();
-    let impatient = db.clone().timeout(Duration::from_millis(100));
-    let (head, behind) = tokio::join!(biased;
-        impatient.query(SLEEP, &[]),
-        ends(join_all((0..8).map(|n| echo(&db, n)))),
-    );
-    assert_eq!(told(head), (ErrorKind::TimedOut, Outcome::NotApplied));
-    behind.into_iter().for_each(Result::unwrap);
-    waiting_in(&route.cluster, "PgSleep", 0).await;
+    for sql in [SLEEP, TRICKLE] {
+        let db = full_pool(&route, 1, &[ECHO, sql]).await.scope().shared();
+        let impatient = db.clone().timeout(Duration::from_millis(100));
+        let (head, behind) = tokio::join!(biased;
+            impatient.query(sql, &[]),
+            ends(join_all((0..8).map(|n| echo(&db, n)))),
+        );
+        assert_eq!(told(head), (ErrorKind::TimedOut, Outcome::NotApplied));
+        behind.into_iter().for_each(Result::unwrap);
+        let surplus = ends(db.query_one(TRICKLE, &[])).await;
+        assert_eq!(told(surplus), (ErrorKind::Statement, Outcome::NotApplied));
+        waiting_in(&route.cluster, "PgSleep", 0).await;
+    }
 
     // One that nobody polls stops the driver, until its rows are read.
     let db = full_pool(&route, 2, &[ECHO, LARGE]).await.scope().shared();
@@ -171,6 +175,34 @@ async fn a_read_that_loses_its_caller_costs_its_neighbours_no_result() {
     let behind = ends(join_all((0..8).map(|n| echo(&db, n)))).await;
     behind.into_iter().for_each(Result::unwrap);
     assert_eq!(unpolled.await.unwrap().len(), 2_000_000);
+}
+
+/// On another thread, a read that joins can be quicker than the one that got the connection.
+#[tokio::test(flavor = "multi_thread", worker_threads = 3)]
+async fn the_first_in_the_queue_does_not_hang_behind_one_that_overtakes_it() {
+    let route = Route::direct("overtaken").await;
+    let round = async |n| {
+        let pool = full_pool(&route, 1, &[ECHO, SLEEP]).await;
+        let (held, db) = (pool.get().await.unwrap(), pool.scope().shared());
+        let queued = async |count| {
+            eventually("they wait", || async { pool.status().waiting == count }).await;
+        };
+        let (own, mut slow) = (db.clone(), JoinSet::new());
+        let first = tokio::spawn(async move { echo(&own, n).await });
+        queued(1).await;
+        for db in vec![db; 8] {
+            slow.spawn(async move { db.query(SLEEP, &[]).await });
+        }
+        queued(9).await;
+        drop(held);
+        sleep(Duration::from_millis(15)).await;
+        slow.abort_all();
+        ends(first).await.unwrap().unwrap();
+        pool.close().await;
+    };
+    for n in 0..20 {
+        round(n).await;
+    }
 }
 
 #[tokio::test]

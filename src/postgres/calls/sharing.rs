@@ -7,6 +7,7 @@
 //! next. The pool rolls back the last, as it would any that a borrower left open.
 
 use std::pin::{Pin, pin};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -22,9 +23,8 @@ use super::statement::{has_escaped, open};
 use super::terms::{Ending, Terms};
 use crate::error::{Error, ErrorKind, Outcome};
 use crate::pool::{Call, Failure, Supply, patiently};
-use crate::postgres::error::{is_refusal, verdict_on_read};
+use crate::postgres::error::{is_refusal, is_wrong_row_count, verdict_on_read};
 use crate::postgres::pool::PgConnection;
-use crate::postgres::session::Session;
 use crate::postgres::wire::Sql;
 use crate::verdict::{Effect, Verdict};
 
@@ -32,7 +32,7 @@ use crate::verdict::{Effect, Verdict};
 /// callers get their turn when its reads have ended.
 const BOARDING: Duration = Duration::from_millis(20);
 const DEPTH: usize = 16;
-/// A read leaves a connection on which nothing has come for this long.
+/// A read leaves if none of those ahead of it has ended for this long.
 const STALL: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
@@ -45,8 +45,16 @@ struct Rides {
 /// The connection goes back when the last read has left.
 struct Ride {
     connection: PgConnection,
-    /// Held from a read's `BEGIN` until its statement is queued. True if a transaction is left open.
-    turn: tokio::sync::Mutex<bool>,
+    /// Held from a read's `BEGIN` until its statement is queued.
+    turn: tokio::sync::Mutex<Ahead>,
+    reads_ended: AtomicUsize,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Ahead {
+    Nothing,
+    EndedTransaction,
+    OpenTransaction,
 }
 
 /// `Ok(None)` if the statement is to run on a connection of its own.
@@ -60,61 +68,69 @@ pub(super) async fn attempt<T: Output>(
     if !text.looks_like_read || text.may_end_transaction() || terms.ending() != Ending::Rollback {
         return Ok(None);
     }
-    let rides = pool.backend().room::<Rides>();
+    let rides = pool.backend().rooms.get::<Rides>();
     let joined = match pool.supply() {
         Supply::NotFull => return Ok(None),
         Supply::Idle => None,
         Supply::AllInUse => rides.shortest(),
     };
     if let Some(ride) = joined {
-        return read(&ride, true, terms, sql, params).await;
+        return read(&ride, terms, sql, params).await;
     }
     let limit = (terms.options.limits.timeout).unwrap_or(pool.config().acquire_timeout);
-    let (ride, is_behind) = tokio::select! {
+    let ride = tokio::select! {
         biased;
         own = pool.get_for(call, limit) => {
-            (rides.open(own.map_err(|error| Failure::new(Verdict::failed(), error))?), false)
+            rides.open(own.map_err(|error| Failure::new(Verdict::failed(), error))?)
         }
-        ride = rides.join() => (ride, true),
+        ride = rides.join() => ride,
     };
-    read(&ride, is_behind, terms, sql, params).await
+    read(&ride, terms, sql, params).await
 }
 
 async fn read<T: Output>(
     ride: &Arc<Ride>,
-    is_behind: bool,
     terms: &Terms<'_>,
     sql: &str,
     params: Params<'_>,
 ) -> Result<Option<T>, Failure<T, Error>> {
     let runner = Runner::new(&ride.connection, terms);
-    let watched = Some(runner.session).filter(|_| is_behind);
     let turn = match ride.turn.try_lock() {
         Ok(turn) => Some(turn),
-        Err(_) => unless_stalled(watched, pin!(ride.turn.lock())).await,
+        Err(_) => ride.unless_stalled(pin!(ride.turn.lock())).await,
     };
-    let Some(mut is_open) = turn.filter(|_| !terms.screens_first(runner.session)) else {
+    let Some(mut turn) = turn.filter(|_| !terms.screens_first(runner.session)) else {
         return Ok(None);
     };
     let mut begin = terms.begin_sql();
-    if std::mem::replace(&mut *is_open, true) {
+    let ahead = std::mem::replace(&mut *turn, Ahead::OpenTransaction);
+    if ahead == Ahead::OpenTransaction {
         // Not `AND CHAIN`, which forgets `READ ONLY` after an error.
         begin.insert_str(0, "ROLLBACK; ");
     }
-    let (mut turn, mut end) = (Some(is_open), None);
+    let (mut turn, mut end) = (Some(turn), None);
     let opening = pin!(open(terms, runner, &begin));
-    let opening = unless_stalled(watched, opening).map(|opened| opened.ok_or(()));
+    let opening = async {
+        match ahead {
+            Ahead::Nothing => Ok(opening.await),
+            _ => ride.unless_stalled(opening).await.ok_or(()),
+        }
+    };
     let run = T::run(runner, sql, params, || {
-        if let Some(mut is_open) = turn.take().filter(|_| Arc::strong_count(ride) == 1) {
-            *is_open = false;
+        if let Some(mut turn) = turn.take().filter(|_| Arc::strong_count(ride) == 1) {
+            *turn = Ahead::EndedTransaction;
             end = Some(queue(runner.client.batch_execute("ROLLBACK")));
         }
     });
     let Ok((opened, result)) = try_join(opening, run.map(Ok)).await else {
         return Ok(None);
     };
-    // With no reply outstanding, the connection is fit to lend at once.
-    OptionFuture::from(end).await;
+    ride.reads_ended.fetch_add(1, Relaxed);
+    // This leaves the connection fit to lend at once. But after a surplus row it may take long.
+    let is_whole = !result
+        .as_ref()
+        .is_err_and(|error| is_wrong_row_count(error));
+    OptionFuture::from(end.filter(|_| is_whole)).await;
     let failure = |verdict, context: &str, cause, outcome| {
         let error = Error::caused(ErrorKind::Statement, context, cause);
         Failure::new(verdict, error.with_outcome(outcome))
@@ -146,19 +162,15 @@ async fn read<T: Output>(
     }
 }
 
-/// A read ahead may be slow, or have lost its caller, who alone could have had it cancelled.
-async fn unless_stalled<F: Future>(
-    watched: Option<&Session>,
-    mut wait: Pin<&mut F>,
-) -> Option<F::Output> {
-    let Some(session) = watched else {
-        return Some(wait.await);
-    };
-    loop {
-        let reads = session.pulse().reads;
-        let output = patiently(STALL, &mut wait).await;
-        if output.is_some() || session.pulse().reads == reads {
-            return output;
+impl Ride {
+    /// A read ahead may be slow, or have lost its caller. It is cancelled only once all have left.
+    async fn unless_stalled<F: Future>(&self, mut wait: Pin<&mut F>) -> Option<F::Output> {
+        loop {
+            let ended = self.reads_ended.load(Relaxed);
+            let output = patiently(STALL, &mut wait).await;
+            if output.is_some() || self.reads_ended.load(Relaxed) == ended {
+                return output;
+            }
         }
     }
 }
@@ -169,8 +181,11 @@ impl Rides {
         session.begin_attempt();
         // A pooler takes one transaction at a time, so nothing would be gained.
         let is_shareable = !session.server().shares_backend();
-        let turn = tokio::sync::Mutex::new(false);
-        let ride = Arc::new(Ride { connection, turn });
+        let ride = Arc::new(Ride {
+            connection,
+            turn: Ahead::Nothing.into(),
+            reads_ended: AtomicUsize::new(0),
+        });
         if is_shareable {
             let until = Instant::now() + BOARDING.mul_f64(1.0 + fastrand::f64());
             let mut open = self.open.lock();

@@ -26,12 +26,6 @@ pub(crate) struct Instance {
     pub address: String,
 }
 
-impl Instance {
-    pub fn is_same_run(&self, other: &Self) -> bool {
-        self.started == other.started && self.address == other.address
-    }
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Lineage {
     pub cluster: i64,

@@ -43,6 +43,7 @@ impl Session {
             driver: Mutex::default(),
             progressed: Notify::new(),
             kept: Mutex::default(),
+            rooms: Default::default(),
             options,
         })
     }

@@ -27,6 +27,7 @@ use tokio_postgres::Notification;
 
 use super::meaning::Identity;
 use super::options::{Options, Route};
+use super::rooms::Rooms;
 use super::transport::SocketControl;
 use crate::config::PoolConfig;
 use crate::pool::Link;
@@ -59,6 +60,7 @@ pub(crate) struct Session {
     progressed: Notify,
     /// One value that a feature keeps, until it keeps another or the connection ends.
     kept: Mutex<Option<Box<dyn Any + Send>>>,
+    pub rooms: Rooms,
 }
 
 /// Whoever looks after all the sessions of a backend.

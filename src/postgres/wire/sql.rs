@@ -118,7 +118,10 @@ impl Sql {
     /// Of a simple query. Every semicolon counts as the end of a statement, even one in a string.
     pub(super) fn of_batch(text: &[u8], truncated: bool) -> Self {
         if truncated {
-            return Self::UNREADABLE;
+            return Self {
+                sets_commit_mode: mentions(text, &["synchronous_commit"]),
+                ..Self::UNREADABLE
+            };
         }
         if text.ends_with(BEGIN_AFRESH.as_bytes()) {
             return Self {

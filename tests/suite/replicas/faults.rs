@@ -9,11 +9,13 @@ use testkit::{Mode, Shutdown, eventually};
 
 use super::{Pair, READ, as_app, pause_replay, read, until_a_replica_serves};
 use crate::route::{Route, on_both_routes};
-use crate::support::{config, ends, pool, scrape, told, waiting_in, warm, within_polls};
+use crate::support::{backend_pid, config, pool, scrape, told, waiting_in, warm, within_polls};
 
 on_both_routes![
     a_replica_that_is_away_is_passed_over_until_it_returns,
     a_short_timeout_leaves_time_for_the_primary,
+    a_short_timeout_takes_no_replica_from_other_reads,
+    a_replica_that_has_crashed_is_asked_again,
     a_read_that_the_replica_ends_is_repeated,
     only_the_replicas_own_errors_are_tried_on_the_primary,
     a_call_keeps_its_limits_across_both_servers,
@@ -75,6 +77,41 @@ async fn a_short_timeout_leaves_time_for_the_primary(route: &Route) {
     .await;
 }
 
+async fn a_short_timeout_takes_no_replica_from_other_reads(route: &Route) {
+    let pair = Pair::on(route).await;
+    warm(&pair.replicas, 4).await;
+    pair.link.latency(Duration::from_millis(30));
+    let (patient, impatient) = (
+        pair.reads(),
+        pair.reads().timeout(Duration::from_millis(60)),
+    );
+    let mut served = 0;
+    for _ in 0..10 {
+        until_a_replica_serves(&patient, 0).await;
+        let _ = impatient.query(READ, &[]).await;
+        served += u32::from(read(&patient).await.1);
+    }
+    // A busy machine can send any one to the primary.
+    assert!(served >= 5, "{served}");
+}
+
+/// It keeps its start time, and replays again from its last restartpoint.
+async fn a_replica_that_has_crashed_is_asked_again(route: &Route) {
+    let pair = Pair::on(route).await;
+    let db = pair.reads().after(pair.write().await);
+    until_a_replica_serves(&db, 1).await;
+    pause_replay(&pair.standby).await;
+    let victim = pair.standby.client().await;
+    pair.standby.crash_backend(backend_pid(&victim).await);
+    eventually("it has crashed", || async { victim.is_closed() }).await;
+    eventually("it is back, and behind", || async {
+        assert_eq!(read(&db).await.0, 1);
+        read(&pair.reads()).await == (0, true)
+    })
+    .await;
+    assert_eq!(read(&db).await, (1, false));
+}
+
 async fn a_read_that_the_replica_ends_is_repeated(route: &Route) {
     let pair = Pair::on(route).await;
     pair.standby.set("max_standby_streaming_delay", 0).await;
@@ -83,28 +120,23 @@ async fn a_read_that_the_replica_ends_is_repeated(route: &Route) {
     let db = pair.reads();
     for (in_transaction, dies) in [(false, false), (true, false), (false, true), (true, true)] {
         until_a_replica_serves(&db, 0).await;
-        let slow = async {
-            match in_transaction {
+        let retries = pair.primary.status().retries;
+        // One that the primary takes at once has met no fault.
+        let slow = eventually("a read is repeated", || async {
+            let row = match in_transaction {
                 true => (db.transaction(async |tx| tx.query_one(SLOW_THERE, &[]).await)).await,
                 false => db.query_one(SLOW_THERE, &[]).await,
-            }
-        };
-        // One that the primary took at once has met no fault.
-        let slow = async {
-            let mut row = ends(slow).await.unwrap();
-            while pair.primary.status().retries == 0 {
-                row = ends(db.query_one(SLOW_THERE, &[])).await.unwrap();
-            }
-            row
-        };
-        let (row, ()) = tokio::join!(slow, async {
+            };
+            assert!(!row.unwrap().get::<_, bool>(1));
+            pair.primary.status().retries > retries
+        });
+        tokio::join!(slow, async {
             waiting_in(&pair.standby, "PgSleep", 1).await;
             match dies {
                 true => death().await,
                 false => conflict().await,
             }
         });
-        assert!(!row.get::<_, bool>(1));
         if dies {
             pair.standby.start_again().await;
         }
@@ -145,11 +177,12 @@ async fn a_call_keeps_its_limits_across_both_servers(route: &Route) {
     let pair = Pair::on(route).await;
     until_a_replica_serves(&pair.reads(), 0).await;
     let db = pair.reads().timeout(Duration::from_secs(2));
-    let mut result = Ok(Vec::new());
-    while result.is_ok() {
-        result = ends(db.query(SLOW_THERE, &[])).await;
-    }
-    assert_eq!(told(result), (ErrorKind::TimedOut, Outcome::NotApplied));
+    eventually("a read times out on the replica", || async {
+        let error = db.query(SLOW_THERE, &[]).await.err();
+        let told = error.map(|error| (error.kind(), error.outcome()));
+        told == Some((ErrorKind::TimedOut, Outcome::NotApplied))
+    })
+    .await;
 
     for most in [1, 2] {
         until_a_replica_serves(&pair.reads(), 0).await;

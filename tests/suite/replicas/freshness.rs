@@ -12,7 +12,7 @@ use tokio::time::sleep;
 
 use super::{Pair, READ, as_app, pause_replay, read, through_text, until_a_replica_serves};
 use crate::route::{Route, on_both_routes};
-use crate::support::{INSERT, config, pool, waiting_in};
+use crate::support::{INSERT, config, ends, pool, waiting_in};
 
 on_both_routes![
     a_read_after_a_write_is_never_stale,
@@ -83,7 +83,9 @@ async fn a_commit_that_is_asynchronous_in_any_way_is_covered(route: &Route) {
     let pair = Pair::on(route).await;
     route.cluster.set("wal_writer_delay", "10s").await;
     until_a_replica_serves(&pair.reads(), 0).await;
+    let long = format!("SET LOCAL synchronous_commit = off{}", " ".repeat(5000));
     let ways = [
+        Some(long.as_str()),
         None,
         Some("SET LOCAL synchronous_commit TO off"),
         Some("select set_config('synchronous_commit', 'off', true)"),
@@ -132,7 +134,6 @@ async fn a_replica_that_has_caught_up_serves_in_one_round_trip(route: &Route) {
     let mut pair = Pair::on(route).await;
     // Nobody waits for the probe on return, but it would be counted.
     let quiet = config("replicas").max_size(1).exercise_on_return(false);
-    pair.replicas = pool(&as_app(&pair.link), quiet);
     let primary = &route.cluster;
     let uncommitted = primary.client().await;
     let mut rows = 0;
@@ -146,6 +147,8 @@ async fn a_replica_that_has_caught_up_serves_in_one_round_trip(route: &Route) {
         primary.set("synchronous_commit", synchronous_commit).await;
         let mut tries = 0;
         loop {
+            // One that has found a replica behind would wait for its checks.
+            pair.replicas = pool(&as_app(&pair.link), quiet.clone());
             until_a_replica_serves(&pair.reads(), rows).await;
             pair.write().await;
             rows += 1;
@@ -161,7 +164,7 @@ async fn a_replica_that_has_caught_up_serves_in_one_round_trip(route: &Route) {
             tries += 1;
             assert!(tries < 5, "{first:?} after {then}");
             primary.sql("CHECKPOINT").await;
-            until_a_replica_serves(&db, rows).await;
+            pair.catch_up().await;
         }
     }
 }
@@ -208,15 +211,19 @@ async fn a_lagging_replica_is_spared_the_read(route: &Route) {
     const SLOW_THERE: &str =
         "SELECT count(*) FROM numbers, pg_sleep(600 * pg_is_in_recovery()::int)";
     let pair = Pair::on(route).await;
-    until_a_replica_serves(&pair.reads(), 0).await;
+    let old = pair.reads().after(pair.primary.position().await.unwrap());
+    until_a_replica_serves(&old, 0).await;
     pause_replay(&pair.standby).await;
     let db = pair.reads().after(pair.write().await);
+    let began = Instant::now();
     for _ in 0..10 {
-        let row = crate::support::ends(db.query_one(SLOW_THERE, &[])).await;
+        read(&old).await;
+        let row = ends(db.query_one(SLOW_THERE, &[])).await;
         assert_eq!(row.unwrap().get::<_, i64>(0), 1);
     }
+    let at_most = 1 + began.elapsed().as_secs() / 3;
     waiting_in(&pair.standby, "PgSleep", 0).await;
-    assert!(pair.replicas.status().closed <= 1);
+    assert!(pair.replicas.status().closed <= at_most);
 }
 
 async fn a_replica_takes_the_scopes_terms(route: &Route) {

@@ -5,10 +5,11 @@ use std::time::{Duration, Instant};
 use futures_util::FutureExt;
 use mendpool::postgres::Position;
 use mendpool::{Error, ErrorKind, Outcome};
+use testkit::{Mode, Proxy};
 
 use super::{Pair, READ, pause_replay, read, until_a_replica_serves};
 use crate::route::{Route, on_both_routes};
-use crate::support::{config, pool, told};
+use crate::support::{INSERT, cluster, config, drop_at, ends, pool, told};
 
 on_both_routes![
     a_made_up_position_is_read_from_the_primary,
@@ -57,7 +58,7 @@ async fn format_1_holds_the_cluster_the_timeline_and_the_lsn() {
     const AS_TEXT: &str = "SELECT concat_ws('.', 1, lpad(to_hex(system_identifier), 16, '0'), \
         '00000001', lpad(to_hex((pg_current_wal_flush_lsn() - '0/0')::int8), 16, '0')) \
         FROM pg_control_system()";
-    let cluster = crate::support::cluster().await;
+    let cluster = cluster().await;
     let before: String = cluster.value(AS_TEXT).await;
     let position = pool(&cluster.url(), config("format")).position().await;
     let text = position.unwrap().to_string();
@@ -72,15 +73,38 @@ fn outside_a_runtime_a_read_is_an_error() {
     assert_eq!(told(result).0, ErrorKind::Config);
 }
 
+fn altered(real: Position, part: usize, digits: &str) -> Position {
+    let text = real.to_string();
+    let mut parts: Vec<_> = text.split('.').collect();
+    parts[part] = digits;
+    parts.join(".").parse().unwrap()
+}
+
+#[tokio::test]
+async fn the_search_for_a_made_up_timeline_holds_no_connection() {
+    let cluster = cluster().await;
+    let silent = Proxy::start(cluster.addr()).await;
+    silent.on_connect(Mode::Hold);
+    let hosts = format!("{},{}", cluster.addr(), silent.addr());
+    let patient = config("searching").check_timeout(Duration::from_secs(600));
+    let pool = pool(&format!("postgres://postgres@{hosts}"), patient.max_size(1));
+    let made_up = altered(pool.position().await.unwrap(), 2, "00000009");
+    let db = pool.scope().after(made_up);
+    let result = (db.clone().timeout(Duration::from_secs(1)).query(READ, &[])).await;
+    assert_eq!(told(result).0, ErrorKind::TimedOut);
+    drop_at(read(&db), async {
+        for n in 0..3_i64 {
+            ends(pool.execute(INSERT, &[&n])).await.unwrap();
+        }
+    })
+    .await;
+}
+
 async fn a_made_up_position_is_read_from_the_primary(route: &Route) {
     let pair = Pair::on(route).await;
     let real = pair.write().await;
     until_a_replica_serves(&pair.reads().after(real), 1).await;
-    let with = |part: usize, digits: String| {
-        let mut parts: Vec<_> = real.to_string().split('.').map(String::from).collect();
-        parts[part] = digits;
-        parts.join(".").parse::<Position>().unwrap()
-    };
+    let with = |part, digits: String| altered(real, part, &digits);
     let (dials, began) = (route.link.attempts(), Instant::now());
     for n in 2..22_u64 {
         for made_up in [
@@ -125,6 +149,11 @@ async fn a_server_that_withholds_its_lsn_says_so(route: &Route) {
     }
     assert!(pair.counted("primary", "lag_unknown").await > 0);
     until_a_replica_serves(&pair.reads(), 1).await;
+
+    // A standby that will not tell is not believed, even in the primary's place.
+    let stranded = pair.replicas.scope().after(position);
+    let error = stranded.query(READ, &[]).await.unwrap_err();
+    assert!(error.to_string().contains("withholds"), "{error}");
 }
 
 async fn the_later_of_two_positions_holds(route: &Route) {

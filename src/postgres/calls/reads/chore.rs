@@ -30,4 +30,8 @@ impl Chore {
         });
         run.clone()
     }
+
+    pub fn latest(&self) -> Option<Run> {
+        self.0.lock().clone()
+    }
 }

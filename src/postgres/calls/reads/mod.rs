@@ -2,13 +2,13 @@
 
 mod chore;
 mod position;
+mod primary;
 mod progress;
 mod replica;
 mod samples;
 mod screen;
 mod tally;
 
-use std::pin::pin;
 use std::time::Duration;
 
 use tokio::runtime::Handle;
@@ -68,25 +68,6 @@ impl Reads {
                 return result;
             }
         }
-        let screen = (self.after).map(|position| Screen::for_primary(terms.pool, position));
-        let terms = Terms {
-            screen: screen.as_ref(),
-            ..terms
-        };
-        let result = underway.shortcut(pin!(shared(&terms))).await;
-        let result = match result {
-            Some(result) => result,
-            None => {
-                let attempt = async move |connection: &mut PgConnection| {
-                    let result = alone(&terms, connection).await;
-                    result.map_err(|failure| screen::repeat_if_turned_away(&terms, failure))
-                };
-                Box::pin(underway.retry(attempt)).await
-            }
-        };
-        if screen.is_some_and(|screen| screen.finding() == Some(screen::Finding::Missing)) {
-            tally.set(Reason::PositionMissing);
-        }
-        result
+        primary::run(self, terms, &mut underway, &tally, alone, shared).await
     }
 }

@@ -1,6 +1,5 @@
 //! Asking a server how far it has come, and remembering the answer.
 
-use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use parking_lot::Mutex;
@@ -13,7 +12,7 @@ use crate::error::{Error, ErrorKind, Outcome};
 use crate::pool::{Call, Limits};
 use crate::postgres::calls::statement;
 use crate::postgres::calls::terms::Terms;
-use crate::postgres::meaning::{Identity, Instance, Lineage, timeline_of};
+use crate::postgres::meaning::{Lineage, timeline_of};
 use crate::postgres::pool::PgPool;
 use crate::postgres::session::{Session, TextRow};
 use crate::postgres::wire::BEGIN_AFRESH;
@@ -39,7 +38,6 @@ pub(super) const PROGRESS: &str = "SELECT system_identifier, standby, \
 const WITHHELD: [&str; 3] = ["0A", "42", "55"];
 /// The longest header of a WAL page. No whole record fits between the shortest one and this.
 const PAGE_HEADER: u64 = 40;
-const SERVERS_REMEMBERED: usize = 64;
 
 impl PgPool {
     /// The primary's place in its history. Take it after a commit, and a read
@@ -82,7 +80,7 @@ pub(super) async fn timed_position(
     let is_async = pool.backend().watchdog().dialer.has_met_async_commits();
     let position =
         position_of(&row, is_async).ok_or_else(|| refusal("the server withholds its LSN"))?;
-    pool.backend().room::<Seen>().note_primary(position);
+    Timeline::note(pool, position);
     Ok((*asked_at.lock(), position))
 }
 
@@ -135,46 +133,22 @@ impl Progress {
     }
 }
 
-/// How far a pool's servers have been seen to be.
+/// How far a connection's server has been seen to be. Another connection cannot go by it: a standby
+/// replays again after a crash, and keeps its start time.
 #[derive(Default)]
-pub(super) struct Seen {
-    /// The latest comes first. A server never goes back while it runs.
-    servers: Mutex<VecDeque<(Instance, Position)>>,
-    /// That of the last primary to answer.
-    timeline: AtomicU32,
-}
+pub(super) struct Reached(pub Mutex<Option<Position>>);
 
-impl Seen {
-    pub fn of(&self, server: &Identity) -> Option<Position> {
-        let (instance, servers) = (lasting_instance(server)?, self.servers.lock());
-        let known = servers
-            .iter()
-            .find(|(other, _)| other.is_same_run(instance));
-        known.map(|&(_, reached)| reached)
+/// That of the last primary to answer a pool.
+#[derive(Default)]
+pub(super) struct Timeline(AtomicU32);
+
+impl Timeline {
+    pub fn of(pool: &PgPool) -> u32 {
+        pool.backend().rooms.get::<Self>().0.load(Relaxed)
     }
 
-    pub fn note(&self, server: &Identity, progress: Progress) {
-        if !progress.is_standby {
-            self.note_primary(progress.reached);
-        }
-        if let Some(instance) = lasting_instance(server) {
-            let mut servers = self.servers.lock();
-            servers.retain(|(other, _)| !other.is_same_run(instance));
-            servers.push_front((instance.clone(), progress.reached));
-            servers.truncate(SERVERS_REMEMBERED);
-        }
+    pub fn note(pool: &PgPool, primary: Position) {
+        let timeline = pool.backend().rooms.get::<Self>();
+        timeline.0.store(primary.lineage.timeline, Relaxed);
     }
-
-    pub fn primarys_timeline(&self) -> u32 {
-        self.timeline.load(Relaxed)
-    }
-
-    fn note_primary(&self, position: Position) {
-        self.timeline.store(position.lineage.timeline, Relaxed);
-    }
-}
-
-/// Behind a pooler each transaction may go to another server.
-fn lasting_instance(server: &Identity) -> Option<&Instance> {
-    (server.instance.as_ref()).filter(|_| !server.shares_backend())
 }

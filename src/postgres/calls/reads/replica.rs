@@ -1,10 +1,12 @@
 //! A read's attempt on a replica, which it leaves for the primary at the first sign of trouble.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use tokio::time::timeout;
+use parking_lot::Mutex;
+use tokio::time::{Instant, timeout};
 use tokio_postgres::IsolationLevel;
 
 use super::chore::Chore;
@@ -20,6 +22,9 @@ use crate::verdict::{Effect, Verdict};
 
 /// For a connection and the reply to `BEGIN`, which comes at once however slow the read is.
 const PATIENCE: Duration = Duration::from_millis(500);
+/// How long after a failed check reads wait for theirs. One that has gone out with it is cancelled
+/// if it is slow, and that costs its connection.
+const WARY_FOR: Duration = Duration::from_secs(3);
 /// Errors that the primary may not give: what a standby cannot do, a name or a grant that it has
 /// not replayed yet, and its own lack of resources or damage.
 const OF_THE_REPLICA: [&str; 7] = ["0A", "55", "3F", "42", "53", "58", "XX"];
@@ -30,7 +35,7 @@ struct Standing {
     /// No read waits for it until a trial has succeeded.
     is_out: AtomicBool,
     trial: Chore,
-    was_behind: AtomicBool,
+    last_behind: Mutex<Option<Instant>>,
 }
 
 /// `Ok(None)` if no replica could be tried. `work` makes the attempt, on the terms that it is given.
@@ -48,7 +53,7 @@ pub(super) async fn attempt<T, E>(
     if let Some(IsolationLevel::Serializable) = terms.options.isolation_level {
         return pass_over(Reason::Serializable);
     }
-    let standing = replicas.backend().room::<Standing>();
+    let standing = replicas.backend().rooms.get::<Standing>();
     if standing.is_out.load(Relaxed) {
         standing.try_again(replicas);
         return pass_over(Reason::Unavailable);
@@ -62,14 +67,13 @@ pub(super) async fn attempt<T, E>(
             return pass_over(Reason::LagUnknown);
         }
     }
-    let is_checked = wanted != [None; 2];
-    tally.set(match is_checked {
-        true => Reason::CaughtUp,
-        false => Reason::AnyLag,
+    tally.set(match wanted {
+        [None, None] => Reason::AnyLag,
+        _ => Reason::CaughtUp,
     });
 
-    let is_wary = standing.was_behind.load(Relaxed);
-    let screen = Screen::for_replicas(terms.pool, replicas, wanted, is_wary);
+    let is_wary = (standing.last_behind.lock()).is_some_and(|at| at.elapsed() < WARY_FOR);
+    let screen = Screen::for_replicas(terms.pool, wanted, is_wary);
     let terms = Terms {
         pool: replicas,
         screen: Some(&screen),
@@ -80,8 +84,11 @@ pub(super) async fn attempt<T, E>(
         result = work(&terms) => Some(result),
         () = until_unfit(&screen, patience) => None,
     };
-    if let Some(finding) = screen.finding().filter(|_| is_checked) {
-        standing.was_behind.store(finding != Finding::Fit, Relaxed);
+    if screen
+        .finding()
+        .is_some_and(|finding| finding != Finding::Fit)
+    {
+        *standing.last_behind.lock() = Some(Instant::now());
     }
     match (screen.finding(), result) {
         (Some(Finding::Behind), _) => pass_over(Reason::Behind),
@@ -93,7 +100,11 @@ pub(super) async fn attempt<T, E>(
             Err(failure)
         }
         (None, Some(Err(_))) | (_, None) => {
-            standing.take_out(replicas);
+            // One scope's short timeout says little about the replica, so the trial decides.
+            if patience == PATIENCE {
+                standing.take_out(replicas);
+            }
+            standing.try_again(replicas);
             pass_over(Reason::Unavailable)
         }
     }
@@ -135,12 +146,11 @@ fn judge<T, E>(mut failure: Failure<T, E>, tally: &Tally<'_>) -> Failure<T, E> {
 }
 
 impl Standing {
-    fn take_out(self: &Arc<Self>, replicas: &PgPool) {
+    fn take_out(&self, replicas: &PgPool) {
         if !self.is_out.swap(true, Relaxed) {
             let pool = &replicas.config().name;
             info!(pool, "no replica is at hand: reading from the primary");
         }
-        self.try_again(replicas);
     }
 
     fn try_again(self: &Arc<Self>, replicas: &PgPool) {
@@ -149,12 +159,16 @@ impl Standing {
 
     async fn trial(self: Arc<Self>, replicas: PgPool) -> Duration {
         let config = replicas.config();
-        let answer = async {
+        let mut answer = pin!(async {
             let connection = replicas.get_timeout(Duration::MAX).await?;
             Ok::<_, Error>(connection.batch_execute("SELECT 1").await?)
-        };
-        if let Ok(Ok(())) = timeout(config.check_timeout, answer).await {
-            self.is_out.store(false, Relaxed);
+        });
+        let mut answered = patiently(PATIENCE, &mut answer).await;
+        if answered.is_none() {
+            self.take_out(&replicas);
+            answered = timeout(config.check_timeout, answer).await.ok();
+        }
+        if matches!(answered, Some(Ok(()))) && self.is_out.swap(false, Relaxed) {
             info!(pool = config.name, "reading from the replicas again");
         }
         Duration::ZERO

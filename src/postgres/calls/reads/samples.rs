@@ -29,7 +29,7 @@ struct Samples {
 /// A position that covers all that the primary had committed `lag` ago, if it will tell. The caller
 /// sets the deadline.
 pub(super) async fn as_of(primary: &PgPool, lag: Duration) -> Option<Position> {
-    let (samples, now) = (primary.backend().room::<Samples>(), Instant::now());
+    let (samples, now) = (primary.backend().rooms.get::<Samples>(), Instant::now());
     let oldest_within = |age| {
         let taken = samples.taken.lock();
         let sample = taken.iter().find(|(at, _)| now - *at <= age);

@@ -1,23 +1,21 @@
 //! The check between a read's `BEGIN` and its snapshot: has this server come far enough?
 
-use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use futures_util::future::OptionFuture;
 use tokio::sync::watch;
 use tokio_postgres::Client;
 
 use super::chore::Chore;
 use super::position::Position;
-use super::progress::{PROGRESS, Progress, Seen};
-use crate::pool::Failure;
+use super::progress::{PROGRESS, Progress, Reached, Timeline};
 use crate::postgres::calls::failure::Setback;
 use crate::postgres::calls::pipeline::queue;
-use crate::postgres::calls::terms::Terms;
 use crate::postgres::meaning::Lineage;
 use crate::postgres::pool::PgPool;
 use crate::postgres::session::Session;
-use crate::verdict::{Action, Verdict, reason};
+use crate::verdict::{Action, reason};
 
 /// Anyone can make up a position from a later timeline, and each sets off a dial.
 const PAUSE_BETWEEN_SEARCHES: Duration = Duration::from_secs(1);
@@ -28,6 +26,8 @@ pub(super) enum Finding {
     /// The primary lacks the position, so no server has it that the pool could find. It reads.
     Missing,
     Behind,
+    /// The position is from a later timeline than the primary's, and the pool is looking for that.
+    Searching,
     /// The server will not say how far it has come.
     Withheld,
 }
@@ -35,7 +35,7 @@ pub(super) enum Finding {
 #[derive(Debug)]
 pub(in crate::postgres::calls) struct Screen {
     primary: PgPool,
-    replicas: Option<PgPool>,
+    server: Server,
     wanted: [Option<Position>; 2],
     /// The server is likely to be behind, so the read waits for the answer before it is sent.
     is_wary: bool,
@@ -43,14 +43,20 @@ pub(in crate::postgres::calls) struct Screen {
     finding: watch::Sender<Option<Finding>>,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Server {
+    Replica,
+    Primary { may_search: bool },
+}
+
 #[derive(Default)]
 struct SuccessorSearch(Chore);
 
 impl Screen {
-    pub(super) fn for_primary(primary: &PgPool, wanted: Position) -> Self {
+    pub(super) fn for_primary(primary: &PgPool, wanted: Position, may_search: bool) -> Self {
         Self {
             primary: primary.clone(),
-            replicas: None,
+            server: Server::Primary { may_search },
             wanted: [Some(wanted), None],
             is_wary: false,
             finding: watch::Sender::new(None),
@@ -59,13 +65,12 @@ impl Screen {
 
     pub(super) fn for_replicas(
         primary: &PgPool,
-        replicas: &PgPool,
         wanted: [Option<Position>; 2],
         is_wary: bool,
     ) -> Self {
         Self {
             primary: primary.clone(),
-            replicas: Some(replicas.clone()),
+            server: Server::Replica,
             wanted,
             is_wary,
             finding: watch::Sender::new(None),
@@ -87,14 +92,16 @@ impl Screen {
         async {
             let finding = match OptionFuture::from(asked).await {
                 None => Finding::Fit,
-                Some(Ok(Some(progress))) => Box::pin(self.weigh(progress, session)).await,
+                Some(Ok(Some(progress))) => self.weigh(progress, session),
                 Some(Ok(None)) => Finding::Withheld,
                 Some(Err(error)) => return Err(Setback::new("cannot check the position", error)),
             };
             self.finding.send_replace(Some(finding));
             match finding {
                 Finding::Fit | Finding::Missing => Ok(()),
-                Finding::Behind => Err(Setback::new("the server lacks the position", None)),
+                Finding::Behind | Finding::Searching => {
+                    Err(Setback::new("the server lacks the position", None))
+                }
                 Finding::Withheld => Err(Setback::new("the server withholds its LSN", None)),
             }
         }
@@ -110,73 +117,75 @@ impl Screen {
         let _ = (findings.wait_for(|finding| finding.is_some_and(&wanted))).await;
     }
 
+    /// The search has a deadline.
+    pub(super) async fn search_ended(primary: &PgPool) {
+        let search = primary.backend().rooms.get::<SuccessorSearch>().0.latest();
+        OptionFuture::from(search).await;
+    }
+
     fn must_ask(&self, session: &Session) -> bool {
-        let is_moot = self.replicas.is_none() && session.is_refused(PROGRESS);
-        let known = || self.seen().of(session.server());
-        self.wanted != [None; 2] && !is_moot && !known().is_some_and(|known| self.is_met_by(known))
+        let known = || *session.rooms.get::<Reached>().0.lock();
+        let is_moot = || {
+            let is_primary = self.server != Server::Replica && !session.server().standby;
+            is_primary && session.is_refused(PROGRESS)
+        };
+        self.wanted != [None; 2]
+            && !known().is_some_and(|known| self.is_met_by(known))
+            && !is_moot()
     }
 
     fn is_met_by(&self, reached: Position) -> bool {
-        let timeline = self.primary.backend().room::<Seen>().primarys_timeline();
+        let timeline = Timeline::of(&self.primary);
         (self.wanted.iter().flatten()).all(|&wanted| reached.covers(wanted, timeline))
     }
 
-    fn seen(&self) -> Arc<Seen> {
-        let pool = self.replicas.as_ref().unwrap_or(&self.primary);
-        pool.backend().room()
-    }
-
-    async fn weigh(&self, progress: Progress, session: &Session) -> Finding {
-        self.seen().note(session.server(), progress);
-        let own = progress.reached.lineage;
-        let mut lineages = self.wanted.iter().flatten().map(|wanted| wanted.lineage);
-        if self.is_met_by(progress.reached) {
-            Finding::Fit
-        } else if self.replicas.is_some() {
-            Finding::Behind
-        } else if progress.is_standby {
+    fn weigh(&self, progress: Progress, session: &Session) -> Finding {
+        let Progress {
+            reached,
+            is_standby,
+        } = progress;
+        // Behind a pooler each transaction may go to another server.
+        if !session.server().shares_backend() {
+            *session.rooms.get::<Reached>().0.lock() = Some(reached);
+        }
+        if self.server != Server::Replica && !is_standby {
+            Timeline::note(&self.primary, reached);
+        }
+        let own = reached.lineage;
+        let mut wanted = self.wanted.iter().flatten().map(|wanted| wanted.lineage);
+        match self.server {
+            _ if self.is_met_by(reached) => Finding::Fit,
+            Server::Replica => Finding::Behind,
             // A failover is under way, and this one may yet catch up.
-            match lineages.any(|wanted| wanted.cluster == own.cluster) {
-                true => Finding::Behind,
-                false => Finding::Missing,
+            _ if is_standby && wanted.any(|wanted| wanted.cluster == own.cluster) => {
+                Finding::Behind
             }
-        } else if lineages.any(|wanted| wanted.is_later_than(own))
-            && self.has_successor(own, session).await
-        {
-            session.link().report(Action::Reset, reason::ROLE_CHANGE);
-            Finding::Behind
-        } else {
-            Finding::Missing
+            _ if !wanted.any(|wanted| wanted.is_later_than(own)) => Finding::Missing,
+            _ if self
+                .primary
+                .backend()
+                .watchdog()
+                .dialer
+                .has_met_later_than(own) =>
+            {
+                session.link().report(Action::Reset, reason::ROLE_CHANGE);
+                Finding::Behind
+            }
+            Server::Primary { may_search: true } if self.search(own, session) => Finding::Searching,
+            Server::Primary { .. } => Finding::Missing,
         }
     }
 
-    async fn has_successor(&self, own: Lineage, session: &Session) -> bool {
+    /// False if a search has only just ended, in vain.
+    fn search(&self, own: Lineage, session: &Session) -> bool {
         let backend = self.primary.backend();
-        let search = || {
+        let run = backend.rooms.get::<SuccessorSearch>().0.start(|| {
             let (watchdog, link) = (backend.watchdog().clone(), session.link().renewed());
             async move {
                 watchdog.dialer.look_for_successor(own, &link).await;
                 PAUSE_BETWEEN_SEARCHES
             }
-        };
-        let is_known = || backend.watchdog().dialer.has_met_later_than(own);
-        if !is_known() {
-            backend.room::<SuccessorSearch>().0.start(search).await;
-        }
-        is_known()
+        });
+        run.now_or_never().is_none() || backend.watchdog().dialer.has_met_later_than(own)
     }
-}
-
-/// For an attempt on the primary's pool, whose next connection may do better.
-pub(super) fn repeat_if_turned_away<T, E>(
-    terms: &Terms<'_>,
-    failure: Failure<T, E>,
-) -> Failure<T, E> {
-    let verdict = match terms.screen.and_then(Screen::finding) {
-        Some(Finding::Behind) => Verdict::not_run("behind"),
-        // If the refusal lasts, the next attempt does not ask.
-        Some(Finding::Withheld) => Verdict::not_run("lag_unknown").at_most(3),
-        _ => failure.verdict,
-    };
-    Failure { verdict, ..failure }
 }
