@@ -197,12 +197,17 @@ async fn the_first_in_the_queue_does_not_hang_behind_one_that_overtakes_it() {
         drop(held);
         sleep(Duration::from_millis(15)).await;
         slow.abort_all();
-        ends(first).await.unwrap().unwrap();
-        pool.close().await;
+        (pool, first)
     };
+    let mut rounds = Vec::new();
     for n in 0..20 {
-        round(n).await;
+        rounds.push(round(n).await);
     }
+    for (_, first) in &mut rounds {
+        ends(first).await.unwrap().unwrap();
+    }
+    // A cancel ends only the one that is running.
+    waiting_in(&route.cluster, "PgSleep", 0).await;
 }
 
 #[tokio::test]
