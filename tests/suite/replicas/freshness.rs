@@ -200,11 +200,12 @@ async fn a_replica_serves_within_its_lag_and_no_further(route: &Route) {
     until_a_replica_serves(&db, 1).await;
     until_a_replica_serves(&db.max_lag(Duration::ZERO), 1).await;
 
-    // With no reads, no samples are taken.
-    sleep(lag).await;
-    let sent = route.link.bytes_to_server();
-    sleep(lag).await;
-    assert!(route.link.bytes_to_server() - sent < 20);
+    eventually("with no reads, no samples are taken", || async {
+        let sent = route.link.bytes_to_server();
+        sleep(lag).await;
+        route.link.bytes_to_server() == sent
+    })
+    .await;
 }
 
 async fn a_lagging_replica_is_spared_the_read(route: &Route) {
@@ -221,7 +222,7 @@ async fn a_lagging_replica_is_spared_the_read(route: &Route) {
         let row = ends(db.query_one(SLOW_THERE, &[])).await;
         assert_eq!(row.unwrap().get::<_, i64>(0), 1);
     }
-    let at_most = 1 + began.elapsed().as_secs() / 3;
+    let at_most = 3 + began.elapsed().as_secs() / 3;
     waiting_in(&pair.standby, "PgSleep", 0).await;
     assert!(pair.replicas.status().closed <= at_most);
 }

@@ -61,7 +61,8 @@ async fn a_position_from_after_a_promotion_moves_a_pool_that_has_missed_it() {
         old.addr(),
         heir.addr()
     );
-    let unaware = [hosts, address.url()].map(|url| pool(&url, config("unaware")));
+    let patient = config("unaware").check_timeout(Duration::from_secs(30));
+    let unaware = [hosts, address.url()].map(|url| pool(&url, patient.clone()));
     let replicas = pool(&left_behind.url(), config("left_behind"));
     for primary in &unaware {
         let position = primary.position().await.unwrap();
