@@ -55,9 +55,12 @@ impl Claim {
     /// Returns the claim that wins: this one, or one on a later connection.
     pub(super) async fn win(mut self, dedicated: &Dedicated<Postgres>) -> Self {
         while !self.is_won {
+            let link = self.held.session().link();
             let polled = tokio::select! {
                 biased;
-                reason = self.held.until_outdated(dedicated) => Err(reason.to_owned()),
+                reason = link.until_doomed() => Err(reason.to_owned()),
+                // It has nothing to lose, and must not win on a server that the pool has left.
+                _ = dedicated.generation_after(link.generation) => Err("reset".to_owned()),
                 polled = self.poll_until_free() => polled.map_err(|error| error.to_string()),
             };
             let Err(reason) = polled else {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
+use mendpool::postgres::AdvisoryLock;
 use mendpool::{ErrorKind, Outcome, Pool, Postgres};
 use testkit::{Cluster, Level, Logs, Mode, Proxy, Shutdown, eventually};
 use tokio::runtime::Builder;
@@ -87,6 +88,15 @@ async fn a_later_timeline_takes_it_away_also_after_a_reset() {
 
 #[tokio::test]
 async fn a_pool_that_is_reset_to_another_cluster_still_has_one_holder() {
+    move_to_another_cluster(async |lock| ends(lock.lost()).await).await;
+}
+
+#[tokio::test]
+async fn a_waiter_does_not_win_on_a_server_that_its_pool_has_left() {
+    move_to_another_cluster(async |lock| drop(lock)).await;
+}
+
+async fn move_to_another_cluster(holder_goes: impl AsyncFnOnce(AdvisoryLock)) {
     let old = Cluster::start().await;
     let new = Cluster::builder().unrelated().start().await;
     let address = Proxy::start(old.addr()).await;
@@ -95,12 +105,14 @@ async fn a_pool_that_is_reset_to_another_cluster_still_has_one_holder() {
     let (next, ()) = tokio::join!(ends(pool.advisory_lock(7)), async {
         eventually("it waits", || async { pool.status().dedicated == 2 }).await;
         address.point_to(new.addr());
+        address.connect_delay(Duration::from_secs(1));
         pool.reset();
-        ends(lock.lost()).await;
+        holder_goes(lock).await;
     });
     let next = next.unwrap();
+    assert!(has_locks(&new, 1).await);
     eventually("the old one is freed", || has_locks(&old, 0)).await;
-    assert!(!is_lost(&next) && has_locks(&new, 1).await);
+    assert!(!is_lost(&next));
 }
 
 /// With `Hold` the holder's pool cannot reach the server at all, and only the lease frees the lock.
