@@ -54,7 +54,7 @@ impl Claim {
 
     /// Returns the claim that wins: this one, or one on a later connection.
     pub(super) async fn win(mut self, dedicated: &Dedicated<Postgres>) -> Self {
-        while !self.is_won {
+        loop {
             let link = self.held.session().link();
             let polled = tokio::select! {
                 biased;
@@ -65,7 +65,7 @@ impl Claim {
             };
             let Err(reason) = polled else {
                 self.is_won = true;
-                break;
+                return self;
             };
             let (pool, key) = (&dedicated.config().name, self.key);
             debug!(pool, key, reason, "waiting for a lock on a new connection");
@@ -73,7 +73,6 @@ impl Claim {
             drop(self);
             self = dedicated.hold_again(|held| Self::make(held, key)).await;
         }
-        self
     }
 
     /// Renews the lease until it is over, and then unlocks.
@@ -102,11 +101,10 @@ impl Claim {
 
     /// A backend that waited in `pg_advisory_lock` would hold a snapshot, and so hold back vacuum.
     async fn poll_until_free(&self) -> Result<(), Error> {
-        for tries in 0.. {
+        let (mut is_won, mut tries) = (self.is_won, 0);
+        while !is_won {
             sleep(backoff::doubling(FIRST_PAUSE, LONGEST_PAUSE, tries)).await;
-            if self.try_lock().await? {
-                break;
-            }
+            (is_won, tries) = (self.try_lock().await?, tries + 1);
         }
         Ok(())
     }
