@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use testkit::eventually;
 use tokio::runtime::Builder;
 use tokio::sync::oneshot;
 
@@ -18,6 +17,7 @@ async fn a_runtime_that_blocks_its_thread_is_not_a_silent_server() {
     let _ours = pool.get().await.unwrap();
 
     let (block, told_to_block) = oneshot::channel();
+    let (end, told_to_end) = oneshot::channel();
     let (theirs, (is_blocked, blocked)) = (pool.clone(), oneshot::channel());
     let thread = tokio::task::spawn_blocking(move || {
         let runtime = Builder::new_current_thread().enable_all().build().unwrap();
@@ -30,11 +30,8 @@ async fn a_runtime_that_blocks_its_thread_is_not_a_silent_server() {
                 is_blocked.send(()).unwrap();
                 std::thread::sleep(Duration::from_secs(6));
             });
-            // The other runtime's call needs this one to run again.
-            eventually("the other call ends", || async {
-                theirs.status().available > 0
-            })
-            .await;
+            // The other runtime's call needs this one to run again, and its end closes both.
+            told_to_end.await.unwrap();
             answer
         })
     });
@@ -46,6 +43,7 @@ async fn a_runtime_that_blocks_its_thread_is_not_a_silent_server() {
     tokio::time::sleep(Duration::from_millis(1200)).await;
     pool.query("SELECT 1", &[]).await.unwrap();
     let status = pool.status();
+    end.send(()).unwrap();
     thread.await.unwrap().unwrap();
     assert_eq!((status.resets, status.closed, status.retries), (0, 0, 0));
 }
