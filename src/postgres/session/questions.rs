@@ -8,6 +8,7 @@ use tokio_postgres::{Client, Error, SimpleQueryMessage, SimpleQueryRow};
 
 use super::Session;
 use super::state::State;
+use crate::postgres::meaning::is_of;
 use crate::postgres::wire::ServerError;
 use crate::shield::info;
 
@@ -49,13 +50,13 @@ impl Session {
         };
         let refusal = error.as_db_error().map(ServerError::from_driver);
         let Some(refusal) =
-            refusal.filter(|refusal| !refusal.is_fatal() && !is_of(refusal, &["08"]))
+            refusal.filter(|refusal| !refusal.is_fatal() && !is_of(refusal.code(), &["08"]))
         else {
             return Err(error);
         };
         let will_last = match refusal.is_from_server() {
-            true => !is_of(&refusal, &PASSING),
-            false => is_of(&refusal, &LASTING_FROM_A_PROXY),
+            true => !is_of(refusal.code(), &PASSING),
+            false => is_of(refusal.code(), &LASTING_FROM_A_PROXY),
         };
         if will_last {
             self.refused.0.lock().insert(topic.to_owned());
@@ -101,10 +102,6 @@ impl Session {
     pub fn is_refused(&self, topic: &str) -> bool {
         self.refused.0.lock().contains(topic)
     }
-}
-
-fn is_of(error: &ServerError, classes: &[&str]) -> bool {
-    (classes.iter()).any(|class| error.code().code().starts_with(class))
 }
 
 fn row(message: SimpleQueryMessage) -> Option<TextRow> {

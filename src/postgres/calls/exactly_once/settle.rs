@@ -6,6 +6,7 @@ use super::writer::Writer;
 use crate::error::{Error, ErrorKind};
 use crate::pool::backoff;
 use crate::postgres::commit_table::{Manner, fence_sql};
+use crate::postgres::meaning::is_of;
 use crate::postgres::pool::PgPool;
 use crate::postgres::session::TextRow;
 use crate::shield::info;
@@ -54,9 +55,8 @@ async fn fence(pool: &PgPool, sql: &str) -> Result<TextRow, Error> {
 
 fn is_lasting(error: &Error) -> bool {
     let refusal = error.as_db_error().filter(|it| it.routine().is_some());
-    let code = refusal.map_or("", |refusal| refusal.code().code());
     matches!(error.kind(), ErrorKind::Closed | ErrorKind::Config)
-        || LASTING.iter().any(|class| code.starts_with(class))
+        || refusal.is_some_and(|refusal| is_of(refusal.code(), &LASTING))
 }
 
 fn read(writer: &Writer, row: &TextRow, may_lack_mark: bool) -> Result<bool, Error> {

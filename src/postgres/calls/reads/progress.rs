@@ -12,7 +12,7 @@ use crate::error::{Error, ErrorKind, Outcome};
 use crate::pool::{Call, Limits};
 use crate::postgres::calls::statement;
 use crate::postgres::calls::terms::Terms;
-use crate::postgres::meaning::{Lineage, timeline_of};
+use crate::postgres::meaning::{Lineage, is_of, timeline_of};
 use crate::postgres::pool::PgPool;
 use crate::postgres::session::{Session, TextRow};
 use crate::postgres::wire::BEGIN_AFRESH;
@@ -68,8 +68,7 @@ pub(super) async fn timed_position(
         statement::attempt::<Option<Row>>(&terms, connection, POSITION, &[]).await
     });
     let row = asked.await.map_err(|error| {
-        let code = error.code().map_or("", |code| code.code());
-        match WITHHELD.iter().any(|class| code.starts_with(class)) {
+        match error.code().is_some_and(|code| is_of(code, &WITHHELD)) {
             true => error.within(ErrorKind::Statement, "the server withholds its LSN"),
             false => error,
         }

@@ -16,6 +16,7 @@ use super::{Reads, samples};
 use crate::error::{Error, Outcome};
 use crate::pool::{Call, Failure, patiently};
 use crate::postgres::calls::terms::Terms;
+use crate::postgres::meaning::is_of;
 use crate::postgres::pool::{PgConnection, PgPool};
 use crate::shield::info;
 use crate::verdict::{Effect, Verdict};
@@ -133,9 +134,9 @@ async fn until_unfit(screen: &Screen, patience: Duration) {
 
 /// The read's own errors stand. A statement that timed out must not load the primary as well.
 fn judge<T, E>(mut failure: Failure<T, E>, tally: &Tally<'_>) -> Failure<T, E> {
-    let code = failure.error.code().map_or("", |code| code.code());
+    let code = failure.error.code();
     if failure.error.outcome() == Outcome::NotApplied
-        && OF_THE_REPLICA.iter().any(|class| code.starts_with(class))
+        && code.is_some_and(|code| is_of(code, &OF_THE_REPLICA))
     {
         failure.verdict = Verdict::not_run("replica_error");
     }

@@ -41,9 +41,10 @@ pub(super) async fn as_of(primary: &PgPool, lag: Duration) -> Option<Position> {
     }
     // One that was under way may have begun too early.
     for _ in 0..2 {
-        if oldest_within(lag).is_none() {
-            sample().await;
+        if let Some(position) = oldest_within(lag) {
+            return Some(position);
         }
+        sample().await;
     }
     oldest_within(lag)
 }
