@@ -41,8 +41,6 @@
 mod backend;
 pub mod cdc;
 mod config;
-#[cfg(feature = "serde")]
-mod delays;
 mod error;
 mod pool;
 #[cfg(feature = "postgres")]

@@ -3,12 +3,11 @@
 use std::path::Path;
 
 /// From the bottom up. A part may use those before it.
-const LAYERS: [&str; 33] = [
+const LAYERS: [&str; 32] = [
     "shield",
     "error",
     "verdict",
     "status",
-    "delays",
     "config",
     "backend",
     "telemetry",

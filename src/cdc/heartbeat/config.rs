@@ -20,16 +20,16 @@ const MAX_STREAM_BYTES: usize = 255;
 #[must_use]
 pub struct HeartbeatConfig {
     enabled: bool,
-    #[cfg_attr(feature = "serde", serde(with = "crate::delays"))]
+    #[cfg_attr(feature = "serde", serde(with = "crate::config::duration_text"))]
     pub(super) interval: Duration,
-    #[cfg_attr(feature = "serde", serde(with = "crate::delays"))]
+    #[cfg_attr(feature = "serde", serde(with = "crate::config::duration_text"))]
     pub(super) timeout: Duration,
     #[cfg_attr(feature = "serde", serde(skip_serializing_if = "Option::is_none"))]
     pub(super) schema: Option<String>,
     pub(super) table: String,
     #[cfg_attr(feature = "serde", serde(skip_serializing_if = "Option::is_none"))]
     pub(super) stream: Option<String>,
-    #[cfg_attr(feature = "serde", serde(with = "crate::delays"))]
+    #[cfg_attr(feature = "serde", serde(with = "crate::config::duration_text"))]
     pub(super) prune_after: Duration,
 }
 

@@ -20,11 +20,11 @@ const MAX_NAME_BYTES: usize = 63;
 #[must_use]
 pub struct SlotWatchConfig {
     enabled: bool,
-    #[cfg_attr(feature = "serde", serde(with = "crate::delays"))]
+    #[cfg_attr(feature = "serde", serde(with = "crate::config::duration_text"))]
     pub(super) interval: Duration,
-    #[cfg_attr(feature = "serde", serde(with = "crate::delays"))]
+    #[cfg_attr(feature = "serde", serde(with = "crate::config::duration_text"))]
     pub(super) timeout: Duration,
-    #[cfg_attr(feature = "serde", serde(with = "crate::delays"))]
+    #[cfg_attr(feature = "serde", serde(with = "crate::config::duration_text"))]
     pub(super) warn_inactive_after: Duration,
     pub(super) slots: Vec<String>,
 }

@@ -1,5 +1,8 @@
 //! The pool's settings and their limits.
 
+#[cfg(feature = "serde")]
+pub(crate) mod duration_text;
+
 use std::time::Duration;
 
 use crate::error::Error;
@@ -34,45 +37,58 @@ pub struct PoolConfig {
     pub(crate) name: String,
     pub(crate) max_size: usize,
     pub(crate) min_idle: usize,
-    #[cfg_attr(feature = "serde", serde(with = "crate::delays"))]
+    #[cfg_attr(feature = "serde", serde(with = "duration_text"))]
     pub(crate) idle_timeout: Duration,
-    #[cfg_attr(feature = "serde", serde(with = "crate::delays"))]
+    #[cfg_attr(feature = "serde", serde(with = "duration_text"))]
     pub(crate) max_age: Duration,
-    #[cfg_attr(feature = "serde", serde(with = "crate::delays"))]
+    #[cfg_attr(feature = "serde", serde(with = "duration_text"))]
     pub(crate) reap_interval: Duration,
-    #[cfg_attr(feature = "serde", serde(with = "crate::delays"))]
+    #[cfg_attr(feature = "serde", serde(with = "duration_text"))]
     pub(crate) acquire_timeout: Duration,
-    #[cfg_attr(feature = "serde", serde(with = "crate::delays"))]
+    #[cfg_attr(feature = "serde", serde(with = "duration_text"))]
     pub(crate) connect_timeout: Duration,
     pub(crate) exercise_on_return: bool,
-    #[cfg_attr(feature = "serde", serde(with = "crate::delays"))]
+    #[cfg_attr(feature = "serde", serde(with = "duration_text"))]
     pub(crate) check_after_idle: Duration,
-    #[cfg_attr(feature = "serde", serde(with = "crate::delays"))]
+    #[cfg_attr(feature = "serde", serde(with = "duration_text"))]
     pub(crate) check_timeout: Duration,
     #[cfg_attr(
         feature = "serde",
-        serde(with = "crate::delays::list", skip_serializing_if = "Option::is_none")
+        serde(with = "duration_text::list", skip_serializing_if = "Option::is_none")
     )]
     pub(crate) backoff: Option<Vec<Duration>>,
-    #[cfg_attr(feature = "serde", serde(with = "crate::delays"))]
+    #[cfg_attr(feature = "serde", serde(with = "duration_text"))]
     pub(crate) close_timeout: Duration,
     #[cfg_attr(
         feature = "serde",
         serde(
-            with = "crate::delays::optional",
+            with = "duration_text::optional",
             skip_serializing_if = "Option::is_none"
         )
     )]
     pub(crate) warn_held_after: Option<Duration>,
-    #[cfg_attr(feature = "serde", serde(with = "crate::delays"))]
+    #[cfg_attr(feature = "serde", serde(with = "duration_text"))]
     pub(crate) cancel_abandoned_after: Duration,
-    #[cfg_attr(feature = "serde", serde(with = "crate::delays"))]
+    #[cfg_attr(feature = "serde", serde(with = "duration_text"))]
     pub(crate) writable_timeout: Duration,
-    #[cfg_attr(feature = "serde", serde(with = "crate::delays"))]
+    #[cfg_attr(feature = "serde", serde(with = "duration_text"))]
     pub(crate) check_after_silence: Duration,
-    #[cfg_attr(feature = "serde", serde(with = "crate::delays"))]
+    #[cfg_attr(feature = "serde", serde(with = "duration_text"))]
     pub(crate) silence_timeout: Duration,
     pub(crate) statement_cache_size: usize,
+    // An earlier release refuses a key that it does not know, so these are written only when set.
+    #[cfg_attr(feature = "serde", serde(skip_serializing_if = "Option::is_none"))]
+    pub(crate) max_waiters: Option<usize>,
+    #[cfg_attr(
+        feature = "serde",
+        serde(
+            with = "duration_text::optional",
+            skip_serializing_if = "Option::is_none"
+        )
+    )]
+    pub(crate) warn_slow_after: Option<Duration>,
+    #[cfg_attr(feature = "serde", serde(skip_serializing_if = "Option::is_none"))]
+    pub(crate) max_traced_sql: Option<usize>,
 }
 
 impl Default for PoolConfig {
@@ -97,6 +113,9 @@ impl Default for PoolConfig {
             check_after_silence: Duration::from_secs(3),
             silence_timeout: Duration::from_secs(30),
             statement_cache_size: 512,
+            max_waiters: None,
+            warn_slow_after: None,
+            max_traced_sql: None,
         }
     }
 }
@@ -121,6 +140,9 @@ impl PoolConfig {
         /// How many spare connections are kept open. Default: 0, so that a serverless database
         /// can pause.
         min_idle: usize,
+        /// How many callers may wait for a connection. Any more get
+        /// [`Busy`](crate::ErrorKind::Busy) at once. Default: no limit.
+        max_waiters: usize,
         /// How long after its return an unused connection is closed. Default: 60 s.
         idle_timeout: Duration,
         /// The age at which a connection is replaced, less up to 10% so that they do not all go
@@ -146,6 +168,12 @@ impl PoolConfig {
         /// Logs a warning, naming the call site, when a connection is held this long.
         /// Default: off.
         warn_held_after: Duration,
+        /// Logs a warning, naming the call site, when one of the pool's own calls has taken this
+        /// long, with its waiting and retries. Default: off.
+        warn_slow_after: Duration,
+        /// How many bytes of a call's SQL go into its span and its slow-call warning. With 0,
+        /// none do. Default: 2,048.
+        max_traced_sql: usize,
         /// PostgreSQL: a statement that has delivered nothing this long after its connection was
         /// returned is cancelled. Default: 250 ms.
         cancel_abandoned_after: Duration,
@@ -208,6 +236,9 @@ impl PoolConfig {
         validate_duration("writable_timeout", self.writable_timeout.max(MIN_DURATION))?;
         if let Some(limit) = self.warn_held_after {
             validate_duration("warn_held_after", limit)?;
+        }
+        if let Some(limit) = self.warn_slow_after {
+            validate_duration("warn_slow_after", limit)?;
         }
         let mut delays = backoff.into_iter().flatten();
         delays.try_for_each(|&delay| validate_duration("each backoff delay", delay))
