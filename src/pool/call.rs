@@ -8,6 +8,7 @@ use tokio::runtime::Handle;
 use tokio::time::{Instant, timeout_at};
 
 use super::state::Caller;
+use super::trace::Database;
 use crate::config::MAX_DURATION;
 use crate::error::{Error, ErrorKind};
 use crate::verdict::Verdict;
@@ -31,20 +32,38 @@ impl Limits {
 
 /// Who asked for some work, and within what limits.
 #[derive(Clone, Copy)]
-pub(crate) struct Call {
+pub(crate) struct Call<'a> {
     pub(super) method: &'static str,
     pub(super) limits: Limits,
     pub(super) caller: Caller,
+    pub(super) database: Option<&'a dyn Database>,
+    pub(super) sql: Option<&'a str>,
+    pub(super) is_background: bool,
 }
 
-impl Call {
+impl<'a> Call<'a> {
     #[track_caller]
     pub(crate) fn new(method: &'static str, limits: Limits) -> Self {
         Self {
             method,
             limits,
             caller: std::panic::Location::caller(),
+            database: None,
+            sql: None,
+            is_background: false,
         }
+    }
+
+    /// Gives its span something to say.
+    pub(crate) fn on(mut self, database: &'a dyn Database, sql: Option<&'a str>) -> Self {
+        (self.database, self.sql) = (Some(database), sql);
+        self
+    }
+
+    /// The app did not make this call, so it gets no span and no warning.
+    pub(crate) fn in_background(mut self) -> Self {
+        self.is_background = true;
+        self
     }
 
     pub(super) fn validate(&self) -> Result<(), Error> {

@@ -20,6 +20,7 @@ mod retry;
 mod run;
 mod shared;
 mod state;
+mod trace;
 
 use std::fmt;
 use std::panic::Location;
@@ -51,6 +52,7 @@ pub(crate) use {
     patience::patiently,
     retry::Underway,
     state::Supply,
+    trace::{CallSpan, Conclusion, Database, Trace},
 };
 
 /// A pool of connections to one server. Clones share the same connections.
@@ -159,7 +161,11 @@ impl<B: Backend> Pool<B> {
     }
 
     /// Borrows a connection for a shortcut of `call`, which may be another pool's.
-    pub(crate) async fn get_for(&self, call: Call, limit: Duration) -> Result<Pooled<B>, Error> {
+    pub(crate) async fn get_for(
+        &self,
+        call: Call<'_>,
+        limit: Duration,
+    ) -> Result<Pooled<B>, Error> {
         self.shared().get(limit, call.caller).await
     }
 

@@ -10,11 +10,14 @@ use std::sync::Arc;
 use futures_util::future::BoxFuture;
 
 use super::link::Link;
+use super::trace::Database;
 use crate::error::Outcome;
 use crate::verdict::{Action, Verdict};
 
 pub(crate) trait Observer: Any + Send + Sync {
     fn link(&self) -> &Arc<Link>;
+
+    fn database(&self) -> &dyn Database;
 
     /// Whether anyone still has the connection.
     fn is_held(&self) -> bool;

@@ -171,8 +171,8 @@ impl Postgres {
             .get_or_init(|| Watchdog::new(Dialer::new(self.options.clone())))
     }
 
-    pub(super) fn declared_pooler(&self) -> Option<Pooler> {
-        self.options.pooler
+    pub(super) fn options(&self) -> &Options {
+        &self.options
     }
 
     pub(super) fn hosts(&self) -> String {

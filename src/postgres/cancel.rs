@@ -17,7 +17,7 @@ pub struct CancelHandle {
 
 impl CancelHandle {
     pub(super) fn new(member: Member) -> Self {
-        let loan = member.session.loan();
+        let loan = member.session.versions().loan;
         Self { member, loan }
     }
 

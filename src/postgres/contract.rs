@@ -22,10 +22,8 @@ impl Backend for Postgres {
 
     /// Opens a connection: for the pool that is dialing, or else with the default timeouts.
     async fn connect(&self) -> Result<Client, ConnectError> {
-        let (dial, watchdog) = (Dial::current(), self.watchdog().clone());
-        let Connected { client, session } = Dial::hidden_from(open(&watchdog, &dial)).await?;
-        session.lend();
-        dial.observe_with::<Self>(Arc::new(Member { session, watchdog }));
+        let (client, member) = self.open().await?;
+        Dial::current().observe_with::<Self>(Arc::new(member));
         Ok(client)
     }
 
@@ -53,7 +51,16 @@ impl Backend for Postgres {
     }
 }
 
-async fn open(watchdog: &Arc<Watchdog>, dial: &Dial) -> Result<Connected, ConnectError> {
+impl Postgres {
+    pub(super) async fn open(&self) -> Result<(Client, Member), ConnectError> {
+        let (dial, watchdog) = (Dial::current(), self.watchdog().clone());
+        let Connected { client, session } = Dial::hidden_from(set_up(&watchdog, &dial)).await?;
+        session.lend();
+        Ok((client, Member { session, watchdog }))
+    }
+}
+
+async fn set_up(watchdog: &Arc<Watchdog>, dial: &Dial) -> Result<Connected, ConnectError> {
     let Connected {
         mut client,
         session,

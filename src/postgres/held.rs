@@ -35,7 +35,7 @@ impl Dedicated<Postgres> {
     where
         F: Future<Output = Result<T, Error>>,
     {
-        refuse_transaction_mode(pool.backend().declared_pooler())?;
+        refuse_transaction_mode(pool.backend().options().pooler)?;
         let dedicated = Self::new(pool, job, needs)?;
         let prepared = dedicated.until_closed(dedicated.hold(prepare)).await;
         Ok((dedicated, prepared.ok_or_else(Error::closed)??))

@@ -13,7 +13,7 @@ use super::error::is_wrong_row_count;
 use super::session::Session;
 use super::watchdog::Watchdog;
 use crate::error::Outcome;
-use crate::pool::{Condition, Judgement, Link, Observer};
+use crate::pool::{Condition, Database, Judgement, Link, Observer};
 use crate::shield::info;
 use crate::verdict::{Action, reason};
 
@@ -69,6 +69,10 @@ fn send_probe(connection: &dyn Any) -> bool {
 impl Observer for Member {
     fn link(&self) -> &Arc<Link> {
         self.session.link()
+    }
+
+    fn database(&self) -> &dyn Database {
+        &*self.session
     }
 
     fn is_held(&self) -> bool {

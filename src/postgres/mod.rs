@@ -7,6 +7,8 @@ mod commit_table;
 mod contract;
 mod credentials;
 mod dial;
+#[cfg(feature = "diesel")]
+mod diesel;
 mod error;
 mod held;
 mod identifier;
@@ -19,10 +21,13 @@ mod pool;
 mod rooms;
 mod session;
 mod settings;
+mod spans;
 mod transport;
 mod watchdog;
 mod wire;
 
+#[cfg(feature = "diesel")]
+pub use self::diesel::{Diesel, DieselConnection, DieselPool};
 pub use backend::Postgres;
 pub use calls::{Executor, Position, Scope, TransactionBuilder, Tx};
 pub use cancel::CancelHandle;

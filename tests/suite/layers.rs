@@ -3,7 +3,7 @@
 use std::path::Path;
 
 /// From the bottom up. A part may use those before it.
-const LAYERS: [&str; 32] = [
+const LAYERS: &[&str] = &[
     "shield",
     "error",
     "verdict",
@@ -28,12 +28,14 @@ const LAYERS: [&str; 32] = [
     "postgres/identifier",
     "postgres/commit_table",
     "postgres/backend",
+    "postgres/spans",
     "postgres/contract",
     "postgres/pool",
     "postgres/calls",
     "postgres/held",
     "postgres/listen",
     "postgres/lock",
+    "postgres/diesel",
     "cdc",
     "prometheus",
 ];

@@ -9,6 +9,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::call::{Call, Clock, Failure};
+use super::trace::Trace;
 use super::{Pool, Pooled, backoff};
 use crate::backend::Backend;
 use crate::config::PoolConfig;
@@ -38,7 +39,7 @@ impl History {
     fn add(
         &mut self,
         verdict: Verdict,
-        call: Call,
+        call: Call<'_>,
         stale_limit: usize,
         config: &PoolConfig,
     ) -> Option<Duration> {
@@ -64,19 +65,21 @@ impl History {
 /// A call that has begun. It is timed however it ends, cancellation included.
 pub(crate) struct Underway<'a, B: Backend> {
     pool: &'a Pool<B>,
-    call: Call,
+    call: Call<'a>,
+    trace: Trace,
     started: Instant,
     clock: Clock,
     history: History,
 }
 
 impl<B: Backend> Pool<B> {
-    pub(crate) fn begin(&self, call: Call) -> Result<Underway<'_, B>, Error> {
+    pub(crate) fn begin<'a>(&'a self, call: Call<'a>) -> Result<Underway<'a, B>, Error> {
         call.validate()?;
         let started = Instant::now();
         Ok(Underway {
             pool: self,
             call,
+            trace: Trace::begin(self.config(), &call),
             started,
             clock: Clock::new(call.limits, self.config().acquire_timeout, started),
             history: History::default(),
@@ -85,17 +88,22 @@ impl<B: Backend> Pool<B> {
 
     /// The bound on `attempt` is the one that compiles everywhere. With `AsyncFnMut`, or a trait
     /// of our own, the compiler cannot prove the future `Send` once a closure borrows anything.
-    pub(crate) async fn retry<T, E, F>(&self, call: Call, attempt: F) -> Result<T, E>
+    pub(crate) async fn retry<T, E, F>(&self, call: Call<'_>, attempt: F) -> Result<T, E>
     where
         F: AsyncFnOnce(&mut Pooled<B>) -> Result<T, Failure<T, E>> + Clone,
         E: From<Error>,
     {
         let mut underway = self.begin(call)?;
-        underway.retry(attempt).await
+        let trace = underway.trace();
+        trace.around(pin!(underway.retry(attempt))).await
     }
 }
 
 impl<B: Backend> Underway<'_, B> {
+    pub(crate) fn trace(&self) -> Trace {
+        self.trace.clone()
+    }
+
     /// Gives the next attempt to `shortcut`, which finds a connection of its own, and must store
     /// nothing. It returns `Ok(None)` if it has made no attempt. `None` if the call goes on.
     pub(crate) async fn shortcut<T, E: From<Error>>(
@@ -124,11 +132,14 @@ impl<B: Backend> Underway<'_, B> {
         E: From<Error>,
     {
         let (shared, caller) = (self.pool.shared(), self.call.caller);
+        let waiting = self.trace.waiting();
         let mut connection = match shared.get(self.clock.left(), caller).await {
             Ok(connection) => connection,
             Err(error) => return Err(self.give_up(Failure::<T, E>::new(Verdict::failed(), error))),
         };
+        drop(waiting);
         let failure = loop {
+            self.trace.attempt_begins(connection.observer());
             if let Some(observer) = connection.observer() {
                 // Other calls may have filled the cache since, with statements as stale for this one.
                 observer.begin_attempt(self.history.stale > 0);
@@ -169,6 +180,7 @@ impl<B: Backend> Underway<'_, B> {
             self.announce_retry(&failure, delay);
 
             shared.until_closed(sleep(delay)).await;
+            let _waiting = self.trace.waiting();
             connection = match shared.get(self.clock.left(), caller).await {
                 Ok(connection) => connection,
                 // An error with no source says less than the one that started the retries.
@@ -190,10 +202,12 @@ impl<B: Backend> Underway<'_, B> {
             }
             false => (failure.error, failure.own),
         };
-        match self.clock.timed_out(&error) {
-            Some(timed_out) => timed_out.into(),
-            None => own.unwrap_or_else(|| error.into()),
-        }
+        let (error, own) = match self.clock.timed_out(&error) {
+            Some(timed_out) => (timed_out, None),
+            None => (error, own),
+        };
+        self.trace.gives_up(&error);
+        own.unwrap_or_else(|| error.into())
     }
 
     /// Returns the connection, and asks what can only be asked after that. `Ok` if the work turns
@@ -260,8 +274,11 @@ impl<B: Backend> Underway<'_, B> {
 
 impl<B: Backend> Drop for Underway<'_, B> {
     fn drop(&mut self) {
-        let telemetry = &self.pool.shared().telemetry;
-        telemetry.time(Timing::Call(self.call.method), self.started.elapsed());
+        let (shared, elapsed) = (self.pool.shared(), self.started.elapsed());
+        shared
+            .telemetry
+            .time(Timing::Call(self.call.method), elapsed);
+        self.trace.end(&shared.config, &self.call, elapsed);
     }
 }
 

@@ -70,7 +70,7 @@ macro_rules! statements {
                 sql: &'a str,
                 params: &'a [&'a (dyn ToSql + Sync)],
             ) -> impl Future<Output = Result<$output, Error>> + Send + 'a {
-                self.run(sql, params)
+                self.traced(stringify!($method), sql, params)
             }
         )*}
     };
@@ -112,6 +112,6 @@ impl Tx<'_> {
         &'a self,
         sql: &'a str,
     ) -> impl Future<Output = Result<(), Error>> + Send + 'a {
-        self.run(sql, &[])
+        self.traced("batch_execute", sql, &[])
     }
 }

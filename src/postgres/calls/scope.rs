@@ -12,7 +12,6 @@ use super::terms::{Options, Terms};
 use super::tx::Tx;
 use super::{sharing, statement, transaction};
 use crate::error::Error;
-use crate::pool::Call;
 use crate::postgres::pool::PgPool;
 
 /// The values of `synchronous_commit` under which a commit is flushed before it is acknowledged.
@@ -189,7 +188,7 @@ impl Scope {
         if self.reads.is_plain() {
             return Either::Left(terms.transaction(work));
         }
-        let call = Call::new("transaction", self.options.limits);
+        let call = terms.call("transaction", None);
         Either::Right(Box::pin(self.reads.run(
             terms,
             call,
@@ -209,7 +208,7 @@ impl Scope {
         if self.reads.is_plain() {
             return Either::Left(terms.statement(method, sql, params));
         }
-        let (call, is_shared) = (Call::new(method, self.options.limits), self.reads.shared);
+        let (call, is_shared) = (terms.call(method, Some(sql)), self.reads.shared);
         Either::Right(Box::pin(self.reads.run(
             terms,
             call,
@@ -223,10 +222,9 @@ impl Scope {
 
     fn terms(&self) -> Terms<'_> {
         Terms {
-            pool: &self.pool,
             options: self.options,
             settings: &self.settings,
-            screen: None,
+            ..Terms::of(&self.pool)
         }
     }
 }

@@ -60,7 +60,7 @@ enum Ahead {
 /// `Ok(None)` if the statement is to run on a connection of its own.
 pub(super) async fn attempt<T: Output>(
     terms: &Terms<'_>,
-    call: Call,
+    call: Call<'_>,
     sql: &str,
     params: Params<'_>,
 ) -> Result<Option<T>, Failure<T, Error>> {
@@ -78,6 +78,7 @@ pub(super) async fn attempt<T: Output>(
         return read(&ride, terms, sql, params).await;
     }
     let limit = (terms.options.limits.timeout).unwrap_or(pool.config().acquire_timeout);
+    let waiting = terms.trace.waiting();
     let ride = tokio::select! {
         biased;
         own = pool.get_for(call, limit) => {
@@ -85,6 +86,7 @@ pub(super) async fn attempt<T: Output>(
         }
         ride = rides.join() => ride,
     };
+    drop(waiting);
     read(&ride, terms, sql, params).await
 }
 
@@ -102,6 +104,7 @@ async fn read<T: Output>(
     let Some(mut turn) = turn.filter(|_| !terms.screens_first(runner.session)) else {
         return Ok(None);
     };
+    terms.trace.attempt_begins(ride.connection.observer());
     let mut begin = terms.begin_sql();
     let ahead = std::mem::replace(&mut *turn, Ahead::OpenTransaction);
     if ahead == Ahead::OpenTransaction {

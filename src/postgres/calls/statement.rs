@@ -10,7 +10,7 @@ use super::runner::{DriverResult, Output, Params, Runner};
 use super::terms::{Ending, Terms};
 use super::transaction;
 use crate::error::Error;
-use crate::pool::{Call, Failure};
+use crate::pool::Failure;
 use crate::postgres::error::is_wrong_row_count;
 use crate::postgres::meaning::Work;
 use crate::postgres::pool::PgConnection;
@@ -24,7 +24,7 @@ impl<'a> Terms<'a> {
         sql: &'a str,
         params: Params<'a>,
     ) -> impl Future<Output = Result<T, Error>> {
-        let call = Call::new(method, self.options.limits);
+        let call = self.call(method, Some(sql));
         self.pool.retry(call, async move |connection| {
             attempt(&self, connection, sql, params).await
         })

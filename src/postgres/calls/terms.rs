@@ -7,7 +7,7 @@ use super::failure::Setback;
 use super::pipeline::queue;
 use super::reads::Screen;
 use super::settings::Settings;
-use crate::pool::{Idempotent, Limits};
+use crate::pool::{Call, Idempotent, Limits, Trace};
 use crate::postgres::backend::Postgres;
 use crate::postgres::pool::PgPool;
 use crate::postgres::session::Session;
@@ -29,6 +29,8 @@ pub(super) struct Terms<'a> {
     pub options: Options,
     pub settings: &'a Settings,
     pub screen: Option<&'a Screen>,
+    /// For attempts that find their own connection. The retry loop notes the others.
+    pub trace: &'a Trace,
 }
 
 /// How a transaction ends when its work has succeeded.
@@ -49,6 +51,7 @@ impl<'a> Terms<'a> {
             options: Options::default(),
             settings: Settings::none(),
             screen: None,
+            trace: Trace::OFF,
         }
     }
 
@@ -56,6 +59,11 @@ impl<'a> Terms<'a> {
         let mut terms = Self::of(pool.0);
         terms.options.limits = Limits::idempotent();
         terms
+    }
+
+    #[track_caller]
+    pub fn call(&self, method: &'static str, sql: Option<&'a str>) -> Call<'a> {
+        Call::new(method, self.options.limits).on(self.pool.backend(), sql)
     }
 
     /// Whether even a single statement needs a transaction around it.

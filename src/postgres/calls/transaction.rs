@@ -8,7 +8,7 @@ use super::failure::Setback;
 use super::terms::{Ending, Terms};
 use super::tx::{ENDED_BY_THE_WORK, Tx};
 use crate::error::{Error, Outcome};
-use crate::pool::{Call, Failure};
+use crate::pool::Failure;
 use crate::postgres::meaning::Work;
 use crate::postgres::member::Member;
 use crate::postgres::pool::PgConnection;
@@ -25,7 +25,7 @@ impl Terms<'_> {
         F: AsyncFnOnce(&Tx<'_>) -> Result<T, E> + Clone,
         E: From<Error>,
     {
-        let call = Call::new("transaction", self.options.limits);
+        let call = self.call("transaction", None);
         self.pool.retry(call, async move |connection| {
             attempt(&self, connection, work).await
         })

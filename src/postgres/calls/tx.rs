@@ -16,6 +16,7 @@ use tokio_postgres::types::Type;
 
 use super::runner::{Output, Params, Runner};
 use crate::error::{Error, ErrorKind, Outcome};
+use crate::pool::{CallSpan, Conclusion};
 use crate::postgres::session::Session;
 
 pub(super) const ENDED_BY_THE_WORK: &str =
@@ -112,6 +113,25 @@ impl<'a> Tx<'a> {
     ) -> Result<Statement, tokio_postgres::Error> {
         let sql = self.runner().cache_key(sql);
         self.transaction.prepare_typed_cached(&sql, types).await
+    }
+
+    pub(super) async fn traced<T: Output>(
+        &self,
+        method: &str,
+        sql: &str,
+        params: Params<'_>,
+    ) -> Result<T, Error> {
+        let span = CallSpan::new(self.session.config(), method, Some(sql));
+        let mut conclusion = span.map(|span| {
+            let record = move |conclusion| span.record_end(Some(self.session), &conclusion);
+            scopeguard::guard(Conclusion::Cancelled, record)
+        });
+        let result = self.run(sql, params).await;
+        if let Some(conclusion) = conclusion.as_deref_mut() {
+            *conclusion =
+                (result.as_ref().err().cloned()).map_or(Conclusion::Succeeded, Conclusion::Failed);
+        }
+        result
     }
 
     pub(super) async fn run<T: Output>(&self, sql: &str, params: Params<'_>) -> Result<T, Error> {

@@ -47,7 +47,10 @@ impl Session {
 
     /// Dropping the statements also closes them on the server.
     pub fn clear_statements(&self) {
-        self.update(|state| state.scanner.tare_statements());
+        self.update(|state| {
+            state.scanner.tare_statements();
+            state.versions.statements += 1;
+        });
         if let Some(cache) = self.cache() {
             cache.clear();
         }

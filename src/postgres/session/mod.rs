@@ -28,6 +28,7 @@ use tokio_postgres::Notification;
 use super::meaning::Identity;
 use super::options::{Options, Route};
 use super::rooms::Rooms;
+use super::settings::Settings;
 use super::transport::SocketControl;
 use crate::config::PoolConfig;
 use crate::pool::Link;
@@ -36,6 +37,8 @@ use driver::Driver;
 pub(crate) use questions::{FILLER, Refused, TO_THE_PRIMARY, TextRow};
 pub(crate) use signal::Signalled;
 use state::State;
+#[cfg(feature = "diesel")]
+pub(crate) use state::Versions;
 pub(crate) use tidy::READ_ONLY;
 use traffic::Pulse;
 
@@ -87,6 +90,10 @@ impl Session {
         &self.link.config
     }
 
+    pub fn settings(&self) -> &Settings {
+        &self.options.settings
+    }
+
     /// An index into the connection string's hosts.
     pub fn host(&self) -> usize {
         self.route.host
@@ -95,6 +102,10 @@ impl Session {
     pub fn server(&self) -> &Identity {
         static NOT_YET_ASKED: Identity = Identity::NOT_YET_ASKED;
         self.server.get().unwrap_or(&NOT_YET_ASKED)
+    }
+
+    pub fn versions(&self) -> state::Versions {
+        self.state.lock().versions
     }
 
     pub fn pulse(&self) -> Pulse {

@@ -84,18 +84,13 @@ impl Session {
         Ok(Signalled::Sent)
     }
 
-    /// Identifies the current borrower.
-    pub fn loan(&self) -> u64 {
-        self.state.lock().loan
-    }
-
     /// Dooms the connection and returns true, unless that borrower has returned it.
     pub fn doom_during(&self, loan: u64, reason: &'static str) -> bool {
         let state = self.state.lock();
-        if state.loan == loan {
+        if state.versions.loan == loan {
             self.link.doom(reason);
         }
-        state.loan == loan
+        state.versions.loan == loan
     }
 
     /// When the connection ended, if its backend may have outlived it, and kept its locks.

@@ -16,8 +16,7 @@ pub(super) struct State {
     pub(super) options: Arc<Options>,
     pub(super) jobs: Vec<Job>,
     phase: Phase,
-    /// Counts returns, so that a cancel handle cannot reach the next borrower.
-    pub(super) loan: u64,
+    pub(super) versions: Versions,
     pub(super) scanner: Scanner,
     /// Behind a pooler. The scanner sees the driver's side of it.
     pub(super) adapter: Option<Box<Adapter>>,
@@ -32,6 +31,15 @@ pub(super) struct State {
     pub(super) types_are_stale: bool,
     /// Hashes of the large statements that the pool's own calls have run.
     pub(super) large_statements: HashSet<u64>,
+}
+
+/// Counts by which whoever keeps something about a session can tell that it is out of date.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Versions {
+    /// Grows at each return.
+    pub loan: u64,
+    /// Grows whenever cached statements are to be dropped.
+    pub statements: u64,
 }
 
 pub(super) enum Job {
@@ -78,7 +86,7 @@ impl State {
             options,
             jobs: Vec::new(),
             phase: Phase::LoggingIn,
-            loan: 0,
+            versions: Versions::default(),
             scanner: Scanner::new(),
             adapter: None,
             traffic: Traffic::default(),
@@ -98,7 +106,7 @@ impl State {
     pub(super) fn advance(&mut self, event: Event) {
         match event {
             Event::Return => {
-                self.loan += 1;
+                self.versions.loan += 1;
                 if let Some(adapter) = &mut self.adapter {
                     adapter.hold_changed_rows(false);
                 }

@@ -46,9 +46,13 @@ impl Session {
         self.state.lock().is_tidy()
     }
 
+    pub fn is_in_transaction(&self) -> bool {
+        self.state.lock().scanner.in_transaction()
+    }
+
     /// Leaves a connection that is at rest either tidy or doomed.
     pub async fn tidy(&self, client: &mut Client) {
-        if self.state.lock().scanner.in_transaction() {
+        if self.is_in_transaction() {
             let rollback = async { Ok(client.batch_execute("ROLLBACK").await?) };
             self.step("rollback_failed", rollback).await;
         }
@@ -99,7 +103,7 @@ impl Session {
             let hooked = AssertUnwindSafe(async { hook(client).await }).catch_unwind();
             hooked.await.map_err(|_| "it panicked")??;
             self.wait_until(State::is_at_rest).await;
-            if self.state.lock().scanner.in_transaction() {
+            if self.is_in_transaction() {
                 return Err("it left a transaction open".into());
             }
         }

@@ -9,6 +9,7 @@ mod samples;
 mod screen;
 mod tally;
 
+use std::pin::pin;
 use std::time::Duration;
 
 use tokio::runtime::Handle;
@@ -42,7 +43,7 @@ impl Reads {
     pub async fn run<T, E, A, S>(
         &self,
         terms: Terms<'_>,
-        call: Call,
+        call: Call<'_>,
         alone: A,
         shared: S,
     ) -> Result<T, E>
@@ -53,21 +54,26 @@ impl Reads {
     {
         Handle::try_current().map_err(|_| Error::no_runtime())?;
         let mut underway = terms.pool.begin(call)?;
-        let tally = Tally::new(terms.pool, self.after.map(|_| Reason::NoReplicas));
-        if let Some(replicas) = &self.replicas {
-            let (alone, shared) = (alone.clone(), shared.clone());
-            let work = async |terms: &Terms<'_>| match shared(terms).await? {
-                // If it got as far as its check, it has had its try on a replica.
-                None if terms.screen.and_then(Screen::finding).is_none() => {
-                    replica::alone(terms, call, alone).await.map(Some)
+        let trace = &underway.trace();
+        let terms = Terms { trace, ..terms };
+        let attempts = pin!(async {
+            let tally = Tally::new(terms.pool, self.after.map(|_| Reason::NoReplicas));
+            if let Some(replicas) = &self.replicas {
+                let (alone, shared) = (alone.clone(), shared.clone());
+                let work = async |terms: &Terms<'_>| match shared(terms).await? {
+                    // If it got as far as its check, it has had its try on a replica.
+                    None if terms.screen.and_then(Screen::finding).is_none() => {
+                        replica::alone(terms, call, alone).await.map(Some)
+                    }
+                    output => Ok(output),
+                };
+                let mut detour = Box::pin(replica::attempt(self, terms, replicas, &tally, work));
+                if let Some(result) = underway.shortcut(detour.as_mut()).await {
+                    return result;
                 }
-                output => Ok(output),
-            };
-            let mut detour = Box::pin(replica::attempt(self, terms, replicas, &tally, work));
-            if let Some(result) = underway.shortcut(detour.as_mut()).await {
-                return result;
             }
-        }
-        primary::run(self, terms, &mut underway, &tally, alone, shared).await
+            primary::run(self, terms, &mut underway, &tally, alone, shared).await
+        });
+        trace.around(attempts).await
     }
 }

@@ -50,7 +50,7 @@ impl PgPool {
     /// standby, or withholds its LSN.
     #[track_caller]
     pub fn position(&self) -> impl Future<Output = Result<Position, Error>> + Send + '_ {
-        let call = Call::new("position", Limits::default());
+        let call = Call::new("position", Limits::default()).on(self.backend(), None);
         async move { Ok(timed_position(self, call).await?.1) }
     }
 }
@@ -58,7 +58,7 @@ impl PgPool {
 /// With a time before which it covers every commit.
 pub(super) async fn timed_position(
     pool: &PgPool,
-    call: Call,
+    call: Call<'_>,
 ) -> Result<(Instant, Position), Error> {
     let mut terms = Terms::of(pool);
     terms.options.read_only = true;

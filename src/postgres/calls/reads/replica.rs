@@ -114,11 +114,14 @@ pub(super) async fn attempt<T, E>(
 /// Makes an attempt on a connection of its own. The caller sets the deadline.
 pub(super) async fn alone<T, E>(
     terms: &Terms<'_>,
-    call: Call,
+    call: Call<'_>,
     attempt: impl AsyncFnOnce(&Terms<'_>, &mut PgConnection) -> Result<T, Failure<T, E>>,
 ) -> Result<T, Failure<T, E>> {
+    let waiting = terms.trace.waiting();
     let connection = terms.pool.get_for(call, Duration::MAX).await;
+    drop(waiting);
     let mut connection = connection.map_err(|error| Failure::new(Verdict::failed(), error))?;
+    terms.trace.attempt_begins(connection.observer());
     connection.member().session.begin_attempt();
     let output = attempt(terms, &mut connection).await?;
     connection.member().session.attempt_succeeded();

@@ -50,7 +50,8 @@ pub(super) async fn as_of(primary: &PgPool, lag: Duration) -> Option<Position> {
 }
 
 async fn take(primary: PgPool, samples: Arc<Samples>) -> Duration {
-    match timed_position(&primary, Call::new("position", Limits::default())).await {
+    let call = Call::new("position", Limits::default()).in_background();
+    match timed_position(&primary, call).await {
         Ok(sample) => add(&mut samples.taken.lock(), sample),
         Err(error) if error.kind() == ErrorKind::Statement => {
             let pool = &primary.config().name;

@@ -1,0 +1,175 @@
+//! diesel-async's connection, on the same sessions as the pool's own.
+//!
+//! Diesel takes the driver's client for itself. The wire beneath it is watched as ever, but what
+//! the pool would send through that client goes through Diesel.
+
+use std::fmt;
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+
+use deadpool_postgres::Client;
+use diesel::connection::CacheSize;
+use diesel::result::{DatabaseErrorKind, Error as DieselError};
+use diesel_async::{AsyncConnection, AsyncPgConnection, SimpleAsyncConnection};
+use tokio_postgres::NoTls;
+use tokio_postgres::error::SqlState;
+
+use super::backend::Postgres;
+use super::cancel::CancelHandle;
+use super::member::Member;
+use super::session::Versions;
+use super::wire::ServerError;
+use crate::backend::{Backend, ConnectError};
+use crate::error::Error;
+use crate::pool::{Dial, Pool, observed_verdict};
+use crate::verdict::{Action, Effect, Verdict, reason};
+
+/// A pool of diesel-async's PostgreSQL connections.
+pub type DieselPool = Pool<Diesel>;
+
+/// The backend of a [`DieselPool`]. It needs the `diesel` feature.
+///
+/// ```no_run
+/// use diesel_async::RunQueryDsl;
+/// use mendpool::postgres::{Diesel, DieselPool, Postgres};
+///
+/// # async fn example() -> Result<(), Box<dyn std::error::Error>> {
+/// let backend = Diesel::new(Postgres::new("postgres://app@localhost/app")?)?;
+/// let pool = DieselPool::with_backend(backend, Default::default())?;
+/// diesel::sql_query("DELETE FROM visits").execute(&mut pool.get().await?).await?;
+/// # Ok(()) }
+/// ```
+#[derive(Debug)]
+pub struct Diesel(Postgres);
+
+/// What a [`DieselPool`] lends. It derefs to [`AsyncPgConnection`], so Diesel takes it, and the
+/// handle around it, wherever it takes a connection.
+pub struct DieselConnection {
+    diesel: AsyncPgConnection,
+    member: Member,
+    /// The session's, when Diesel's own state was last brought into line with it.
+    seen: Versions,
+    /// The session ends when this is dropped, though the driver's client is no longer in it.
+    _shell: Client,
+}
+
+impl Diesel {
+    /// Connects as `postgres` says, with its TLS, credentials and hook.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Config`](crate::ErrorKind::Config) with
+    /// [`clean_on_return`](Postgres::clean_on_return), which needs the client that Diesel keeps.
+    pub fn new(postgres: Postgres) -> Result<Self, Error> {
+        if postgres.options().clean_on_return {
+            return Err(Error::config("clean_on_return does not work with Diesel"));
+        }
+        let apps_own = postgres.options().classify.clone();
+        Ok(Self(postgres.override_action(move |error| {
+            let action = apps_own.as_ref().and_then(|classify| classify(error));
+            action.or(may_name_dropped_type(error).then_some(Action::Close))
+        })))
+    }
+}
+
+/// Diesel cannot be made to forget the id of a type, so only a new connection mends that.
+fn may_name_dropped_type(error: &ServerError) -> bool {
+    *error.code() == SqlState::INTERNAL_ERROR && error.is_from_server() && !error.is_fatal()
+}
+
+impl Backend for Diesel {
+    type Connection = DieselConnection;
+    type Error = DieselError;
+
+    async fn connect(&self) -> Result<DieselConnection, ConnectError> {
+        let (mut shell, member) = self.0.open().await?;
+        let client = std::mem::replace(&mut **shell, closed_client().await?);
+        let diesel = AsyncPgConnection::try_from(client).await?;
+        Dial::current().observe_with::<Postgres>(Arc::new(member.clone()));
+        Ok(DieselConnection {
+            diesel,
+            seen: member.session.versions(),
+            member,
+            _shell: shell,
+        })
+    }
+
+    /// Also rolls back an open transaction.
+    async fn exercise(&self, connection: &mut DieselConnection) -> Result<(), DieselError> {
+        connection.batch_execute("").await?;
+        let session = connection.member.session.clone();
+        if session.is_in_transaction() {
+            connection.batch_execute("ROLLBACK").await?;
+        }
+        *connection.transaction_state() = Default::default();
+        // The pool cannot ask this connection. For a doomed one, the watchdog asks the server.
+        if session.is_role_in_doubt() {
+            session.link().doom("read_only_session");
+        }
+        Ok(())
+    }
+
+    /// For [`Pool::run`], the verdict on all of the closure's requests.
+    fn classify(&self, error: &DieselError) -> Verdict {
+        use DatabaseErrorKind::{ClosedConnection, UnableToSendCommand};
+        match (observed_verdict(), error) {
+            (Some(observed), _) if observed.effect != Effect::Failed => observed,
+            // The wire knows nothing of it, so it may have come from another connection.
+            (_, DieselError::DatabaseError(ClosedConnection | UnableToSendCommand, _)) => {
+                Verdict::unknown(reason::CONNECTION_LOST).at_most(0)
+            }
+            _ => Verdict::failed(),
+        }
+    }
+
+    fn endpoint(&self) -> String {
+        self.0.endpoint()
+    }
+}
+
+/// deadpool's client does not give up the driver's, except in exchange for another.
+async fn closed_client() -> Result<tokio_postgres::Client, tokio_postgres::Error> {
+    const LOGGED_IN_AND_READY: &[u8] = b"R\0\0\0\x08\0\0\0\0Z\0\0\0\x05I";
+    let server = tokio::io::join(LOGGED_IN_AND_READY, tokio::io::sink());
+    let mut login = tokio_postgres::Config::new();
+    Ok(login.user("nobody").connect_raw(server, NoTls).await?.0)
+}
+
+impl DieselConnection {
+    /// A way to cancel this borrower's running statement from another task. Use it instead of
+    /// Diesel's `cancel_token()`, which does not know the server's address.
+    pub fn cancel_handle(&self) -> CancelHandle {
+        CancelHandle::new(self.member.clone())
+    }
+}
+
+impl Deref for DieselConnection {
+    type Target = AsyncPgConnection;
+
+    fn deref(&self) -> &AsyncPgConnection {
+        &self.diesel
+    }
+}
+
+/// Diesel keeps its own statements and its own idea of the transaction. Both are put right here,
+/// since the pool may lend a connection without exercising it.
+impl DerefMut for DieselConnection {
+    fn deref_mut(&mut self) -> &mut AsyncPgConnection {
+        let now = self.member.session.versions();
+        let before = std::mem::replace(&mut self.seen, now);
+        if now.loan != before.loan {
+            *self.diesel.transaction_state() = Default::default();
+        }
+        if now.statements != before.statements {
+            // Only a change of size empties the cache.
+            (self.diesel).set_prepared_statement_cache_size(CacheSize::Disabled);
+            (self.diesel).set_prepared_statement_cache_size(CacheSize::Unbounded);
+        }
+        &mut self.diesel
+    }
+}
+
+impl fmt::Debug for DieselConnection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("DieselConnection").finish_non_exhaustive()
+    }
+}
