@@ -84,6 +84,7 @@ impl Backend for Diesel {
         let (mut shell, member) = self.0.open().await?;
         let client = std::mem::replace(&mut **shell, closed_client().await?);
         let diesel = AsyncPgConnection::try_from(client).await?;
+        // As for a wrapper of `Postgres`, the engine then probes through `exercise`.
         Dial::current().observe_with::<Postgres>(Arc::new(member.clone()));
         Ok(DieselConnection {
             diesel,

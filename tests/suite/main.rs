@@ -8,6 +8,8 @@ mod connecting;
 mod credentials;
 mod dedicated;
 mod dialing;
+#[cfg(feature = "diesel")]
+mod diesel;
 mod engine;
 mod failover;
 mod false_alarms;

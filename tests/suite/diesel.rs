@@ -1,0 +1,286 @@
+//! diesel-async's connection heals like the pool's own.
+
+use std::io::Write;
+use std::task::Poll;
+
+use diesel::pg::Pg;
+use diesel::prelude::{ExpressionMethods, QueryDsl, QueryResult};
+use diesel::result::{DatabaseErrorKind, Error as DieselError};
+use diesel::serialize::{self, IsNull, Output, ToSql};
+use diesel::sql_query;
+use diesel_async::{
+    AsyncConnection, AsyncMigrationHarness, AsyncPgConnection, RunQueryDsl, SimpleAsyncConnection,
+};
+use diesel_migrations::{FileBasedMigrations, MigrationHarness};
+use mendpool::postgres::{Diesel, DieselPool};
+use mendpool::{ErrorKind, Outcome, PoolConfig, Postgres};
+use testkit::{Proxy, Shutdown, eventually};
+
+use crate::route::{Route, on_both_routes};
+use crate::support::{NEEDLE, cluster, config, drop_at, ends, told, waiting_in, within_polls};
+
+diesel::table! {
+    numbers (n) { n -> BigInt }
+}
+
+diesel::table! {
+    names (name) { name -> Text }
+}
+
+on_both_routes!(
+    a_leaked_transaction_is_rolled_back,
+    a_transaction_dropped_at_any_point_leaves_a_clean_connection,
+    a_dropped_query_is_cancelled,
+    run_repeats_only_what_took_no_effect,
+    a_migration_by_someone_else_costs_run_no_error,
+);
+
+fn pool(url: &str, config: PoolConfig) -> DieselPool {
+    let backend = Diesel::new(Postgres::new(url).unwrap()).unwrap();
+    DieselPool::with_backend(backend, config).unwrap()
+}
+
+fn pool_of_one(route: &Route) -> DieselPool {
+    pool(&route.link.url(), route.config().max_size(1))
+}
+
+async fn insert(connection: &mut AsyncPgConnection, n: i64) -> QueryResult<usize> {
+    let insert = diesel::insert_into(numbers::table).values(numbers::n.eq(n));
+    insert.execute(connection).await
+}
+
+async fn names(connection: &mut AsyncPgConnection) -> QueryResult<Vec<String>> {
+    names::table.select(names::name).load(connection).await
+}
+
+async fn warm(pool: &DieselPool, count: usize) {
+    drop(futures_util::future::join_all((0..count).map(|_| pool.get())).await);
+    eventually("the connections are idle", || async {
+        pool.status().available == count
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_restart_resets_the_pool_and_costs_no_error() {
+    let route = Route::direct("diesel_restart").await;
+    let pool = pool(&route.cluster.url(), route.config());
+    warm(&pool, 4).await;
+    for (n, shutdown) in [(1, Shutdown::Fast), (2, Shutdown::Immediate)] {
+        route.cluster.stop(shutdown).await;
+        let write = async { insert(&mut pool.get().await.unwrap(), n).await };
+        let (written, ()) = tokio::join!(write, route.cluster.start_again());
+        assert_eq!(written, Ok(1));
+    }
+    assert!(pool.status().resets >= 1);
+    assert_eq!(route.numbers().await, [1, 2]);
+    pool.close().await;
+    eventually("no backend is left", || async {
+        route.cluster.backends().await == 0
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_demoted_primary_is_left_with_its_sessions_open() {
+    let old = cluster().await;
+    let new = old.standby().await;
+    let address = Proxy::start(old.addr()).await;
+    let pool = pool(&address.url(), config("diesel_demoted"));
+    warm(&pool, 4).await;
+    let mut borrowed = pool.get().await.unwrap();
+    new.promote().await;
+    address.point_to(new.addr());
+    old.set("default_transaction_read_only", "on").await;
+
+    let refused = insert(&mut borrowed, 1).await;
+    let kind = DatabaseErrorKind::ReadOnlyTransaction;
+    assert!(matches!(refused, Err(DieselError::DatabaseError(it, _)) if it == kind));
+    let written = pool.run("insert", async |connection| insert(connection, 2).await);
+    assert_eq!(written.await.unwrap(), 1);
+    drop(borrowed);
+    eventually("the old primary is left", || async {
+        old.backends().await == 0
+    })
+    .await;
+    assert_eq!(pool.status().resets, 1);
+    let stored = "SELECT ARRAY(TABLE numbers)";
+    assert_eq!(new.value::<Vec<i64>>(stored).await, [2]);
+}
+
+#[tokio::test]
+async fn a_write_in_a_read_only_transaction_resets_nothing() {
+    let route = Route::direct("diesel_own_read_only").await;
+    let pool = pool_of_one(&route);
+    let refused = pool.run("insert", async |connection| {
+        let mut read_only = connection.build_transaction().read_only();
+        read_only.run(async |tx| insert(tx, 1).await).await
+    });
+    let told = told(refused.await);
+    assert_eq!(told, (ErrorKind::Statement, Outcome::NotApplied));
+    assert_eq!((pool.status().resets, pool.status().retries), (0, 0));
+}
+
+async fn a_leaked_transaction_is_rolled_back(route: &Route) {
+    let pool = pool_of_one(route);
+    for (n, leak) in [(1, "BEGIN"), (2, "BEGIN; SELECT 1/0")] {
+        let mut connection = pool.get().await.unwrap();
+        let _ = connection.batch_execute(leak).await;
+        let _ = insert(&mut connection, -n).await;
+        drop(connection);
+        insert(&mut pool.get().await.unwrap(), n).await.unwrap();
+    }
+    assert_eq!(route.numbers().await, [1, 2]);
+    assert_eq!(pool.status().opened, 1);
+}
+
+async fn a_transaction_dropped_at_any_point_leaves_a_clean_connection(route: &Route) {
+    let mut expected = Vec::new();
+    for is_exercised in [true, false] {
+        let config = route.config().exercise_on_return(is_exercised);
+        let pool = pool(&route.link.url(), config.max_size(1));
+        for polls in 1.. {
+            let mut connection = pool.get().await.unwrap();
+            let dropped = connection.transaction(async |tx| insert(tx, -1).await);
+            let ended = within_polls(polls, dropped).await;
+            // With its reply read, a COMMIT leaves the pool nothing to tidy. Diesel still misses it.
+            connection.batch_execute("").await.unwrap();
+            drop(connection);
+
+            let n = expected.len() as i64;
+            let mut connection = pool.get().await.unwrap();
+            let next = connection.transaction(async |tx| insert(tx, n).await);
+            assert_eq!(next.await, Ok(1), "after {polls} polls");
+            expected.push(n);
+            if ended == Poll::Ready(Ok(1)) {
+                break;
+            }
+        }
+    }
+    let mut stored = route.numbers().await;
+    stored.retain(|&n| n >= 0);
+    assert_eq!(stored, expected);
+}
+
+async fn a_dropped_query_is_cancelled(route: &Route) {
+    let pool = pool_of_one(route);
+    let mut connection = pool.get().await.unwrap();
+    let slow = sql_query("INSERT INTO numbers SELECT -1 FROM pg_sleep(600)");
+    let sleeps = waiting_in(&route.cluster, "PgSleep", 1);
+    drop_at(slow.execute(&mut connection), sleeps).await;
+    drop(connection);
+    let next = async { insert(&mut pool.get().await.unwrap(), 1).await };
+    assert_eq!(ends(next).await, Ok(1));
+    waiting_in(&route.cluster, "PgSleep", 0).await;
+    assert_eq!(route.numbers().await, [1]);
+}
+
+#[tokio::test]
+async fn a_cancel_handle_reaches_the_server() {
+    let route = Route::direct("diesel_cancel").await;
+    let pool = pool_of_one(&route);
+    let mut connection = pool.get().await.unwrap();
+    let handle = connection.cancel_handle();
+    let cancel = async {
+        waiting_in(&route.cluster, "PgSleep", 1).await;
+        handle.cancel().await.unwrap();
+    };
+    let slow = connection.batch_execute("SELECT pg_sleep(600)");
+    assert!(ends(async { tokio::join!(slow, cancel) }).await.0.is_err());
+}
+
+async fn run_repeats_only_what_took_no_effect(route: &Route) {
+    let pool = pool_of_one(route);
+    let in_transaction = tokio::spawn({
+        let (pool, link) = (pool.clone(), &route.link);
+        link.drop_reply_to(&NEEDLE.to_be_bytes());
+        async move {
+            let work = async |tx: &mut AsyncPgConnection| insert(tx, NEEDLE).await;
+            (pool.run("insert", async |it| (**it).transaction(work).await)).await
+        }
+    });
+    assert_eq!(in_transaction.await.unwrap().unwrap(), 1);
+    assert_eq!(route.numbers().await, [NEEDLE]);
+
+    route.link.drop_reply_to(&NEEDLE.to_be_bytes());
+    let alone = pool.run("insert", async |it| insert(it, NEEDLE).await);
+    let told = told(alone.await);
+    assert_eq!(told, (ErrorKind::OutcomeUnknown, Outcome::Unknown));
+    assert_eq!(route.numbers().await, [NEEDLE, NEEDLE]);
+    assert_eq!(pool.status().retries, 1);
+}
+
+const CREATE_NAMES: &str = "CREATE TABLE names (name varchar(5)); INSERT INTO names VALUES ('Ada')";
+const RETYPE_NAMES: &str = "ALTER TABLE names ALTER name TYPE text";
+
+async fn a_migration_by_someone_else_costs_run_no_error(route: &Route) {
+    route.cluster.sql(CREATE_NAMES).await;
+    let pool = pool_of_one(route);
+    let read = async || pool.run("names", async |it| names(it).await).await;
+    assert_eq!(read().await.unwrap(), ["Ada"]);
+    route.cluster.sql(RETYPE_NAMES).await;
+    assert_eq!(read().await.unwrap(), ["Ada"]);
+    assert_eq!(pool.status().resets, 0);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn diesels_own_migration_clears_the_statements_of_every_connection() {
+    let cluster = cluster().await;
+    cluster.sql(CREATE_NAMES).await;
+    let pool = pool(&cluster.url(), config("diesel_migration"));
+    let (mut reader, migrator) = tokio::try_join!(pool.get(), pool.get()).unwrap();
+    assert_eq!(names(&mut reader).await.unwrap(), ["Ada"]);
+
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::create_dir(folder.path().join("1_retype")).unwrap();
+    std::fs::write(folder.path().join("1_retype/up.sql"), RETYPE_NAMES).unwrap();
+    let migrations = FileBasedMigrations::from_path(&folder).unwrap();
+    let mut harness = AsyncMigrationHarness::new(migrator);
+    assert_eq!(harness.run_pending_migrations(migrations).unwrap().len(), 1);
+
+    assert_eq!(names(&mut reader).await.unwrap(), ["Ada"]);
+    assert_eq!(pool.status().opened, 2);
+}
+
+#[derive(Debug, diesel::sql_types::SqlType, diesel::query_builder::QueryId)]
+#[diesel(postgres_type(name = "mood"))]
+struct Mood;
+
+impl ToSql<Mood, Pg> for Mood {
+    fn to_sql<'b>(&'b self, out: &mut Output<'b, '_, Pg>) -> serialize::Result {
+        out.write_all(b"calm")?;
+        Ok(IsNull::No)
+    }
+}
+
+#[tokio::test]
+async fn a_connection_that_knows_a_dropped_type_is_replaced() {
+    const CREATE: &str = "DROP TYPE IF EXISTS mood; CREATE TYPE mood AS ENUM ('calm')";
+    let cluster = cluster().await;
+    let pool = pool(&cluster.url(), config("diesel_type").max_size(1));
+    let uses_mood = async || {
+        let query = sql_query("SELECT $1::text").bind::<Mood, _>(Mood);
+        query.execute(&mut pool.get().await.unwrap()).await
+    };
+    cluster.sql(CREATE).await;
+    assert_eq!(uses_mood().await, Ok(1));
+    cluster.sql(CREATE).await;
+    assert!(uses_mood().await.is_err());
+    assert_eq!(uses_mood().await, Ok(1));
+}
+
+#[tokio::test]
+async fn the_hook_runs_and_cleaning_is_refused() {
+    let cluster = cluster().await;
+    let postgres = || Postgres::new(&cluster.url()).unwrap();
+    let refusal = Diesel::new(postgres().clean_on_return(true)).unwrap_err();
+    assert!(refusal.to_string().contains("clean_on_return"), "{refusal}");
+
+    let hooked = postgres().on_connect(|client| {
+        let sql = "CREATE TEMP TABLE names AS SELECT 'Ada' AS name";
+        Box::pin(async { Ok(client.batch_execute(sql).await?) })
+    });
+    let pool = DieselPool::with_backend(Diesel::new(hooked).unwrap(), config("diesel_hook"));
+    let mut connection = pool.unwrap().get().await.unwrap();
+    assert_eq!(names(&mut connection).await.unwrap(), ["Ada"]);
+}
