@@ -33,6 +33,7 @@
 //! | `postgres` | on | the PostgreSQL backend |
 //! | `rustls` | on | built-in TLS for it |
 //! | `prometheus` | on | an exporter for the metrics |
+//! | `diesel` | off | diesel-async's connection on this pool |
 //! | `serde` | off | settings from files and the environment |
 #![warn(missing_docs, missing_debug_implementations)]
 // Without a backend of ours, nothing observes its connections.
@@ -42,6 +43,8 @@ mod backend;
 pub mod cdc;
 mod config;
 mod error;
+#[cfg(test)]
+mod layers;
 mod pool;
 #[cfg(feature = "postgres")]
 pub mod postgres;
@@ -67,34 +70,33 @@ pub use metrics;
 #[cfg(feature = "postgres")]
 pub use {deadpool_postgres, tokio_postgres};
 
-#[cfg(doctest)]
-#[doc = include_str!("../README.md")]
-struct Readme;
+/// Has `cargo test` compile the Rust blocks of the manual.
+#[cfg(all(doctest, feature = "diesel", feature = "prometheus", feature = "serde"))]
+mod manual {
+    macro_rules! pages {
+        ($($name:ident: $path:literal,)*) => {$(
+            #[doc = include_str!($path)]
+            struct $name;
+        )*};
+    }
 
-#[cfg(doctest)]
-#[doc = include_str!("../docs/retries.md")]
-struct Retries;
-
-#[cfg(doctest)]
-#[doc = include_str!("../docs/scopes.md")]
-struct Scopes;
-
-#[cfg(doctest)]
-#[doc = include_str!("../docs/exactly-once.md")]
-struct ExactlyOnce;
-
-#[cfg(doctest)]
-#[doc = include_str!("../docs/replicas.md")]
-struct Replicas;
-
-#[cfg(doctest)]
-#[doc = include_str!("../docs/sharing.md")]
-struct Sharing;
-
-#[cfg(doctest)]
-#[doc = include_str!("../docs/listening.md")]
-struct Listening;
-
-#[cfg(doctest)]
-#[doc = include_str!("../docs/locks.md")]
-struct Locks;
+    pages! {
+        Readme: "../README.md",
+        Cdc: "../docs/cdc.md",
+        Configuration: "../docs/configuration.md",
+        Connecting: "../docs/connecting.md",
+        Diesel: "../docs/diesel.md",
+        ExactlyOnce: "../docs/exactly-once.md",
+        FromDeadpool: "../docs/from-deadpool.md",
+        Hosted: "../docs/hosted.md",
+        Listening: "../docs/listening.md",
+        Locks: "../docs/locks.md",
+        Metrics: "../docs/metrics.md",
+        Recipes: "../docs/recipes.md",
+        Replicas: "../docs/replicas.md",
+        Retries: "../docs/retries.md",
+        Scopes: "../docs/scopes.md",
+        Sharing: "../docs/sharing.md",
+        Tracing: "../docs/tracing.md",
+    }
+}

@@ -1,11 +1,11 @@
 //! Running a request with retries, on any backend.
 
 use std::fmt;
-use std::sync::Arc;
+
+use scopeguard::ScopeGuard;
 
 use super::call::{Call, Failure, Limits};
 use super::context::with_observed;
-use super::link::Link;
 use super::{Pool, Pooled};
 use crate::backend::Backend;
 use crate::error::{Error, ErrorKind};
@@ -77,9 +77,10 @@ async fn attempt<B: Backend, T>(
     connection: &mut Pooled<B>,
     request: impl AsyncFnOnce(&mut B::Connection) -> Result<T, B::Error>,
 ) -> Result<T, Failure<T, Error>> {
-    let mut interrupted = DoomOnDrop(Some(connection.link().clone()));
+    // Half a request leaves a connection in a state that nobody knows.
+    let if_dropped = scopeguard::guard(connection.link().clone(), |link| link.doom("abandoned"));
     let result = request(connection).await;
-    interrupted.0 = None;
+    ScopeGuard::into_inner(if_dropped);
     let error = match result {
         Ok(output) => return Ok(output),
         Err(error) => error,
@@ -99,15 +100,4 @@ async fn attempt<B: Backend, T>(
     let error = Error::caused(ErrorKind::Statement, "request failed", error)
         .adding(observed.and_then(|observed| observed.cause_of_end));
     Err(Failure::new(verdict, error.with_outcome(outcome)))
-}
-
-/// Half a request leaves a connection in a state that nobody knows.
-struct DoomOnDrop(Option<Arc<Link>>);
-
-impl Drop for DoomOnDrop {
-    fn drop(&mut self) {
-        if let Some(link) = &self.0 {
-            link.doom("abandoned");
-        }
-    }
 }

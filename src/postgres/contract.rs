@@ -10,7 +10,7 @@ use super::dial::Connected;
 use super::error::decide_alone;
 use super::meaning::dial_failure;
 use super::member::Member;
-use super::session::Owner;
+use super::session::Overseer;
 use super::watchdog::Watchdog;
 use crate::backend::{Backend, ConnectError, DialFailure};
 use crate::pool::{Dial, observed_verdict};
@@ -69,8 +69,8 @@ async fn set_up(watchdog: &Arc<Watchdog>, dial: &Dial) -> Result<Connected, Conn
         .find_server(&dial.link, dial.deadline)
         .await?;
     watchdog.watch(&session);
-    let owner = Arc::downgrade(&(watchdog.clone() as Arc<dyn Owner>));
-    let set_up = timeout_at(dial.deadline, session.set_up(owner, &mut client)).await;
+    let overseer = Arc::downgrade(&(watchdog.clone() as Arc<dyn Overseer>));
+    let set_up = timeout_at(dial.deadline, session.set_up(overseer, &mut client)).await;
     set_up
         .unwrap_or_else(|_| Err("it timed out".into()))
         .map_err(|error| {

@@ -8,7 +8,8 @@ use super::backend::Postgres;
 use super::meaning::Pooler;
 use super::member::Member;
 use super::pool::{PgConnection, PgPool};
-use super::session::{FILLER, READ_ONLY, Session, TO_THE_PRIMARY, TextRow};
+use super::session::{FILLER, READ_ONLY, Session, TO_THE_PRIMARY};
+use super::text_row::TextRow;
 use crate::error::{Error, ErrorKind, Outcome};
 use crate::pool::{Dedicated, Needs, backoff};
 use crate::shield::{debug, warn};
@@ -18,7 +19,8 @@ use crate::verdict::{Action, reason};
 pub(super) const PROBE_INTERVAL: Duration = Duration::from_secs(2);
 /// For a silence about which the watchdog finds no evidence.
 const SILENT_SECONDS: u32 = 10;
-/// A session that the hook has made read-only would hide its server's role. A fence stays.
+/// A session that the hook has made read-only would hide its server's role. `DEFAULT` keeps the
+/// server's own setting, by which a former primary may be fenced off.
 const UNDO_READ_ONLY_HOOK: &str = "BEGIN; SET default_transaction_read_only TO DEFAULT; END;";
 
 /// It is closed when it is dropped, since its session state is of use to nobody else.

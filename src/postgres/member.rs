@@ -52,7 +52,7 @@ impl Member {
         let Some(reason) = self.session.link().doomed() else {
             return Ok(());
         };
-        // Only the driver can make an error of its type.
+        // The caller needs an error of the driver's type, which an aborted connection gives.
         self.session.abort(reason);
         client.check_connection().await
     }
@@ -96,7 +96,7 @@ impl Observer for Member {
 
     fn release(&self, connection: &dyn Any, probe: bool) -> bool {
         let condition = self.session.release();
-        // Whatever is still outstanding ends in a Sync that came after the last statement.
+        // A connection that is not quiet already has a Sync on its way, which serves as the probe.
         if condition == Condition::Quiet && probe && self.link().doomed().is_none() {
             self.session.expect_idle_probe();
             send_probe(connection);
@@ -144,7 +144,7 @@ impl Observer for Member {
     }
 
     fn on_probe_timeout(&self) -> Action {
-        // A probe queues in a pooler like any statement, so late can mean busy.
+        // A probe queues in a pooler like any statement, so a late answer may only mean that it is busy.
         if self.session.server().shares_backend() {
             Action::Close
         } else {

@@ -22,6 +22,7 @@ mod rooms;
 mod session;
 mod settings;
 mod spans;
+pub(crate) mod text_row;
 mod transport;
 mod watchdog;
 mod wire;

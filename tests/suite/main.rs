@@ -15,7 +15,6 @@ mod failover;
 mod false_alarms;
 mod heartbeat;
 mod hosts;
-mod layers;
 mod lifetime;
 mod listening;
 mod locks;

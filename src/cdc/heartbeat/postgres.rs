@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use deadpool_postgres::Client;
 use postgres_protocol::escape::{escape_identifier, escape_literal};
+use tokio_postgres::Error;
 use tokio_postgres::error::SqlState;
-use tokio_postgres::{Error, SimpleQueryMessage};
 
 use super::{HeartbeatBackend, HeartbeatFault, HeartbeatTable};
 use crate::postgres::Postgres;
+use crate::postgres::text_row::TextRow;
 
 impl HeartbeatBackend for Postgres {
     async fn create_table(&self, client: &mut Client, table: &HeartbeatTable) -> Result<(), Error> {
@@ -74,7 +75,6 @@ impl HeartbeatBackend for Postgres {
              WHERE pubinsert AND c.oid = {}::regclass)",
             escape_literal(&table.quoted(escape_identifier))
         );
-        let mut messages = client.simple_query(&sql).await?.into_iter();
-        Ok(messages.any(|message| matches!(message, SimpleQueryMessage::Row(_))))
+        Ok(!TextRow::all_of(client.simple_query(&sql).await?).is_empty())
     }
 }

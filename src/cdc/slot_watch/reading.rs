@@ -3,12 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use tokio_postgres::{SimpleQueryMessage, SimpleQueryRow};
-
 use crate::cdc::round::Round;
 use crate::error::{Error, ErrorKind};
 use crate::pool::Dedicated;
 use crate::postgres::Postgres;
+use crate::postgres::text_row::TextRow;
 
 /// A simple query, which is safe behind any pooler. `inactive_since` is read through JSON because
 /// servers before 17 lack it.
@@ -48,33 +47,41 @@ pub(super) async fn read(
 ) -> Result<BTreeMap<String, Reading>, Error> {
     let mut round = Round::begin(dedicated, timeout).await?;
     let messages = round.ask(|client| client.simple_query(SLOTS)).await?;
-    let rows = messages.iter().filter_map(|message| match message {
-        SimpleQueryMessage::Row(row) => Some(parse(row)),
-        _ => None,
-    });
-    rows.collect::<Option<_>>()
+    let rows = TextRow::all_of(messages);
+    (rows.iter().map(parse).collect::<Option<_>>())
         .ok_or_else(|| Error::new(ErrorKind::Statement, "a slot's row is malformed"))
 }
 
-fn parse(row: &SimpleQueryRow) -> Option<(String, Reading)> {
-    let text = |column: &str| row.try_get(column).ok();
-    let number = |column| text(column)?.map_or(Some(0.0), |text| text.parse::<f64>().ok());
-    let (retained_bytes, limit) = (number("retained")?.max(0.0), number("keep_size")?);
+fn parse(row: &TextRow) -> Option<(String, Reading)> {
+    let [
+        name,
+        active,
+        wal_status,
+        transient,
+        retained,
+        keep_size,
+        inactive_for,
+    ] = std::array::from_fn(|column| column);
+    let number = |column| {
+        row.text(column)
+            .map_or(Some(0.0), |_| row.parse::<f64>(column))
+    };
+    let (retained_bytes, limit) = (number(retained)?.max(0.0), number(keep_size)?);
     let reading = Reading {
-        active: text("active")?? == "t",
-        wal: match text("wal_status")? {
+        active: row.flag(active)?,
+        wal: match row.text(wal_status) {
             Some("lost") => Wal::Lost,
             Some("unreserved") => Wal::Unreserved,
             _ => Wal::Kept,
         },
-        transient: text("transient")?? == "t",
+        transient: row.flag(transient)?,
         retained_bytes,
         share: if limit < 0.0 {
             0.0
         } else {
             retained_bytes / limit.max(1.0)
         },
-        inactive_for: Duration::try_from_secs_f64(number("inactive_for")?).unwrap_or_default(),
+        inactive_for: Duration::try_from_secs_f64(number(inactive_for)?).unwrap_or_default(),
     };
-    Some((text("slot_name")??.to_owned(), reading))
+    Some((row.parse(name)?, reading))
 }

@@ -25,7 +25,7 @@ const STALE_RETRIES: usize = 4;
 
 /// What the failed attempts of one call add up to.
 #[derive(Default)]
-struct History {
+struct Failures {
     retries: usize,
     stale: usize,
     /// Failures whose verdict limits the reruns.
@@ -34,7 +34,7 @@ struct History {
     in_doubt: bool,
 }
 
-impl History {
+impl Failures {
     /// Takes in a failure, and returns the delay before the next attempt, if there is to be one.
     fn add(
         &mut self,
@@ -69,7 +69,7 @@ pub(crate) struct Underway<'a, B: Backend> {
     trace: Trace,
     started: Instant,
     clock: Clock,
-    history: History,
+    failures: Failures,
 }
 
 impl<B: Backend> Pool<B> {
@@ -82,7 +82,7 @@ impl<B: Backend> Pool<B> {
             trace: Trace::begin(self.config(), &call),
             started,
             clock: Clock::new(call.limits, self.config().acquire_timeout, started),
-            history: History::default(),
+            failures: Failures::default(),
         })
     }
 
@@ -117,7 +117,7 @@ impl<B: Backend> Underway<'_, B> {
         };
         self.clock.note_failure();
         let (verdict, config) = (failure.verdict, self.pool.config());
-        let delay = self.history.add(verdict, self.call, STALE_RETRIES, config);
+        let delay = self.failures.add(verdict, self.call, STALE_RETRIES, config);
         if delay.is_none() {
             return Some(Err(self.give_up(failure)));
         }
@@ -142,7 +142,7 @@ impl<B: Backend> Underway<'_, B> {
             self.trace.attempt_begins(connection.observer());
             if let Some(observer) = connection.observer() {
                 // Other calls may have filled the cache since, with statements as stale for this one.
-                observer.begin_attempt(self.history.stale > 0);
+                observer.begin_attempt(self.failures.stale > 0);
             }
             let result = (self.clock.limit(pin!(attempt.clone()(&mut connection)))).await;
             let failure = match result {
@@ -167,7 +167,8 @@ impl<B: Backend> Underway<'_, B> {
                 Err(failure) => failure,
             };
 
-            let delay = (self.history).add(failure.verdict, self.call, stale_limit, &shared.config);
+            let delay =
+                (self.failures).add(failure.verdict, self.call, stale_limit, &shared.config);
             let Some(delay) = delay else {
                 break failure;
             };
@@ -195,7 +196,7 @@ impl<B: Backend> Underway<'_, B> {
 
     /// What the caller is told of the last failure.
     fn give_up<T, E: From<Error>>(&self, failure: Failure<T, E>) -> E {
-        let (error, own) = match self.history.in_doubt {
+        let (error, own) = match self.failures.in_doubt {
             true => {
                 self.pool.count(Count::UnknownOutcome);
                 (failure.error.into_unknown(), None)

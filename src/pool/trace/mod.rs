@@ -21,9 +21,9 @@ pub(crate) use span::{CallSpan, Conclusion, Database};
 
 /// It is empty, and does nothing, unless a span or the warning is wanted.
 #[derive(Clone)]
-pub(crate) struct Trace(Option<Arc<Record>>);
+pub(crate) struct Trace(Option<Arc<Active>>);
 
-struct Record {
+struct Active {
     span: Option<CallSpan>,
     notes: Mutex<Notes>,
 }
@@ -47,7 +47,7 @@ impl Trace {
         let span = CallSpan::new(config, call.method, call.sql);
         let is_wanted = span.is_some() || config.warn_slow_after.is_some();
         let notes = Mutex::default();
-        Self(is_wanted.then(|| Arc::new(Record { span, notes })))
+        Self(is_wanted.then(|| Arc::new(Active { span, notes })))
     }
 
     /// Runs the whole call inside its span.
@@ -56,7 +56,7 @@ impl Trace {
         mut call: Pin<&mut impl Future<Output = Result<T, E>>>,
     ) -> impl Future<Output = Result<T, E>> {
         poll_fn(move |cx| {
-            let polled = match self.0.as_ref().and_then(|record| record.span.as_ref()) {
+            let polled = match self.0.as_ref().and_then(|active| active.span.as_ref()) {
                 Some(span) => span.poll_inside(call.as_mut(), cx),
                 None => call.as_mut().poll(cx),
             };
@@ -88,9 +88,9 @@ impl Trace {
     }
 
     pub(super) fn end(&self, config: &PoolConfig, call: &Call<'_>, elapsed: Duration) {
-        let Some(record) = &self.0 else { return };
-        let notes = std::mem::take(&mut *record.notes.lock());
-        if let Some(span) = &record.span {
+        let Some(active) = &self.0 else { return };
+        let notes = std::mem::take(&mut *active.notes.lock());
+        if let Some(span) = &active.span {
             let used = notes.observer.as_deref().map(Observer::database);
             span.record_effort(notes.attempts, notes.waited);
             span.record_end(used.or(call.database), &notes.conclusion);
@@ -110,8 +110,8 @@ impl Trace {
     }
 
     fn note(&self, change: impl FnOnce(&mut Notes)) {
-        if let Some(record) = &self.0 {
-            change(&mut record.notes.lock());
+        if let Some(active) = &self.0 {
+            change(&mut active.notes.lock());
         }
     }
 }

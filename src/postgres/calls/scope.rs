@@ -7,8 +7,8 @@ use tokio_postgres::IsolationLevel;
 
 use super::reads::{Position, Reads};
 use super::runner::{Output, Params};
-use super::settings::Settings;
-use super::terms::{Options, Terms};
+use super::settings::LocalSettings;
+use super::terms::{CallOptions, Terms};
 use super::tx::Tx;
 use super::{sharing, statement, transaction};
 use crate::error::Error;
@@ -22,8 +22,8 @@ impl PgPool {
     pub fn scope(&self) -> Scope {
         Scope {
             pool: self.clone(),
-            options: Options::default(),
-            settings: Settings::default(),
+            options: CallOptions::default(),
+            settings: LocalSettings::default(),
             reads: Reads::default(),
         }
     }
@@ -48,8 +48,8 @@ impl PgPool {
 #[must_use]
 pub struct Scope {
     pool: PgPool,
-    options: Options,
-    settings: Settings,
+    options: CallOptions,
+    settings: LocalSettings,
     reads: Reads,
 }
 

@@ -12,16 +12,16 @@ use super::pipeline::queue;
 const SET: &str = "SELECT pg_catalog.set_config($1, $2, true)";
 
 #[derive(Clone, Default)]
-pub(super) struct Settings {
+pub(super) struct LocalSettings {
     /// Names and values, in the order in which they are set.
     list: Vec<(String, String)>,
     /// A hash of those that may shape a statement, if there are any.
     namespace: Option<u64>,
 }
 
-impl Settings {
+impl LocalSettings {
     pub fn none() -> &'static Self {
-        static NONE: Settings = Settings {
+        static NONE: LocalSettings = LocalSettings {
             list: Vec::new(),
             namespace: None,
         };
@@ -88,7 +88,7 @@ async fn set_one(client: &Client, name: &str, value: &str) -> Result<u64, Setbac
 }
 
 /// Only the names, since a value may be a token.
-impl fmt::Debug for Settings {
+impl fmt::Debug for LocalSettings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let names = self.list.iter().map(|(name, _)| name);
         f.debug_list().entries(names).finish()

@@ -129,7 +129,8 @@ async fn read<T: Output>(
         return Ok(None);
     };
     ride.reads_ended.fetch_add(1, Relaxed);
-    // This leaves the connection fit to lend at once. But after a surplus row it may take long.
+    // Waiting for the ROLLBACK leaves the connection fit to lend at once. It is not waited for
+    // after a surplus row, since the rest of the rows come first.
     let is_whole = !result
         .as_ref()
         .is_err_and(|error| is_wrong_row_count(error));
@@ -158,7 +159,7 @@ async fn read<T: Output>(
                     let verdict = Verdict::unknown("proxy_error");
                     Err(failure(verdict, &setback.context, cause, Outcome::Unknown))
                 }
-                // It may be a neighbour's doing. If not, the read will meet it again.
+                // Another read of the ride may have caused the error, so this one runs again alone.
                 None => Ok(None),
             }
         }

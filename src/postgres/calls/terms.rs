@@ -6,14 +6,14 @@ use tokio_postgres::{Client, IsolationLevel};
 use super::failure::Setback;
 use super::pipeline::queue;
 use super::reads::Screen;
-use super::settings::Settings;
+use super::settings::LocalSettings;
 use crate::pool::{Call, Idempotent, Limits, Trace};
 use crate::postgres::backend::Postgres;
 use crate::postgres::pool::PgPool;
 use crate::postgres::session::Session;
 
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Options {
+pub(super) struct CallOptions {
     pub limits: Limits,
     pub isolation_level: Option<IsolationLevel>,
     pub read_only: bool,
@@ -26,8 +26,8 @@ pub(super) struct Options {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Terms<'a> {
     pub pool: &'a PgPool,
-    pub options: Options,
-    pub settings: &'a Settings,
+    pub options: CallOptions,
+    pub settings: &'a LocalSettings,
     pub screen: Option<&'a Screen>,
     /// For attempts that find their own connection. The retry loop notes the others.
     pub trace: &'a Trace,
@@ -48,8 +48,8 @@ impl<'a> Terms<'a> {
     pub fn of(pool: &'a PgPool) -> Self {
         Self {
             pool,
-            options: Options::default(),
-            settings: Settings::none(),
+            options: CallOptions::default(),
+            settings: LocalSettings::none(),
             screen: None,
             trace: Trace::OFF,
         }

@@ -135,7 +135,7 @@ async fn fail_work<T, E>(
         return Failure { verdict, ..failure };
     }
     let failure = explain(setback, account);
-    // The closure's error could not tell of a commit, nor why its connection ended.
+    // The caller gets the pool's error where the closure's would hide a commit or a lost connection.
     let tells_all =
         failure.error.outcome() == Outcome::NotApplied && failure.verdict.effect != Effect::NotRun;
     let own = own.filter(|_| tells_all);
@@ -146,7 +146,7 @@ async fn fail<T, E>(session: &Session, setback: Setback) -> Failure<T, E> {
     explain(setback, Box::pin(session.account(Work::Several)).await)
 }
 
-/// A setback's own words are for a transaction that the closure has left to the pool to end.
+/// Rewords the setback if the closure may have committed something by itself.
 fn explain<T, E>(mut setback: Setback, account: Account) -> Failure<T, E> {
     let context = match account.fates.first_commit_or_rollback {
         _ if account.decision.outcome == Outcome::NotApplied => None,

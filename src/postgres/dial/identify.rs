@@ -4,7 +4,8 @@ use tokio_postgres::{Client, Error};
 
 use super::Dialer;
 use crate::postgres::meaning::{Identity, Instance, Pooler, timeline_of};
-use crate::postgres::session::{READ_ONLY, Session, TextRow};
+use crate::postgres::session::{READ_ONLY, Session};
+use crate::postgres::text_row::TextRow;
 
 const PID: &str = "SELECT pg_catalog.pg_backend_pid()";
 const STANDBY: &str = "SELECT pg_catalog.pg_is_in_recovery()";

@@ -29,7 +29,7 @@ pub enum ListenEvent {
 
 pub(super) struct Inbox {
     pool: String,
-    /// No other lock is taken under it, and nobody is woken.
+    /// While it is held, no other lock is taken and no task is woken.
     queue: Mutex<Queue>,
     reader: AtomicWaker,
 }
@@ -96,7 +96,7 @@ impl Inbox {
         queue
             .events
             .push_back(ListenEvent::Notification(notification));
-        // All of it goes, or an app that is too slow would get a gap after each notification.
+        // The whole backlog is dropped, or an app that is too slow would get a gap after each notification.
         let dropped = (queue.bytes > MOST_BYTES).then(|| {
             queue.bytes = 0;
             std::mem::replace(&mut queue.events, [ListenEvent::Gap].into())

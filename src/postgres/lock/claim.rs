@@ -11,7 +11,7 @@ use crate::error::{Error, ErrorKind, Outcome};
 use crate::pool::{Dedicated, backoff};
 use crate::postgres::backend::Postgres;
 use crate::postgres::held::{Held, PROBE_INTERVAL};
-use crate::postgres::session::TextRow;
+use crate::postgres::text_row::TextRow;
 use crate::shield::{debug, warn};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
@@ -59,7 +59,7 @@ impl Claim {
             let polled = tokio::select! {
                 biased;
                 reason = link.until_doomed() => Err(reason.to_owned()),
-                // It has nothing to lose, and must not win on a server that the pool has left.
+                // A waiter starts again after any reset, or it could win on a server that the pool has left.
                 _ = dedicated.generation_after(link.generation) => Err("reset".to_owned()),
                 polled = self.poll_until_free() => polled.map_err(|error| error.to_string()),
             };
@@ -90,7 +90,7 @@ impl Claim {
             None | Some(GIVEN_UP) => self.lease.give_up(),
             Some(reason) => warn!(pool = config.name, key, reason, "lost an advisory lock"),
         }
-        // Closing frees it too, but with no answer that says when.
+        // Closing the connection would free the lock too, but the server would not confirm it.
         let unlock = self.ask("SELECT pg_catalog.pg_advisory_unlock_all();");
         match timeout(config.check_timeout, unlock).await {
             Ok(Ok(_)) => Ok(()),

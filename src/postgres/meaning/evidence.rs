@@ -42,7 +42,7 @@ pub(crate) fn weigh(
         let restarted = then.address == now.address && then.started < now.started;
         return is_replaced(ours, answering, restarted).then_some(Evidence::BackendGone);
     }
-    // One that started after our login has only inherited the pid.
+    // A backend that started after our login is not ours: it has reused the pid.
     let may_be_ours =
         |backend: &&Activity| backend.pid == ours.pid && backend.started <= Some(then.asked_at);
     match activity?.iter().find(may_be_ours) {
@@ -59,7 +59,7 @@ fn is_replaced(ours: &Identity, answering: &Identity, restarted: bool) -> bool {
         return false;
     }
     match ours.lineage().zip(answering.lineage()) {
-        // A cluster has one primary per timeline, so this is ours again.
+        // A cluster has one primary per timeline, so this is our server, restarted.
         Some((then, now)) => then == now && restarted,
         // With the timeline withheld, a cluster's primary is the one that its address leads to.
         None => restarted || ours.cluster.is_some(),

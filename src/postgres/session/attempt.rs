@@ -3,8 +3,8 @@
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
-use super::phase::Event;
-use super::state::{Role, State};
+use super::phase::Step;
+use super::state::{State, Writability};
 use super::{News, Session};
 use crate::error::Outcome;
 use crate::postgres::meaning::{Decision, Facts, Work, decide};
@@ -24,7 +24,7 @@ pub(crate) struct Account {
 
 impl Session {
     pub fn begin_attempt(&self) {
-        self.update(|state| state.advance(Event::AttemptBegins));
+        self.update(|state| state.advance(Step::AttemptBegins));
     }
 
     /// The attempt is one statement, and will ask for its `held_rows`.
@@ -42,7 +42,7 @@ impl Session {
     }
 
     pub fn attempt_succeeded(&self) {
-        self.update(|state| state.advance(Event::AttemptSucceeds));
+        self.update(|state| state.advance(Step::AttemptSucceeds));
     }
 
     /// Whether the work so far may be committed. It may not if any of it has been undone, even if
@@ -167,8 +167,8 @@ impl Session {
     pub fn refused_by_role(&self) -> impl Future<Output = bool> + use<> {
         let (tell, answer) = oneshot::channel();
         self.update(|state| match &mut state.role {
-            Role::InDoubt(call) => *call = Some(tell),
-            role => _ = tell.send(matches!(role, Role::Changed)),
+            Writability::InDoubt(call) => *call = Some(tell),
+            role => _ = tell.send(matches!(role, Writability::Changed)),
         });
         let limit = self.config().check_timeout * STEPS_TO_AN_ANSWER;
         async move { !matches!(timeout(limit, answer).await, Ok(Ok(false))) }

@@ -74,9 +74,10 @@ impl Session {
     pub(super) fn spawn(self: &Arc<Self>, connection: Connection) -> JoinHandle<()> {
         self.driver.lock().connection = Some(Box::new(connection));
         let (client_alive, client_gone) = oneshot::channel::<()>();
-        let task = AbortOnDrop(self.clone());
+        let session = scopeguard::guard(self.clone(), |session| {
+            session.abort("its client or its runtime is gone");
+        });
         tokio::spawn(async move {
-            let session = &task.0;
             let grace = async {
                 let _ = client_gone.await;
                 let limit = session.config().check_timeout;
@@ -220,14 +221,5 @@ impl Session {
         self.driver.lock().ended = true;
         self.waker().wake_by_ref();
         self.progressed.notify_waiters();
-    }
-}
-
-/// Ends the connection with its task.
-struct AbortOnDrop(Arc<Session>);
-
-impl Drop for AbortOnDrop {
-    fn drop(&mut self) {
-        self.0.abort("its client or its runtime is gone");
     }
 }

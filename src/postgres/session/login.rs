@@ -37,12 +37,11 @@ impl Session {
             task: OnceLock::new(),
             cache: OnceLock::new(),
             server: OnceLock::new(),
-            owner: OnceLock::new(),
+            overseer: OnceLock::new(),
             on_notification: OnceLock::new(),
             state: Mutex::new(State::new(options.clone())),
             driver: Mutex::default(),
             progressed: Notify::new(),
-            kept: Mutex::default(),
             rooms: Default::default(),
             options,
         })

@@ -16,7 +16,6 @@ mod tidy;
 mod traffic;
 mod work;
 
-use std::any::Any;
 use std::sync::{Arc, OnceLock, Weak};
 use std::task::Waker;
 
@@ -34,7 +33,7 @@ use crate::config::PoolConfig;
 use crate::pool::Link;
 pub(crate) use attempt::Account;
 use driver::Driver;
-pub(crate) use questions::{FILLER, Refused, TO_THE_PRIMARY, TextRow};
+pub(crate) use questions::{FILLER, Refused, TO_THE_PRIMARY};
 pub(crate) use signal::Signalled;
 use state::State;
 #[cfg(feature = "diesel")]
@@ -52,7 +51,7 @@ pub(crate) struct Session {
     task: OnceLock<Waker>,
     cache: OnceLock<Weak<StatementCache>>,
     server: OnceLock<Identity>,
-    owner: OnceLock<Weak<dyn Owner>>,
+    overseer: OnceLock<Weak<dyn Overseer>>,
     /// Set by a listener.
     on_notification: OnceLock<Box<dyn Fn(Notification) + Send + Sync>>,
     /// May be taken under the pool's lock. No other is taken under it. Change it through `update`.
@@ -61,13 +60,11 @@ pub(crate) struct Session {
     driver: Mutex<Driver>,
     /// Notified whenever the connection's task has run.
     progressed: Notify,
-    /// One value that a feature keeps, until it keeps another or the connection ends.
-    kept: Mutex<Option<Box<dyn Any + Send>>>,
     pub rooms: Rooms,
 }
 
 /// Whoever looks after all the sessions of a backend.
-pub(crate) trait Owner: Send + Sync {
+pub(crate) trait Overseer: Send + Sync {
     fn hear(&self, news: News);
 }
 
@@ -117,21 +114,15 @@ impl Session {
         let _ = self.on_notification.set(Box::new(receive));
     }
 
-    pub fn keep<T: Any + Send>(&self, value: Box<T>) {
-        *self.kept.lock() = Some(value);
-    }
-
-    pub fn take_kept<T: Any>(&self) -> Option<Box<T>> {
-        self.kept.lock().take()?.downcast().ok()
-    }
-
     fn update<R>(&self, change: impl FnOnce(&mut State) -> R) -> R {
         let mut state = self.state.lock();
         let result = change(&mut state);
-        if !state.jobs.is_empty() {
-            let jobs = std::mem::take(&mut state.jobs);
+        if !state.follow_ups.is_empty() {
+            let follow_ups = std::mem::take(&mut state.follow_ups);
             drop(state);
-            jobs.into_iter().for_each(|job| self.run(job));
+            follow_ups
+                .into_iter()
+                .for_each(|follow_up| self.run(follow_up));
         }
         result
     }

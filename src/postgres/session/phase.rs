@@ -18,7 +18,7 @@ pub(super) enum Phase {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Event {
+pub(super) enum Step {
     SetUpBegins,
     SetUpSucceeds,
     /// The dial has handed it to a pool, which is not yet a use.
@@ -31,16 +31,16 @@ pub(super) enum Event {
 }
 
 impl Phase {
-    pub(super) fn after(self, event: Event) -> Self {
-        match (self, event) {
-            (_, Event::SetUpBegins) => Self::SettingUp,
-            (Self::SettingUp, Event::SetUpSucceeds) | (Self::Lent, Event::Adopted) => Self::Fresh,
-            (Self::Fresh | Self::Used, Event::Lend) | (Self::Calling, Event::AttemptSucceeds) => {
+    pub(super) fn after(self, step: Step) -> Self {
+        match (self, step) {
+            (_, Step::SetUpBegins) => Self::SettingUp,
+            (Self::SettingUp, Step::SetUpSucceeds) | (Self::Lent, Step::Adopted) => Self::Fresh,
+            (Self::Fresh | Self::Used, Step::Lend) | (Self::Calling, Step::AttemptSucceeds) => {
                 Self::Lent
             }
-            (Self::Lent, Event::AttemptBegins) => Self::Calling,
-            (Self::Calling, Event::Return) => Self::Abandoned,
-            (Self::Lent, Event::Return) | (Self::Abandoned, Event::WorkEnds) => Self::Used,
+            (Self::Lent, Step::AttemptBegins) => Self::Calling,
+            (Self::Calling, Step::Return) => Self::Abandoned,
+            (Self::Lent, Step::Return) | (Self::Abandoned, Step::WorkEnds) => Self::Used,
             (unchanged, _) => unchanged,
         }
     }

@@ -4,15 +4,16 @@
 use std::collections::HashSet;
 
 use parking_lot::Mutex;
-use tokio_postgres::{Client, Error, SimpleQueryMessage, SimpleQueryRow};
+use tokio_postgres::{Client, Error};
 
 use super::Session;
 use super::state::State;
 use crate::postgres::meaning::is_of;
+use crate::postgres::text_row::TextRow;
 use crate::postgres::wire::ServerError;
 use crate::shield::info;
 
-/// Without it pgpool-II may have a standby answer.
+/// Without this comment, pgpool-II may have a standby answer.
 pub(crate) const TO_THE_PRIMARY: &str = "/*NO LOAD BALANCE*/";
 /// pgpool-II ignores that comment on a lone `SHOW`, but sends any two statements to the primary.
 pub(crate) const FILLER: &str = "SELECT 1 WHERE false;";
@@ -24,10 +25,6 @@ const LASTING_FROM_A_PROXY: [&str; 3] = ["0A", "42", "55000"];
 /// What a backend's servers have refused. Asking again would put an error in their log each time.
 #[derive(Default)]
 pub(crate) struct Refused(Mutex<HashSet<String>>);
-
-/// A missing row or column reads as NULL.
-#[derive(Default)]
-pub(crate) struct TextRow(Option<SimpleQueryRow>);
 
 impl Session {
     /// `None` if the question about `topic` is refused, now or earlier. It fails only with the
@@ -101,35 +98,5 @@ impl Session {
 
     pub fn is_refused(&self, topic: &str) -> bool {
         self.refused.0.lock().contains(topic)
-    }
-}
-
-fn row(message: SimpleQueryMessage) -> Option<TextRow> {
-    match message {
-        SimpleQueryMessage::Row(row) => Some(TextRow(Some(row))),
-        _ => None,
-    }
-}
-
-impl TextRow {
-    pub fn last_of(messages: Vec<SimpleQueryMessage>) -> Self {
-        messages.into_iter().rev().find_map(row).unwrap_or_default()
-    }
-
-    pub fn all_of(messages: Vec<SimpleQueryMessage>) -> Vec<Self> {
-        messages.into_iter().filter_map(row).collect()
-    }
-
-    pub fn text(&self, column: usize) -> Option<&str> {
-        self.0.as_ref()?.try_get(column).ok()?
-    }
-
-    /// Of a boolean, or of a setting that is on or off.
-    pub fn flag(&self, column: usize) -> Option<bool> {
-        self.text(column).map(|text| matches!(text, "t" | "on"))
-    }
-
-    pub fn parse<T: std::str::FromStr>(&self, column: usize) -> Option<T> {
-        self.text(column)?.parse().ok()
     }
 }

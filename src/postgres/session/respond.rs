@@ -1,10 +1,10 @@
-//! The jobs that the state leaves. No lock is held here, so the app's code may run.
+//! The follow-ups that the state leaves. No lock is held here, so the app's code may run.
 
 use std::sync::Weak;
 
 use tokio_postgres::error::SqlState;
 
-use super::state::Job;
+use super::state::FollowUp;
 use super::{News, Session};
 use crate::postgres::meaning::{Facts, Response, decide};
 use crate::postgres::wire::{ServerError, Trouble};
@@ -12,27 +12,27 @@ use crate::shield::{debug, info, shield};
 use crate::verdict::{Action, reason};
 
 impl Session {
-    pub(super) fn run(&self, job: Job) {
-        match job {
-            Job::Respond(trouble) => self.respond(&trouble),
-            Job::ReadOnlyChanged(now) => match (self.server().read_only, now) {
+    pub(super) fn run(&self, follow_up: FollowUp) {
+        match follow_up {
+            FollowUp::Respond(trouble) => self.respond(&trouble),
+            FollowUp::ReadOnlyChanged(now) => match (self.server().read_only, now) {
                 (false, true) => self.carry_out(Response::AskRole),
                 // Promoted in place. A new connection learns its role afresh.
                 (true, false) => self.link.doom(reason::ROLE_CHANGE),
                 _ => {}
             },
-            Job::Doom(reason) => self.link.doom(reason),
-            Job::ForgetStatements => self.forget_statements(),
-            Job::SchemaChanged { committed: false } => self.clear_caches(),
-            Job::SchemaChanged { committed: true } => {
+            FollowUp::Doom(reason) => self.link.doom(reason),
+            FollowUp::ForgetStatements => self.forget_statements(),
+            FollowUp::SchemaChanged { committed: false } => self.clear_caches(),
+            FollowUp::SchemaChanged { committed: true } => {
                 debug!(
                     pool = self.config().name,
                     "the schema changed: clearing every cache"
                 );
                 self.tell(News::SchemaChanged);
             }
-            Job::WeighCache => self.weigh_cache(),
-            Job::CommitModeSet => self.tell(News::CommitModeSet),
+            FollowUp::WeighCache => self.weigh_cache(),
+            FollowUp::CommitModeSet => self.tell(News::CommitModeSet),
         }
     }
 
@@ -97,8 +97,8 @@ impl Session {
     }
 
     pub(super) fn tell(&self, news: News) {
-        if let Some(owner) = self.owner.get().and_then(Weak::upgrade) {
-            owner.hear(news);
+        if let Some(overseer) = self.overseer.get().and_then(Weak::upgrade) {
+            overseer.hear(news);
         }
     }
 }

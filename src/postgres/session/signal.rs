@@ -3,6 +3,7 @@
 //! A signal that hits a commit waiting for a synchronous standby makes the write visible without
 //! its copy, and a cancel then reports success.
 
+use std::ops::DerefMut;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -26,25 +27,6 @@ pub(crate) enum Signalled {
     Gone,
 }
 
-/// While this lives, and for what was sent by then, the session believes no acknowledged commit.
-pub(crate) struct SignalUnderWay<'a> {
-    session: &'a Session,
-    may_have_hit: bool,
-}
-
-impl SignalUnderWay<'_> {
-    pub fn not_sent(mut self) {
-        self.may_have_hit = false;
-    }
-}
-
-impl Drop for SignalUnderWay<'_> {
-    fn drop(&mut self) {
-        self.session
-            .update(|state| state.scanner.signal_ends(self.may_have_hit));
-    }
-}
-
 impl Session {
     pub fn stake(&self) -> Stake {
         self.take_turn();
@@ -58,13 +40,14 @@ impl Session {
         state.scanner.stake().max(unseen)
     }
 
-    /// Call it before signalling a backend whose commits wait for a standby.
-    pub fn distrust_commits(&self) -> SignalUnderWay<'_> {
+    /// Call it before signalling a backend whose commits wait for a standby. The session then
+    /// believes no commit that is sent before the result is dropped. Set that to false if the
+    /// signal was not sent after all.
+    pub fn distrust_commits(&self) -> impl DerefMut<Target = bool> {
         self.update(|state| state.scanner.signal_leaves());
-        SignalUnderWay {
-            session: self,
-            may_have_hit: true,
-        }
+        scopeguard::guard(true, |may_have_hit| {
+            self.update(|state| state.scanner.signal_ends(may_have_hit));
+        })
     }
 
     /// Sends a CancelRequest without looking at the backend. If its commits may be

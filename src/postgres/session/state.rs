@@ -1,4 +1,4 @@
-//! All that a session knows. It decides under one lock, and leaves [`Job`]s to be run once the
+//! All that a session knows. It decides under one lock, and leaves [`FollowUp`]s to be run once the
 //! lock is released. It does no I/O, and calls no code of the app's.
 
 use std::collections::HashSet;
@@ -7,14 +7,14 @@ use std::sync::Arc;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
-use super::phase::{Event, Phase};
+use super::phase::{Phase, Step};
 use super::traffic::Traffic;
 use crate::postgres::options::Options;
 use crate::postgres::wire::{Adapter, Fates, Scanner, Seen, Trouble};
 
 pub(super) struct State {
     pub(super) options: Arc<Options>,
-    pub(super) jobs: Vec<Job>,
+    pub(super) follow_ups: Vec<FollowUp>,
     phase: Phase,
     pub(super) versions: Versions,
     pub(super) scanner: Scanner,
@@ -24,7 +24,7 @@ pub(super) struct State {
     /// Once set, nothing more is sent.
     pub(super) end: Option<End>,
     pub(super) attempt: Attempt,
-    pub(super) role: Role,
+    pub(super) role: Writability,
     /// The hook made the session read-only, so that is no sign of anything.
     pub(super) read_only_by_hook: bool,
     /// The driver's cache of types is due to be cleared, which takes the client.
@@ -42,7 +42,7 @@ pub(crate) struct Versions {
     pub statements: u64,
 }
 
-pub(super) enum Job {
+pub(super) enum FollowUp {
     Respond(Trouble),
     ReadOnlyChanged(bool),
     Doom(&'static str),
@@ -66,13 +66,13 @@ pub(super) struct End {
 #[derive(Default)]
 pub(super) struct Attempt {
     pub(super) fates: Fates,
-    /// The last one that the connection survived.
+    /// The last trouble that the connection survived.
     pub(super) trouble: Option<Trouble>,
     pub(super) is_harmless: bool,
 }
 
 /// Whether the connection takes writes as it did when it opened.
-pub(super) enum Role {
+pub(super) enum Writability {
     Unchanged,
     /// With the call that is waiting to hear whether it has changed.
     InDoubt(Option<oneshot::Sender<bool>>),
@@ -84,7 +84,7 @@ impl State {
     pub(super) fn new(options: Arc<Options>) -> Self {
         Self {
             options,
-            jobs: Vec::new(),
+            follow_ups: Vec::new(),
             phase: Phase::LoggingIn,
             versions: Versions::default(),
             scanner: Scanner::new(),
@@ -92,7 +92,7 @@ impl State {
             traffic: Traffic::default(),
             end: None,
             attempt: Attempt::default(),
-            role: Role::Unchanged,
+            role: Writability::Unchanged,
             read_only_by_hook: false,
             types_are_stale: false,
             large_statements: HashSet::new(),
@@ -103,18 +103,18 @@ impl State {
         self.phase
     }
 
-    pub(super) fn advance(&mut self, event: Event) {
-        match event {
-            Event::Return => {
+    pub(super) fn advance(&mut self, step: Step) {
+        match step {
+            Step::Return => {
                 self.versions.loan += 1;
                 if let Some(adapter) = &mut self.adapter {
                     adapter.hold_changed_rows(false);
                 }
             }
-            Event::AttemptBegins => self.attempt = Attempt::default(),
+            Step::AttemptBegins => self.attempt = Attempt::default(),
             _ => {}
         }
-        self.phase = self.phase.after(event);
+        self.phase = self.phase.after(step);
     }
 
     /// Nothing but probes is in flight, provided that the driver has just been polled.
@@ -129,26 +129,26 @@ impl State {
         is_set_up
             && self.end.is_none()
             && !self.scanner.in_transaction()
-            && matches!(self.role, Role::Unchanged)
+            && matches!(self.role, Writability::Unchanged)
     }
 
     pub(super) fn is_role_in_doubt(&self) -> bool {
-        matches!(self.role, Role::InDoubt(_))
+        matches!(self.role, Writability::InDoubt(_))
     }
 
     pub(super) fn doubt_role(&mut self) {
-        if matches!(self.role, Role::Unchanged) {
-            self.role = Role::InDoubt(None);
+        if matches!(self.role, Writability::Unchanged) {
+            self.role = Writability::InDoubt(None);
         }
     }
 
     pub(super) fn resolve_role(&mut self, changed: bool) {
         let role = if changed {
-            Role::Changed
+            Writability::Changed
         } else {
-            Role::Unchanged
+            Writability::Unchanged
         };
-        if let Role::InDoubt(Some(call)) = std::mem::replace(&mut self.role, role) {
+        if let Writability::InDoubt(Some(call)) = std::mem::replace(&mut self.role, role) {
             let _ = call.send(changed);
         }
     }
@@ -156,30 +156,32 @@ impl State {
     /// Takes in what the scanner has seen. `cause` is for an end that it cannot put in words.
     pub(super) fn absorb(&mut self, cause: &str) {
         while let Some(seen) = self.scanner.next_seen() {
-            let job = match seen {
+            let follow_up = match seen {
                 Seen::Fate { fate, .. } => {
                     self.attempt.fates = self.attempt.fates.and(fate);
                     continue;
                 }
                 Seen::Trouble(trouble) => {
                     self.remember(&trouble, cause);
-                    Job::Respond(trouble)
+                    FollowUp::Respond(trouble)
                 }
-                Seen::Prepared => Job::WeighCache,
-                Seen::Deallocated => Job::ForgetStatements,
-                Seen::CommitModeSet => Job::CommitModeSet,
-                Seen::ReadOnly(true) => Job::ReadOnlyChanged(true),
-                // The hook may do all that follows. Acting on it would hit every new connection.
+                Seen::Prepared => FollowUp::WeighCache,
+                Seen::Deallocated => FollowUp::ForgetStatements,
+                Seen::CommitModeSet => FollowUp::CommitModeSet,
+                Seen::ReadOnly(true) => FollowUp::ReadOnlyChanged(true),
+                // The hook itself may cause what follows, which would then hit every new connection.
                 _ if self.phase == Phase::SettingUp => continue,
-                Seen::ReadOnly(false) => Job::ReadOnlyChanged(false),
-                Seen::SchemaChanged { committed } => Job::SchemaChanged { committed },
+                Seen::ReadOnly(false) => FollowUp::ReadOnlyChanged(false),
+                Seen::SchemaChanged { committed } => FollowUp::SchemaChanged { committed },
                 // Statements that it cached meanwhile may be garbled, so no setting mends it.
-                Seen::WrongEncoding => Job::Doom("settings_lost"),
-                Seen::SettingsReset if self.relies_on_first_hook() => Job::Doom("settings_lost"),
+                Seen::WrongEncoding => FollowUp::Doom("settings_lost"),
+                Seen::SettingsReset if self.relies_on_first_hook() => {
+                    FollowUp::Doom("settings_lost")
+                }
                 Seen::SettingsReset => continue,
             };
             if self.phase != Phase::LoggingIn {
-                self.jobs.push(job);
+                self.follow_ups.push(follow_up);
             }
         }
     }

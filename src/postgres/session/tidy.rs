@@ -6,9 +6,9 @@ use std::sync::Weak;
 use deadpool_postgres::Client;
 use futures_util::FutureExt;
 
-use super::phase::{Event, Phase};
+use super::phase::{Phase, Step};
 use super::state::State;
-use super::{Owner, Session};
+use super::{Overseer, Session};
 use crate::error::{BoxError, describe};
 use crate::pool::patiently;
 use crate::shield::warn;
@@ -21,20 +21,21 @@ const CLEAN: &str = "CLOSE ALL; SET SESSION AUTHORIZATION DEFAULT; RESET ALL; UN
 /// Whether the server is read-only, and whether this session is.
 const ROLE: &str = "SELECT pg_catalog.pg_is_in_recovery() OR reset_val = 'on', setting = 'on' \
     FROM pg_catalog.pg_settings WHERE name = 'default_transaction_read_only'";
-/// Either of the two. It needs no grant.
+/// Whether either of them is read-only. It needs no grant.
 pub(crate) const READ_ONLY: &str = "SHOW transaction_read_only";
 
 impl Session {
     /// Makes a logged-in connection one for borrowers. The caller sets the deadline.
     pub async fn set_up(
         &self,
-        owner: Weak<dyn Owner>,
+        overseer: Weak<dyn Overseer>,
         client: &mut Client,
     ) -> Result<(), BoxError> {
-        let _ = self.owner.set(owner);
-        self.update(|state| state.advance(Event::SetUpBegins));
+        let _ = self.overseer.set(overseer);
+        self.update(|state| state.advance(Step::SetUpBegins));
         self.run_hook(client).await?;
-        // Not after a cleaning: by then the server may have turned read-only.
+        // Only at the login can a read-only session be put down to the hook. After a cleaning it
+        // may be the server's doing.
         if self.options.on_connect.is_some() {
             let read_only = self.ask_row(client, READ_ONLY).await?.flag(0);
             self.update(|state| state.read_only_by_hook = read_only == Some(true));
@@ -92,7 +93,7 @@ impl Session {
     }
 
     async fn clean(&self, client: &mut Client) -> Result<(), BoxError> {
-        self.update(|state| state.advance(Event::SetUpBegins));
+        self.update(|state| state.advance(Step::SetUpBegins));
         client.batch_execute(CLEAN).await?;
         let hooked = self.run_hook(client).await;
         hooked.map_err(|error| format!("the on-connect hook failed: {}", describe(&*error)).into())
@@ -107,7 +108,7 @@ impl Session {
                 return Err("it left a transaction open".into());
             }
         }
-        self.update(|state| state.advance(Event::SetUpSucceeds));
+        self.update(|state| state.advance(Step::SetUpSucceeds));
         Ok(())
     }
 
@@ -125,7 +126,8 @@ impl Session {
             // It may be the server's doing, so the other connections are probed.
             _ => self.link.report(Action::Close, "read_only_session"),
         }
-        // A call is repeated only on evidence, or it would be for as long as it may.
+        // Without an answer the role counts as unchanged, or a refused write would be repeated
+        // until its deadline.
         self.resolve_role(session.is_some() && self.link.doomed().is_some());
         Ok(())
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::Session;
 use super::driver::Turn;
-use super::phase::{Event, Phase};
+use super::phase::{Phase, Step};
 use super::state::State;
 use crate::pool::Condition;
 
@@ -24,11 +24,11 @@ enum Outstanding {
 
 impl Session {
     pub fn adopt(&self) {
-        self.update(|state| state.advance(Event::Adopted));
+        self.update(|state| state.advance(Step::Adopted));
     }
 
     pub fn lend(&self) {
-        self.update(|state| state.advance(Event::Lend));
+        self.update(|state| state.advance(Step::Lend));
     }
 
     /// Whether it has never been taken back, as by a pool that does not observe it.
@@ -41,11 +41,11 @@ impl Session {
         // What the borrower queued in the driver must be on the wire before the wire is believed.
         let turn = self.take_turn();
         self.update(|state| {
-            state.advance(Event::Return);
+            state.advance(Step::Return);
             if turn != Turn::Had || !state.is_at_rest() {
                 return Condition::Untidy;
             }
-            state.advance(Event::WorkEnds);
+            state.advance(Step::WorkEnds);
             state.condition()
         })
     }
@@ -70,8 +70,8 @@ impl Session {
 
     /// Waits until a returned connection is at rest. False if it is busy with abandoned work.
     ///
-    /// `probed`: a probe has been queued. The driver sends it during a COPY IN only if nobody is
-    /// writing the data, so a COPY that stays open after it still has its borrower.
+    /// `probed` says that a probe has been queued. During a COPY IN the driver sends it only once the
+    /// COPY's writer is gone, so if the COPY is still open, the app is still writing to it.
     pub async fn outwait_borrower(&self, probed: bool) -> bool {
         loop {
             self.wait_until(|_| true).await;
@@ -101,7 +101,7 @@ impl Session {
                 break;
             }
         }
-        self.update(|state| state.advance(Event::WorkEnds));
+        self.update(|state| state.advance(Step::WorkEnds));
         true
     }
 }

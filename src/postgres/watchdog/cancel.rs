@@ -30,9 +30,10 @@ impl Watchdog {
             match self.send_errand(session, Task::Cancel).await {
                 Some(Ok(signalled)) => return Ok(signalled),
                 Some(Err(server)) => server.synchronous,
-                // A session pooler may simply have no backend to spare.
+                // The look failed. Behind a session pooler that may only mean that it is full.
                 None if server.pooler == Pooler::Session => self.dialer.has_met_synchronous(),
-                // Commits that wait for a standby fill the server, so this is when a login fails.
+                // Commits that wait for a standby can use up the server's connections, so a failed
+                // login is a reason to assume that there is one.
                 None => !server.standby,
             }
         } else {

@@ -174,15 +174,14 @@ impl Errand {
         let (server, backend) = (own.session.server(), self.session.server());
         match self.task {
             Task::Identify(tell) => _ = tell.send(server.clone()),
-            // Whoever has stopped waiting has moved on, and a late cancel would hit something else.
+            // If the sender has stopped waiting, a cancel now could hit a later statement.
             Task::Cancel(tell) if tell.is_closed() || !server.hosts(backend) => {}
             Task::Cancel(tell) => {
-                let under_way = server.synchronous.then(|| self.session.distrust_commits());
+                let may_have_hit = server.synchronous.then(|| self.session.distrust_commits());
                 let signalled =
                     look_and_signal(own, backend, self.session.stake(), Signal::Cancel).await;
-                let was_held_back = signalled.is_some_and(|done| done != Signalled::Sent);
-                if let Some(under_way) = under_way.filter(|_| was_held_back) {
-                    under_way.not_sent();
+                if let Some(mut may_have_hit) = may_have_hit {
+                    *may_have_hit = signalled.is_none_or(|done| done == Signalled::Sent);
                 }
                 let _ = tell.send(signalled.ok_or_else(|| server.clone()));
             }

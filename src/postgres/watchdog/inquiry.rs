@@ -180,7 +180,7 @@ impl Patrol {
         {
             return None;
         }
-        // A list that lacks the one backend known to exist proves nothing by lacking ours.
+        // A list without the asking backend is incomplete, so it cannot show that another is gone.
         let has_own = (backends.iter()).any(|backend| backend.pid == session.server().pid);
         has_own.then_some(backends)
     }

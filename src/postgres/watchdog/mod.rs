@@ -19,7 +19,7 @@ use tokio::sync::Notify;
 use tokio::task::JoinHandle;
 
 use super::dial::Dialer;
-use super::session::{News, Owner, Session};
+use super::session::{News, Overseer, Session};
 use crate::verdict::{Action, reason};
 use errands::{Errand, Orphan};
 use patrol::Patrol;
@@ -75,7 +75,7 @@ impl Watchdog {
 
     fn ensure_patrol(self: &Arc<Self>, roster: &mut Roster, session: &Session) {
         if roster.patrol.as_ref().is_none_or(JoinHandle::is_finished) {
-            // A patrol that ended with its runtime leaves connections behind.
+            // The last patrol may have ended with its runtime, so the new one takes every connection.
             roster.unwatched = roster.sessions.values().cloned().collect();
             let patrol = Patrol::new(self.clone(), session.link().clone());
             roster.patrol = Some(tokio::spawn(patrol.run()));
@@ -97,7 +97,7 @@ impl Watchdog {
     }
 }
 
-impl Owner for Watchdog {
+impl Overseer for Watchdog {
     fn hear(&self, news: News) {
         match news {
             News::SchemaChanged => self

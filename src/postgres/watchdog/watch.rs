@@ -41,7 +41,7 @@ impl Watch {
 
     /// Returns whether the server has sent anything since the last look.
     pub(super) fn look(&mut self, now: Instant) -> bool {
-        // A client that does not read is not a silent server.
+        // The reply may be in the socket, unread because the connection's runtime is blocked.
         if self.silence.is_some() {
             self.session.catch_up();
         }

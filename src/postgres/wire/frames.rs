@@ -4,7 +4,7 @@
 pub(super) const HEADER: usize = 5;
 /// The most that is kept of a frame's start.
 pub(super) const KEPT: usize = 4096;
-/// Of a longer one's end. An error names its file, line and routine last.
+/// How much is kept of a longer frame's end. An error names its file, line and routine last.
 const TAIL: usize = 256;
 
 pub(super) struct Frame<'a> {

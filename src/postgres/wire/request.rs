@@ -29,12 +29,12 @@ pub(super) struct Reply {
     pub(super) has_rows: bool,
     /// Its last statement so far ended a transaction, and has had its fate.
     pub(super) ended_transaction: bool,
-    pub(super) error: Option<Failure>,
+    pub(super) error: Option<Proof>,
 }
 
 /// What an error in a reply proves.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Failure {
+pub(super) enum Proof {
     Undone,
     /// The statement may have committed a part, or the server cannot tell.
     InDoubt,
@@ -44,13 +44,13 @@ pub(super) enum Failure {
 
 /// `in_block` says throughout that a transaction block is sure to be open.
 impl Request {
-    pub(super) fn failure(&self, error: &ServerError, reply: Reply, in_block: bool) -> Failure {
+    pub(super) fn failure(&self, error: &ServerError, reply: Reply, in_block: bool) -> Proof {
         let was_running = self.executes && (reply.bound || !self.binds);
         let midway = was_running && self.sql.commits_midway && !in_block;
         match error.is_from_server() {
-            false => Failure::Hearsay,
-            true if error.is_refusal() && !midway => Failure::Undone,
-            true => Failure::InDoubt,
+            false => Proof::Hearsay,
+            true if error.is_refusal() && !midway => Proof::Undone,
+            true => Proof::InDoubt,
         }
     }
 
@@ -58,9 +58,9 @@ impl Request {
     pub(super) fn fate(&self, reply: Reply, idle: bool) -> Option<Fate> {
         match reply.error {
             _ if self.sql.is_bookkeeping => None,
-            Some(Failure::Undone) if idle => Some(Fate::RolledBack),
-            Some(Failure::Undone) => Some(Fate::Refused),
-            Some(Failure::InDoubt | Failure::Hearsay) => Some(Fate::Unknown),
+            Some(Proof::Undone) if idle => Some(Fate::RolledBack),
+            Some(Proof::Undone) => Some(Fate::Refused),
+            Some(Proof::InDoubt | Proof::Hearsay) => Some(Fate::Unknown),
             None if !self.executes || reply.ended_transaction => None,
             None if idle => Some(Fate::Committed),
             None => Some(Fate::Done),
@@ -71,8 +71,8 @@ impl Request {
     pub(super) fn fate_if_cut(&self, reply: Reply, in_block: bool) -> Option<Fate> {
         match reply.error {
             _ if self.sql.is_bookkeeping || self.has_fate => None,
-            Some(Failure::Undone) => Some(Fate::Refused),
-            Some(Failure::InDoubt) => Some(Fate::Unknown),
+            Some(Proof::Undone) => Some(Fate::Refused),
+            Some(Proof::InDoubt) => Some(Fate::Unknown),
             _ if !self.executes => None,
             _ if reply.ended_transaction && self.sql.control != Control::Unclear => None,
             _ if self.stake(in_block) == Stake::Nothing => Some(Fate::Done),

@@ -48,7 +48,7 @@ impl Scanner {
         self.talk.out_of_step = false;
     }
 
-    /// A signal sets out for a backend whose commits wait for a standby.
+    /// A cancel or a terminate is about to be sent to a backend whose commits wait for a standby.
     pub fn signal_leaves(&mut self) {
         self.talk.signals.on_their_way += 1;
     }
@@ -106,7 +106,7 @@ impl Scanner {
         self.talk.reply.has_rows
     }
 
-    /// Whether the last request to have run did.
+    /// Whether the last request that ran a statement looked like a read.
     pub fn last_looked_like_read(&self) -> bool {
         self.talk.last_looked_like_read
     }

@@ -56,7 +56,7 @@ impl ServerError {
     }
 
     pub(super) fn parse(frame: &Frame<'_>) -> Self {
-        // The tail begins in the middle of a field, and the body may end in one.
+        // A long error is kept as its start and its end, so the fields at the two cuts are incomplete.
         let fields = || strings(frame.tail).skip(1).chain(strings(frame.body));
         let field = |tag: u8| fields().find_map(|field| field.strip_prefix(&[tag]));
         let text = |tag| String::from_utf8_lossy(field(tag).unwrap_or_default());

@@ -80,7 +80,7 @@ impl Sql {
         }
     }
 
-    /// Of one statement, whose start is enough unless that is all comment.
+    /// Reads one statement. Its start is enough, unless that is all comment.
     pub(super) fn of_statement(text: &[u8], truncated: bool) -> Self {
         if truncated && skip_blanks(text).len() < ENOUGH_TO_TELL {
             return Self::UNREADABLE;
@@ -115,7 +115,7 @@ impl Sql {
         }
     }
 
-    /// Of a simple query. Every semicolon counts as the end of a statement, even one in a string.
+    /// Reads a simple query. Every semicolon counts as the end of a statement, even one in a string.
     pub(super) fn of_batch(text: &[u8], truncated: bool) -> Self {
         if truncated {
             return Self {

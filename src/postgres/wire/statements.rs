@@ -12,7 +12,7 @@ const TRACE_OF_A_FAILURE: usize = 256;
 #[derive(Debug, Default, PartialEq)]
 pub(super) struct Statements {
     unnamed: Sql,
-    /// With the weight of each.
+    /// Each with the bytes of SQL that it counts for.
     named: BTreeMap<Name, (Sql, usize)>,
     newest: Name,
     weight: usize,
@@ -29,7 +29,7 @@ impl Statements {
         }
     }
 
-    /// The server has nothing of it, but its text stays in the cache that asked for it.
+    /// A statement that failed to prepare still counts, since deadpool's cache keeps its text.
     pub(super) fn parse_failed(&mut self, name: &[u8]) {
         self.named.remove(name);
         self.weight += TRACE_OF_A_FAILURE;
@@ -71,7 +71,8 @@ impl Statements {
         self.weight - self.named.get(&self.newest).map_or(0, |(_, bytes)| *bytes)
     }
 
-    /// Stops weighing the statements of the moment. Those that outlive the cache are the app's.
+    /// Stops weighing the statements of the moment. The cache has been cleared, so any that remain
+    /// are held by the app.
     pub(super) fn tare(&mut self) {
         self.named.values_mut().for_each(|(_, bytes)| *bytes = 0);
         self.weight = 0;

@@ -8,12 +8,12 @@ use futures_util::{FutureExt, TryStreamExt};
 use postgres_protocol::escape::{escape_identifier, escape_literal};
 
 use super::settle::settle;
-use super::writer::Writer;
+use super::writer::{Kept, Writer};
 use crate::error::Outcome;
 use crate::pool::{Doubt, Failure};
 use crate::postgres::calls::failure::Setback;
 use crate::postgres::calls::runner::DriverResult;
-use crate::postgres::calls::settings::Settings;
+use crate::postgres::calls::settings::LocalSettings;
 use crate::postgres::calls::terms::Terms;
 use crate::postgres::commit_table::{FENCED, mark_sql};
 use crate::postgres::meaning::Work;
@@ -30,18 +30,19 @@ pub(in crate::postgres::calls) async fn commit<T, E>(
     session: &Session,
     output: T,
 ) -> Result<T, Failure<T, E>> {
-    let Some(mut writer) = session.take_kept::<Writer>() else {
+    let Kept::Writer(mut writer) = Kept::Nothing.store_in(session) else {
         let setback = Setback::new("the connection is not registered", None);
         return Err(setback.judge(session, Work::Several).await);
     };
     // If the call is dropped, its mark may still lock the row, and pruning would skip it.
-    session.keep(Box::new(writer.row.clone()));
+    let _row = writer.row.clone();
+    Kept::Row { _row }.store_in(session);
     writer.number += 1;
     let reply = mark_and_commit(&writer, terms.settings, transaction).await;
     // If COMMIT met no error and yet the attempt failed, it is the mark that was refused.
     let is_mark_refused = reply.is_ok();
     let Err(setback) = Setback::of_commit(session, reply.and_then(identity)) else {
-        session.keep(writer);
+        Kept::Writer(writer).store_in(session);
         return Ok(output);
     };
     let account = Box::pin(session.account(Work::Several)).await;
@@ -63,7 +64,7 @@ pub(in crate::postgres::calls) async fn commit<T, E>(
     } else if is_row_lost {
         failure.verdict = Verdict::not_run("commit_row_lost").at_most(RERUNS_FOR_A_LOST_ROW);
     } else if !is_mark_refused {
-        session.keep(writer);
+        Kept::Writer(writer).store_in(session);
     }
     Err(failure)
 }
@@ -71,7 +72,7 @@ pub(in crate::postgres::calls) async fn commit<T, E>(
 /// One round trip. Returns the reply to COMMIT, and within that the mark's, if it can be read.
 async fn mark_and_commit(
     writer: &Writer,
-    settings: &Settings,
+    settings: &LocalSettings,
     transaction: Transaction<'_>,
 ) -> DriverResult<DriverResult<()>> {
     let client = transaction.client();
@@ -93,7 +94,7 @@ async fn mark_and_commit(
 
 /// A scope's role may have no grant on the commit table. Deferred triggers must still run as that
 /// role, so they are made to run first.
-fn own_role_sql(writer: &Writer, settings: &Settings) -> Option<String> {
+fn own_role_sql(writer: &Writer, settings: &LocalSettings) -> Option<String> {
     let user = match settings.get("session_authorization") {
         Some(_) => " SET LOCAL SESSION AUTHORIZATION DEFAULT;",
         None => settings.get("role").map(|_| "")?,

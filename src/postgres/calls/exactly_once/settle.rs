@@ -8,7 +8,7 @@ use crate::pool::backoff;
 use crate::postgres::commit_table::{Manner, fence_sql};
 use crate::postgres::meaning::is_of;
 use crate::postgres::pool::PgPool;
-use crate::postgres::session::TextRow;
+use crate::postgres::text_row::TextRow;
 use crate::shield::info;
 
 /// A missing table, schema or grant, which waiting does not cure.

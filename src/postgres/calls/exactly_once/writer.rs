@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use tokio_postgres::error::SqlState;
 use tokio_postgres::{Client, Statement};
 use uuid::Uuid;
@@ -11,12 +12,12 @@ use crate::postgres::calls::failure::Setback;
 use crate::postgres::calls::terms::Terms;
 use crate::postgres::commit_table::{CommitTable, Manner, mark_sql};
 use crate::postgres::meaning::Work;
-use crate::postgres::session::{Session, TextRow};
+use crate::postgres::session::Session;
+use crate::postgres::text_row::TextRow;
 
 const CANNOT_REGISTER: &str = "cannot register in the commit table";
 
-/// Once nobody holds it, the row may be pruned. A session that has no writer holds its last row
-/// until it registers again, since an abandoned request may still be writing that row.
+/// Once nobody holds it, the row may be pruned.
 pub(super) struct Row {
     commit_table: Arc<CommitTable>,
     pub id: String,
@@ -42,21 +43,40 @@ pub(super) struct Writer {
     pub number: i64,
 }
 
+/// What a session keeps of the commit table.
+#[derive(Default)]
+pub(super) enum Kept {
+    #[default]
+    Nothing,
+    Writer(Box<Writer>),
+    /// Held until the next registration, since an abandoned request may still be writing it.
+    Row {
+        _row: Arc<Row>,
+    },
+}
+
+impl Kept {
+    /// Returns what the session kept before.
+    pub fn store_in(self, session: &Session) -> Self {
+        std::mem::replace(&mut session.rooms.get::<Mutex<Self>>().lock(), self)
+    }
+}
+
 /// Makes sure that the session keeps a writer.
 pub(in crate::postgres::calls) async fn register<T, E>(
     terms: &Terms<'_>,
     client: &Client,
     session: &Session,
 ) -> Result<(), Failure<T, E>> {
-    if let Some(writer) = session.take_kept::<Writer>() {
-        session.keep(writer);
+    if let writer @ Kept::Writer(_) = Kept::Nothing.store_in(session) {
+        writer.store_in(session);
         return Ok(());
     }
     session.declare_harmless(true);
     match Box::pin(add_writer(terms, client, session)).await {
-        Ok(writer) => session.keep(Box::new(writer)),
+        Ok(writer) => Kept::Writer(Box::new(writer)).store_in(session),
         Err(setback) => return Err(setback.judge(session, Work::Harmless).await),
-    }
+    };
     // The registration's commit is no part of the work.
     session.begin_attempt();
     Ok(())
@@ -73,7 +93,7 @@ async fn add_writer(
         commit_table: commit_table.clone(),
         id: Uuid::new_v4().to_string(),
     });
-    session.keep(Box::new(row.clone()));
+    Kept::Row { _row: row.clone() }.store_in(session);
     let manner = Manner {
         synchronous_commit: terms.settings.get("synchronous_commit"),
         asks_cluster: session.server().cluster.is_some(),

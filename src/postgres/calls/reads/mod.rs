@@ -1,13 +1,13 @@
 //! Reads that may take a replica or share a connection, and where each of them goes.
 
 mod chore;
+mod destination;
 mod position;
 mod primary;
 mod progress;
 mod replica;
 mod samples;
 mod screen;
-mod tally;
 
 use std::pin::pin;
 use std::time::Duration;
@@ -18,9 +18,9 @@ use super::terms::Terms;
 use crate::error::Error;
 use crate::pool::{Call, Failure};
 use crate::postgres::pool::{PgConnection, PgPool};
+use destination::{Destination, Reason};
 pub use position::Position;
 pub(super) use screen::Screen;
-use tally::{Reason, Tally};
 
 /// The terms of a scope that say where it may read.
 #[derive(Clone, Debug, Default)]
@@ -57,22 +57,24 @@ impl Reads {
         let trace = &underway.trace();
         let terms = Terms { trace, ..terms };
         let attempts = pin!(async {
-            let tally = Tally::new(terms.pool, self.after.map(|_| Reason::NoReplicas));
+            let destination =
+                Destination::counted_in(terms.pool, self.after.map(|_| Reason::NoReplicas));
             if let Some(replicas) = &self.replicas {
                 let (alone, shared) = (alone.clone(), shared.clone());
                 let work = async |terms: &Terms<'_>| match shared(terms).await? {
-                    // If it got as far as its check, it has had its try on a replica.
+                    // A shared read that was screened has had its one try on a replica.
                     None if terms.screen.and_then(Screen::finding).is_none() => {
                         replica::alone(terms, call, alone).await.map(Some)
                     }
                     output => Ok(output),
                 };
-                let mut detour = Box::pin(replica::attempt(self, terms, replicas, &tally, work));
+                let mut detour =
+                    Box::pin(replica::attempt(self, terms, replicas, &destination, work));
                 if let Some(result) = underway.shortcut(detour.as_mut()).await {
                     return result;
                 }
             }
-            primary::run(self, terms, &mut underway, &tally, alone, shared).await
+            primary::run(self, terms, &mut underway, &destination, alone, shared).await
         });
         trace.around(attempts).await
     }

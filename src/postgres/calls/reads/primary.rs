@@ -3,8 +3,8 @@
 use std::pin::pin;
 
 use super::Reads;
+use super::destination::{Destination, Reason};
 use super::screen::{Finding, Screen};
-use super::tally::{Reason, Tally};
 use crate::error::Error;
 use crate::pool::{Failure, Underway};
 use crate::postgres::backend::Postgres;
@@ -16,7 +16,7 @@ pub(super) async fn run<T, E, A, S>(
     reads: &Reads,
     terms: Terms<'_>,
     underway: &mut Underway<'_, Postgres>,
-    tally: &Tally<'_>,
+    destination: &Destination,
     alone: A,
     shared: S,
 ) -> Result<T, E>
@@ -48,7 +48,7 @@ where
             Some(Finding::Searching) => drop(result),
             finding => {
                 if finding == Some(Finding::Missing) {
-                    tally.set(Reason::PositionMissing);
+                    destination.set(Reason::PositionMissing);
                 }
                 return result;
             }

@@ -14,7 +14,8 @@ use crate::postgres::calls::statement;
 use crate::postgres::calls::terms::Terms;
 use crate::postgres::meaning::{Lineage, is_of, timeline_of};
 use crate::postgres::pool::PgPool;
-use crate::postgres::session::{Session, TextRow};
+use crate::postgres::session::Session;
+use crate::postgres::text_row::TextRow;
 use crate::postgres::wire::BEGIN_AFRESH;
 
 /// A standby has no row. The insert LSN is read with the setting, since a commit that is

@@ -10,8 +10,8 @@ use tokio::time::{Instant, timeout};
 use tokio_postgres::IsolationLevel;
 
 use super::chore::Chore;
+use super::destination::{Destination, Reason};
 use super::screen::{Finding, Screen};
-use super::tally::{Reason, Tally};
 use super::{Reads, samples};
 use crate::error::{Error, Outcome};
 use crate::pool::{Call, Failure, patiently};
@@ -23,8 +23,8 @@ use crate::verdict::{Effect, Verdict};
 
 /// For a connection and the reply to `BEGIN`, which comes at once however slow the read is.
 const PATIENCE: Duration = Duration::from_millis(500);
-/// How long after a failed check reads wait for theirs. One that has gone out with it is cancelled
-/// if it is slow, and that costs its connection.
+/// For this long after a screen has failed, reads wait for their own screen's answer before they
+/// are sent. A slow read that is sent with a failing screen is cancelled, at the cost of its connection.
 const WARY_FOR: Duration = Duration::from_secs(3);
 /// Errors that the primary may not give: what a standby cannot do, a name or a grant that it has
 /// not replayed yet, and its own lack of resources or damage.
@@ -44,11 +44,11 @@ pub(super) async fn attempt<T, E>(
     reads: &Reads,
     terms: Terms<'_>,
     replicas: &PgPool,
-    tally: &Tally<'_>,
+    destination: &Destination,
     work: impl AsyncFnOnce(&Terms<'_>) -> Result<Option<T>, Failure<T, E>>,
 ) -> Result<Option<T>, Failure<T, E>> {
     let pass_over = |reason| {
-        tally.set(reason);
+        destination.set(reason);
         Ok(None)
     };
     if let Some(IsolationLevel::Serializable) = terms.options.isolation_level {
@@ -68,7 +68,7 @@ pub(super) async fn attempt<T, E>(
             return pass_over(Reason::LagUnknown);
         }
     }
-    tally.set(match wanted {
+    destination.set(match wanted {
         [None, None] => Reason::AnyLag,
         _ => Reason::CaughtUp,
     });
@@ -96,7 +96,7 @@ pub(super) async fn attempt<T, E>(
         (Some(Finding::Withheld), _) => pass_over(Reason::LagUnknown),
         (_, Some(Ok(None))) => pass_over(Reason::Failed),
         (_, Some(Ok(output))) => Ok(output),
-        (Some(_), Some(Err(failure))) => Err(judge(failure, tally)),
+        (Some(_), Some(Err(failure))) => Err(judge(failure, destination)),
         (None, Some(Err(failure))) if failure.error.outcome() != Outcome::NotApplied => {
             Err(failure)
         }
@@ -136,7 +136,7 @@ async fn until_unfit(screen: &Screen, patience: Duration) {
 }
 
 /// The read's own errors stand. A statement that timed out must not load the primary as well.
-fn judge<T, E>(mut failure: Failure<T, E>, tally: &Tally<'_>) -> Failure<T, E> {
+fn judge<T, E>(mut failure: Failure<T, E>, destination: &Destination) -> Failure<T, E> {
     let code = failure.error.code();
     if failure.error.outcome() == Outcome::NotApplied
         && code.is_some_and(|code| is_of(code, &OF_THE_REPLICA))
@@ -144,7 +144,7 @@ fn judge<T, E>(mut failure: Failure<T, E>, tally: &Tally<'_>) -> Failure<T, E> {
         failure.verdict = Verdict::not_run("replica_error");
     }
     if failure.verdict.effect != Effect::Failed {
-        tally.set(Reason::Failed);
+        destination.set(Reason::Failed);
     }
     failure
 }

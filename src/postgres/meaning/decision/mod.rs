@@ -121,7 +121,7 @@ fn read(trouble: &Trouble, facts: &Facts<'_>) -> (Verdict, Response) {
                 Verdict::not_run(STALE).at_most(FEW_RERUNS),
                 Response::ClearCaches,
             ),
-            // A pooler gives such codes for everything, down to one idle connection.
+            // A pooler uses class 08 even to close one idle connection, so only the server's counts.
             code if code.starts_with("08") && code != "08P01" && error.is_from_server() => {
                 (lost, report(Action::Reset, reason::CONNECTION_LOST))
             }
@@ -173,7 +173,7 @@ fn read_refusal(error: &ServerError, rebinding: bool, facts: &Facts<'_>) -> (Ver
 /// counts: the same codes from inside a running function say nothing about our caches.
 fn is_stale(error: &ServerError, rebinding: bool) -> bool {
     match error.code().code() {
-        // CockroachDB, and the adapter in a transaction, find out later.
+        // CockroachDB, and the adapter in a transaction, report it only after the Bind.
         "0A000"
             if matches!(
                 error.routine(),

@@ -21,7 +21,7 @@ use super::sql::{Control, Sql};
 pub(crate) use columns::HELD_ROWS_TEXT;
 use columns::HeldRows;
 use replies::Incoming;
-use statements::{Edit, Statements, Translated, closed_by};
+use statements::{Edit, Translated, Translator, closed_by};
 
 /// For this long a reply proves as much as a probe would.
 const FRESH: Duration = Duration::from_millis(10);
@@ -30,13 +30,13 @@ const SYNC: &[u8] = b"S\0\0\0\x04";
 pub(crate) struct Adapter {
     /// The pooler takes the backend away after each transaction.
     shares_backend: bool,
-    statements: Statements,
+    statements: Translator,
     /// What the driver is owed, in order.
     owed: VecDeque<Owed>,
     gate: Gate,
     /// A transaction will be open after all that has been sent.
     in_transaction: bool,
-    /// That of the last ReadyForQuery, and when it came.
+    /// The transaction status of the last ReadyForQuery, and when that came.
     status: u8,
     last_reply: Instant,
     next_probe_can_wait: bool,
@@ -52,7 +52,7 @@ enum Owed {
     Probe {
         due: Instant,
     },
-    /// These two are made here.
+    /// This and `Ready` are replies that the adapter has made itself.
     Frames(BytesMut),
     Ready,
 }
@@ -61,7 +61,8 @@ enum Owed {
 #[derive(Clone, Copy, PartialEq)]
 enum Gate {
     Open,
-    /// A pooler that tracks statements closes them by itself, and a full cache has hundreds.
+    /// Clearing a cache sends hundreds of Closes. They need not wait for each other, since a
+    /// pooler that tracks statements answers them itself.
     OnlyCloses,
     Shut,
 }
@@ -71,7 +72,7 @@ impl Adapter {
     pub fn new(shares_backend: bool, keeps_names: bool, now: Instant) -> Self {
         Self {
             shares_backend,
-            statements: Statements::new(keeps_names),
+            statements: Translator::new(keeps_names),
             owed: VecDeque::new(),
             gate: Gate::Open,
             in_transaction: false,
@@ -158,7 +159,7 @@ impl Adapter {
             self.owed
                 .extend([Owed::Frames(frame(b'3', &[])), Owed::Probe { due }]);
         } else if matches!(tag, b'd' | b'c' | b'f' | b'X') {
-            // The end of a COPY draws the reply that is owed for its start.
+            // A COPY's last frames are answered by the reply that is already owed, so they add none.
             self.to_server.put_slice(request);
             if tag != b'd' && self.shares_backend && !self.in_transaction && self.awaits_server() {
                 self.gate = Gate::Shut;

@@ -103,7 +103,7 @@ impl Adapter {
             held.columns = description.into();
             self.owed.push_front(Owed::Reply(Edit::Holds));
         } else if self.status == b'T' && !self.awaits_server() {
-            // No COMMIT is on its way, so the statement can be undone, and truly be refused.
+            // No COMMIT is on its way, so the adapter can fail the transaction and undo the statement.
             columns::put_miscounted_request(&mut self.to_server);
             self.owed
                 .push_front(Owed::Reply(Edit::Runs(Arc::default())));

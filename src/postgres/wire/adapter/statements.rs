@@ -15,10 +15,10 @@ use crate::postgres::wire::frames::{HEADER, strings, whole_frames};
 use crate::postgres::wire::sql::Sql;
 use crate::postgres::wire::statements::Name;
 
-pub(super) struct Statements {
+pub(super) struct Translator {
     pub(super) keeps_names: bool,
     by_name: HashMap<Name, Statement>,
-    /// `Some` while the caller would fetch them.
+    /// `Some` during a call that will ask for its rows if their columns have changed.
     pub(super) held: Option<HeldRows>,
 }
 
@@ -32,7 +32,7 @@ enum Statement {
 pub(super) struct Unnamed {
     text: Box<[u8]>,
     sql: Sql,
-    /// Their number and their types, which a Parse takes as the server has described them.
+    /// The parameters' number and types, which a Parse takes as the server has described them.
     parameters: Box<[u8]>,
     /// The body of a RowDescription, or empty.
     columns: Box<[u8]>,
@@ -41,7 +41,7 @@ pub(super) struct Unnamed {
 /// What a reply needs before the driver may have it.
 pub(super) enum Edit {
     None,
-    /// These two say whether a statement exists, and is to be remembered.
+    /// This and `Describes` are for a Parse. The statement is remembered if the server accepts it.
     Names(Name, Sql),
     Describes(Name, Unnamed),
     /// It also answers a Parse and a Describe that the driver knows nothing of.
@@ -53,16 +53,16 @@ pub(super) enum Edit {
 }
 
 pub(super) enum Translated {
-    /// With what it runs.
+    /// It goes to the server. `Sql` says what it runs.
     Sent(Sql, Edit),
-    /// With the reply, short of its ReadyForQuery.
+    /// The adapter answers it, with these frames and then a ReadyForQuery.
     Answered(BytesMut),
 }
 
 /// The driver would decode the rows as something else.
 pub(super) struct ColumnsChanged;
 
-impl Statements {
+impl Translator {
     pub(super) fn new(keeps_names: bool) -> Self {
         Self {
             keeps_names,

@@ -15,7 +15,7 @@ pub(super) struct Conversation {
     pub(super) outstanding: VecDeque<Request>,
     /// The request whose last frame has not been sent.
     pub(super) unfinished: Request,
-    /// To the oldest request.
+    /// What has arrived of the reply to the oldest request.
     pub(super) reply: Reply,
     pub(super) stage: Stage,
     /// As of the last ReadyForQuery.
@@ -97,7 +97,7 @@ impl Conversation {
             .filter(|(request, _)| request.works);
         let mut stakes = working.map(|(request, in_block)| request.stake(in_block));
         let running = stakes.next().unwrap_or(Stake::Nothing);
-        // A COMMIT further back may not have been reached yet.
+        // Only the oldest request is running. A COMMIT that is queued behind it has not begun.
         stakes.fold(running, |stake, later| stake.max(later.min(Stake::Write)))
     }
 

@@ -5,7 +5,7 @@ use tokio_postgres::error::SqlState;
 use super::{Conversation, Stage};
 use crate::postgres::wire::fate::Fate;
 use crate::postgres::wire::frames::{Frame, strings};
-use crate::postgres::wire::request::Failure;
+use crate::postgres::wire::request::Proof;
 use crate::postgres::wire::seen::{Seen, Trouble};
 use crate::postgres::wire::server_error::{PLAN_IS_STALE, ServerError};
 use crate::postgres::wire::sql::Ddl;
@@ -138,7 +138,7 @@ impl Conversation {
         (self.reply.begun, self.reply.error) = (true, Some(failure));
         self.seen
             .push_back(Seen::Trouble(Trouble::Error { error, rebinding }));
-        if failure == Failure::Hearsay {
+        if failure == Proof::Hearsay {
             // The proxy may have lost its server, and with it the transaction. What is behind this
             // request would then commit by itself on another.
             let overtaken = self.requests().skip(1).any(|request| request.executes);

@@ -26,7 +26,7 @@ impl Conversation {
             }
             b'E' => {
                 request.executes = true;
-                // A portal from an earlier request could be of any statement.
+                // The scanner does not remember portals, so one from an earlier request may run anything.
                 if !request.binds {
                     request.sql = self.statements.any_sql();
                 }

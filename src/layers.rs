@@ -20,6 +20,7 @@ const LAYERS: &[&str] = &[
     "postgres/options",
     "postgres/error",
     "postgres/rooms",
+    "postgres/text_row",
     "postgres/session",
     "postgres/dial",
     "postgres/watchdog",
@@ -52,7 +53,7 @@ fn check(path: &Path, module: &[&str]) -> usize {
         let check_entry = |entry: std::io::Result<std::fs::DirEntry>| {
             let path = entry.unwrap().path();
             match path.file_stem().unwrap().to_str().unwrap() {
-                "lib" => 0,
+                "lib" | "layers" => 0,
                 "mod" => check(&path, module),
                 name => check(&path, &[module, &[name]].concat()),
             }

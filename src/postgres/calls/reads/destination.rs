@@ -1,5 +1,7 @@
 //! Counting a read by where it went, and why.
 
+use std::ops::Deref;
+
 use parking_lot::Mutex;
 
 use crate::postgres::pool::PgPool;
@@ -18,26 +20,23 @@ pub(super) enum Reason {
     PositionMissing,
 }
 
-/// Counts the last reason that it was given, however the call ends.
-pub(super) struct Tally<'a> {
-    pool: &'a PgPool,
-    reason: Mutex<Option<Reason>>,
-}
+/// Where a read has gone so far.
+pub(super) struct Destination(Mutex<Option<Reason>>);
 
-impl<'a> Tally<'a> {
-    pub fn new(pool: &'a PgPool, reason: Option<Reason>) -> Self {
-        let reason = Mutex::new(reason);
-        Self { pool, reason }
+impl Destination {
+    /// The last reason that it is given is counted, however the call ends.
+    pub fn counted_in(pool: &PgPool, reason: Option<Reason>) -> impl Deref<Target = Self> {
+        scopeguard::guard(Self(Mutex::new(reason)), |destination| {
+            destination.count(pool)
+        })
     }
 
     pub fn set(&self, reason: Reason) {
-        *self.reason.lock() = Some(reason);
+        *self.0.lock() = Some(reason);
     }
-}
 
-impl Drop for Tally<'_> {
-    fn drop(&mut self) {
-        let (server, reason) = match *self.reason.get_mut() {
+    fn count(self, pool: &PgPool) {
+        let (server, reason) = match self.0.into_inner() {
             None => return,
             Some(Reason::CaughtUp) => ("replica", "caught_up"),
             Some(Reason::AnyLag) => ("replica", "any_lag"),
@@ -49,6 +48,6 @@ impl Drop for Tally<'_> {
             Some(Reason::NoReplicas) => ("primary", "no_replicas"),
             Some(Reason::PositionMissing) => ("primary", "position_missing"),
         };
-        self.pool.count(Count::Read { server, reason });
+        pool.count(Count::Read { server, reason });
     }
 }
