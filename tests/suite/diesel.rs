@@ -216,7 +216,15 @@ const RETYPE_NAMES: &str = "ALTER TABLE names ALTER name TYPE text";
 async fn a_migration_by_someone_else_costs_run_no_error(route: &Route) {
     route.cluster.sql(CREATE_NAMES).await;
     let pool = pool_of_one(route);
-    let read = async || pool.run("names", async |it| names(it).await).await;
+    // A pooler's server parses it afresh, so it has run by the time that the change shows.
+    let read = async || match route.is_pooled() {
+        true => {
+            pool.idempotent()
+                .run("names", async |it| names(it).await)
+                .await
+        }
+        false => pool.run("names", async |it| names(it).await).await,
+    };
     assert_eq!(read().await.unwrap(), ["Ada"]);
     route.cluster.sql(RETYPE_NAMES).await;
     assert_eq!(read().await.unwrap(), ["Ada"]);

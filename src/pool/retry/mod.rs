@@ -1,5 +1,6 @@
 //! The one retry loop.
 
+mod failures;
 #[cfg(test)]
 mod tests;
 
@@ -10,57 +11,16 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::call::{Call, Clock, Failure};
 use super::trace::Trace;
-use super::{Pool, Pooled, backoff};
+use super::{Pool, Pooled};
 use crate::backend::Backend;
-use crate::config::PoolConfig;
 use crate::error::{Error, ErrorKind, Outcome};
 use crate::shield::{info, warn};
 use crate::telemetry::{Count, Timing};
 use crate::verdict::{Effect, Verdict};
+use failures::{Failures, STALE_RETRIES};
 
 /// Retries that follow each other more closely than this, back-off aside, share one warning.
 const SAME_OUTAGE: Duration = Duration::from_secs(10);
-/// Work that is stale more often than this is simply wrong.
-const STALE_RETRIES: usize = 4;
-
-/// What the failed attempts of one call add up to.
-#[derive(Default)]
-struct Failures {
-    retries: usize,
-    stale: usize,
-    /// Failures whose verdict limits the reruns.
-    limited: usize,
-    /// The reply to one of them was lost, so it may have taken effect.
-    in_doubt: bool,
-}
-
-impl Failures {
-    /// Takes in a failure, and returns the delay before the next attempt, if there is to be one.
-    fn add(
-        &mut self,
-        verdict: Verdict,
-        call: Call<'_>,
-        stale_limit: usize,
-        config: &PoolConfig,
-    ) -> Option<Duration> {
-        self.in_doubt |= verdict.effect == Effect::Unknown;
-        self.stale += usize::from(verdict.effect == Effect::Stale);
-        self.limited += usize::from(verdict.reruns.is_some());
-        let delay = match verdict.effect {
-            _ if call.limits.max_attempts == Some(self.retries + 1) => return None,
-            _ if verdict.reruns.is_some_and(|most| self.limited > most) => return None,
-            Effect::Failed => return None,
-            Effect::Unknown if !call.limits.idempotent => return None,
-            Effect::Stale if self.stale > stale_limit => return None,
-            Effect::Conflict | Effect::Stale => backoff::after_conflict(self.retries),
-            Effect::NotRun | Effect::ReadOnly | Effect::Unknown => {
-                backoff::delay(config, self.retries)
-            }
-        };
-        self.retries += 1;
-        Some(delay)
-    }
-}
 
 /// A call that has begun. It is timed however it ends, cancellation included.
 pub(crate) struct Underway<'a, B: Backend> {

@@ -8,6 +8,7 @@ use futures_util::FutureExt;
 
 use super::*;
 use crate::backend::ConnectError;
+use crate::config::PoolConfig;
 use crate::pool::{Doubt, Limits};
 
 const SECOND: Duration = Duration::from_secs(1);
