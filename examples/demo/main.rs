@@ -6,20 +6,17 @@ mod app;
 
 use std::error::Error;
 use std::net::SocketAddr;
-use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use mendpool::deadpool_postgres::{self, Manager};
 use mendpool::postgres::Scope;
 use mendpool::tokio_postgres::NoTls;
 use mendpool::{PgPool, PoolConfig};
-use testkit::{Cluster, Proxy, Shutdown, free_port};
-use tokio::task::JoinSet;
-use tokio::time::sleep;
+use testkit::{CREATE_TABLE, Cluster, Proxy, Shutdown, Writers, free_port, numbers_where};
+use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
-use app::{App, CREATE_TABLE, Database, INSERT, WRITERS};
+use app::{App, Database, INSERT, WRITERS};
 
 const CONNECTIONS: usize = 8;
 
@@ -29,6 +26,7 @@ async fn main() -> Result<(), Box<dyn Error>> {
     println!("Starting a primary and a synchronous standby...");
     let primary = Cluster::start().await;
     primary.sql(CREATE_TABLE).await;
+    primary.sql("ALTER TABLE numbers ADD app text").await;
     let standby = primary.sync_standby().await;
     // As with a distant standby, the crash then finds writes that are stored but not yet answered.
     standby.set("recovery_min_apply_delay", "15ms").await;
@@ -43,14 +41,13 @@ async fn main() -> Result<(), Box<dyn Error>> {
     let pool = PgPool::new(&address.url(), config.name("exactly-once"))?;
     pool.create_commit_table().await?;
     let exactly_once = pool.scope().exactly_once();
+    let mut writers = Writers::default();
     let apps = [
-        App::new("deadpool-postgres", Database::Deadpool(deadpool)),
-        App::new("mendpool", Database::Mendpool(plain.scope())),
-        App::new("exactly_once()", Database::Mendpool(exactly_once.clone())),
+        ("deadpool-postgres", Database::Deadpool(deadpool)),
+        ("mendpool", Database::Mendpool(plain.scope())),
+        ("exactly_once()", Database::Mendpool(exactly_once.clone())),
     ];
-
-    let (mut writers, stop) = (JoinSet::new(), CancellationToken::new());
-    (apps.iter()).for_each(|app| app.start_writers(&mut writers, &stop));
+    let apps = apps.map(|(name, database)| App::start(name, database, &mut writers));
     let promoted = CancellationToken::new();
     let transaction = tokio::spawn(span_the_failover(exactly_once, promoted.clone()));
     println!(
@@ -71,8 +68,7 @@ async fn main() -> Result<(), Box<dyn Error>> {
         () = failover => {}
         () = print_timeline(&apps) => {}
     }
-    stop.cancel();
-    writers.join_all().await;
+    writers.stop().await;
     transaction.await??;
     print_results(&apps, &standby).await
 }
@@ -100,30 +96,36 @@ async fn span_the_failover(db: Scope, promoted: CancellationToken) -> Result<(),
     .await
 }
 
-async fn print_timeline(apps: &[Arc<App>; 3]) {
-    let columns = |cell: fn(&App) -> String| {
+async fn print_timeline(apps: &[App; 3]) {
+    let columns = |cell: &dyn Fn(&App) -> String| {
         let cells = apps.each_ref().map(|app| format!("{:>22}", cell(app)));
         cells.concat()
     };
-    println!("      {}", columns(|app| app.name.to_owned()));
-    println!("  time{}", columns(|_| "writes  errors".to_owned()));
+    println!("      {}", columns(&|app| app.name.to_owned()));
+    println!("  time{}", columns(&|_| "writes  errors".to_owned()));
     let started = Instant::now();
+    let mut period = started..started;
     loop {
         sleep(Duration::from_millis(500)).await;
-        let counts = columns(|app| {
-            let (writes, errors) = (app.writes.swap(0, Relaxed), app.errors.swap(0, Relaxed));
-            format!("{writes}{errors:>8}")
+        period = period.end..Instant::now();
+        let counts = columns(&|app| {
+            let calls = app.ledger.calls();
+            let ended =
+                (calls.iter()).filter(|call| call.end.is_some_and(|at| period.contains(&at)));
+            let errors = ended.clone().filter(|call| call.failure.is_some()).count();
+            format!("{}{errors:>8}", ended.count() - errors)
         });
         println!("{:>5.1}s{counts}", started.elapsed().as_secs_f64());
     }
 }
 
 /// Holds what each app was told against the table.
-async fn print_results(apps: &[Arc<App>; 3], server: &Cluster) -> Result<(), Box<dyn Error>> {
+async fn print_results(apps: &[App; 3], server: &Cluster) -> Result<(), Box<dyn Error>> {
     println!("\n                   acknowledged  errors  stored despite an error  lost  doubled");
     let mut mismatches = Vec::new();
     for app in apps {
-        let audit = app.audit(server).await;
+        let stored = numbers_where(&server.client().await, &format!("app = '{}'", app.name)).await;
+        let audit = app.ledger.audit(&stored);
         println!(
             "{:<18}{:>13}{:>8}{:>25}{:>6}{:>9}",
             app.name,
@@ -137,12 +139,12 @@ async fn print_results(apps: &[Arc<App>; 3], server: &Cluster) -> Result<(), Box
     }
     println!();
     for app in apps {
-        if let Some(error) = app.first_error.get() {
+        if let Some(error) = app.first_error() {
             println!("The first error of {}: {error}", app.name);
         }
     }
     let [.., exactly_once] = apps;
-    mismatches.extend(exactly_once.first_error.get().cloned());
+    mismatches.extend(exactly_once.first_error());
     match mismatches.is_empty() {
         true => Ok(()),
         false => Err(mismatches.join("; ").into()),

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use testkit::{Cluster, Proxy, Shutdown, eventually};
+use testkit::{CREATE_TABLE, Cluster, Proxy, Shutdown};
 
-use crate::writers::Writers;
+use crate::app::App;
 
 pub struct Database {
     address: Proxy,
@@ -17,9 +17,8 @@ impl Database {
     pub async fn start() -> Self {
         let server = Cluster::builder().setting("wal_retrieve_retry_interval", "100ms");
         let primary = server.start().await;
-        primary
-            .sql("CREATE TABLE numbers (n int8, spare int4)")
-            .await;
+        primary.sql(CREATE_TABLE).await;
+        primary.sql("ALTER TABLE numbers ADD spare int4").await;
         Self {
             address: Proxy::start(primary.addr()).await,
             standby: primary.sync_standby().await,
@@ -58,7 +57,7 @@ impl Fault {
         Self::Cancellation,
     ];
 
-    pub async fn strike(self, database: &mut Database, writers: &Writers, rng: &mut Rng) {
+    pub async fn strike(self, database: &mut Database, app: &App, rng: &mut Rng) {
         let Database {
             address,
             primary,
@@ -67,14 +66,7 @@ impl Fault {
         match self {
             Self::Restart if rng.bool() => primary.restart(Shutdown::Fast).await,
             Self::Restart => primary.restart(Shutdown::Immediate).await,
-            Self::Crash => {
-                let recoveries = || primary.log().matches("reinitializing").count();
-                let before = recoveries();
-                // The checkpointer, because a backend could end by itself before it is killed.
-                let victim = "SELECT pid FROM pg_stat_activity WHERE backend_type = 'checkpointer'";
-                primary.crash_backend(primary.value(victim).await);
-                eventually("the server recovers", || async { recoveries() > before }).await;
-            }
+            Self::Crash => primary.crash_and_recover().await,
             Self::Promotion => {
                 primary.stop(Shutdown::Immediate).await;
                 address.point_to(standby.addr());
@@ -85,7 +77,7 @@ impl Fault {
             }
             Self::BlackHole => {
                 address.black_hole();
-                writers.progress().await;
+                app.progress().await;
                 // The stranded backends would hold their locks for ever.
                 address.cut();
             }
@@ -95,7 +87,7 @@ impl Fault {
                 let change = format!("ALTER TABLE numbers DROP spare, ADD spare {kind}");
                 primary.sql(&change).await;
             }
-            Self::Cancellation => writers.cancel_calls_for(Duration::from_secs(1)).await,
+            Self::Cancellation => app.cancel_calls_for(Duration::from_secs(1)).await,
         }
     }
 }

@@ -2,8 +2,8 @@
 //!
 //! `cargo run --release --example soak -- 10m 7` runs for ten minutes with the seed 7. Linux only.
 
+mod app;
 mod faults;
-mod writers;
 
 use std::alloc::System;
 use std::time::{Duration, Instant};
@@ -14,8 +14,8 @@ use mendpool::{PgPool, PoolConfig};
 use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
 use testkit::{Scrape, eventually};
 
+use app::App;
 use faults::{Database, Fault};
-use writers::Writers;
 
 #[global_allocator]
 static HEAP: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
@@ -45,18 +45,20 @@ async fn soak(length: Duration, seed: u64) {
     let mut database = Database::start().await;
     let pool = PgPool::new(&database.url(), PoolConfig::default().max_size(SIZE)).unwrap();
     pool.create_commit_table().await.unwrap();
-    let mut writers = Writers::new(&pool, rng.fork());
+    let app = App::new(&pool, rng.u64(..));
     let mut footprints = Vec::new();
     while footprints.len() < 2 || began.elapsed() < length {
-        writers.start();
+        let writers = app.start_writers();
         let mut faults = Fault::ALL;
         rng.shuffle(&mut faults);
         for fault in faults {
-            writers.progress().await;
-            fault.strike(&mut database, &writers, &mut rng).await;
+            app.progress().await;
+            fault.strike(&mut database, &app, &mut rng).await;
         }
-        writers.progress().await;
+        app.progress().await;
         writers.stop().await;
+        // The details of each call would count as growth.
+        app.ledger.take_calls();
         let footprint = come_to_rest(&pool, &database, &metrics).await;
         println!(
             "{:>4} s  {footprint:?}  {faults:?}",
@@ -71,7 +73,7 @@ async fn soak(length: Duration, seed: u64) {
         footprints.len() * Fault::ALL.len(),
         pool.status().resets
     );
-    writers.check(database.primary()).await;
+    app.check(database.primary()).await;
     let (first, last) = (&footprints[0], &footprints[footprints.len() - 1]);
     assert!(last.heap <= first.heap + HEAP_SLACK, "memory grew");
     assert!(last.tasks <= first.tasks, "tasks grew");

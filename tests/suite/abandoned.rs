@@ -59,7 +59,8 @@ async fn a_stalled_stream_is_cancelled_but_not_unread_rows_or_a_copy() {
     sleeps(&cluster, 0).await;
     drop(ends(pool.get()).await.unwrap());
 
-    // These two have been quiet for longer.
+    // The stream and the COPY have been quiet for longer than the cancelled statement, but are
+    // still in use, so they must work.
     assert_eq!(
         rows.try_fold(0, async |seen, _| Ok(seen + 1))
             .await

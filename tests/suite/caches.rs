@@ -23,7 +23,7 @@ async fn prepared(pool: &PgPool, start: &str) -> usize {
         .len()
 }
 
-/// The backend's private memory. Only Linux tells, so elsewhere the count of statements must do.
+/// Checks the count of statements and, on Linux, the backend's private memory.
 async fn assert_backend_is_small(pool: &PgPool) {
     assert!(prepared(pool, "INSERT").await <= 40);
     if cfg!(target_os = "linux") {
@@ -88,7 +88,8 @@ async fn statements_that_are_not_cached_do_not_count() {
     pool.query("TABLE numbers", &[]).await.unwrap();
     let huge = format!("SELECT '{}'", "x".repeat(1 << 20));
     let call = pool.transaction(async |tx| {
-        // Rows keep their statement open, which still makes it no cached one.
+        // A kept row holds its statement open. Those statements must not count towards the cache's
+        // limit.
         let mut kept = Vec::new();
         for _ in 0..100 {
             tx.execute("INSERT INTO numbers VALUES (1)", &[]).await?;

@@ -73,7 +73,7 @@ async fn all_four_log_in_as_the_pool_does_beyond_its_limit_and_end_with_it() {
     assert_eq!(told(listener.recv().await).0, ErrorKind::Closed);
     assert_eq!(pool.status().dedicated, 0);
     gauge_becomes(0).await;
-    eventually("all are gone", || async { cluster.backends().await == 0 }).await;
+    cluster.wait_for_backends(0).await;
     assert_eq!(told(pool.listen(["a"]).await).0, ErrorKind::Closed);
     assert_eq!(told(pool.try_advisory_lock(7).await).0, ErrorKind::Closed);
 }
@@ -87,7 +87,7 @@ async fn a_pool_that_was_built_only_for_one_of_them_lasts_as_long() {
     assert_hears(&mut listener, &cluster, "a").await;
     assert!(!is_lost(&lock));
     drop((listener, lock));
-    eventually("both are gone", || async { cluster.backends().await == 0 }).await;
+    cluster.wait_for_backends(0).await;
 }
 
 #[tokio::test]
@@ -101,7 +101,7 @@ async fn both_say_so_when_their_runtime_has_ended() {
     let (mut listener, lock) = started.await.unwrap().unwrap();
     assert!(is_lost(&lock));
     assert_eq!(told(ends(listener.recv()).await).0, ErrorKind::Closed);
-    eventually("both are gone", || async { cluster.backends().await == 0 }).await;
+    cluster.wait_for_backends(0).await;
 }
 
 #[tokio::test]
@@ -119,7 +119,7 @@ async fn neither_panics_on_a_thread_with_no_runtime() {
         ]
     });
     assert_eq!(thread.join().unwrap(), [ErrorKind::Config; 4]);
-    eventually("both are gone", || async { cluster.backends().await == 0 }).await;
+    cluster.wait_for_backends(0).await;
 }
 
 #[tokio::test]
@@ -175,7 +175,7 @@ async fn both_work_behind_pgbouncer_in_session_mode() {
     let lock = pool.advisory_lock(7).await.unwrap();
     assert!(pool.try_advisory_lock(7).await.unwrap().is_none());
     drop(lock);
-    // Before the lease would free it.
+    // The drop must free the lock. If the lease did, the server would log a timeout.
     eventually("it is freed", || has_locks(&cluster, 0)).await;
     assert!(!cluster.log().contains("timeout"));
 
@@ -195,7 +195,7 @@ async fn both_stay_on_the_primary_behind_pgpool() {
     let pool = behind_session_pooler(&pgpool.url());
     let mut listener = pool.listen(["a"]).await.unwrap();
     let lock = pool.advisory_lock(7).await.unwrap();
-    // Longer than the lease, which must not end the standby's part of the session.
+    // Longer than the lease, whose timeout must not end the pooler's session on the standby.
     sleep(Duration::from_secs(23)).await;
     assert_hears(&mut listener, &primary, "a").await;
     assert!(!is_lost(&lock) && has_locks(&primary, 1).await && has_locks(&standby, 0).await);

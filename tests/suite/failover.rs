@@ -10,11 +10,9 @@ use mendpool::{Action, PgPool, Pool, Postgres};
 use testkit::{Cluster, Logs, Proxy, Shutdown, eventually};
 use tracing::Level;
 
-use crate::support::{
-    INSERT, Writers, assert_exactly_once, backend_pid, cluster, config, pool, warm,
-};
+use crate::support::{INSERT, Outcomes, Writers, backend_pid, cluster, config, pool, warm};
 
-async fn assert_heals(pool: &PgPool, writers: Writers) -> Vec<i64> {
+async fn assert_heals(pool: &PgPool, writers: Writers) -> Outcomes {
     eventually("the pool resets", || async { pool.status().resets > 0 }).await;
     writers.progress().await;
     let outcomes = writers.finish().await;
@@ -25,7 +23,7 @@ async fn assert_heals(pool: &PgPool, writers: Writers) -> Vec<i64> {
         outcomes.errors
     );
     assert_eq!(pool.status().resets, 1);
-    outcomes.acknowledged
+    outcomes
 }
 
 async fn assert_heals_after(name: &str, fault: impl AsyncFnOnce(&Cluster, &PgPool)) {
@@ -35,8 +33,8 @@ async fn assert_heals_after(name: &str, fault: impl AsyncFnOnce(&Cluster, &PgPoo
     warm(&pool, 8).await;
     let writers = Writers::start(&pool).await;
     fault(&cluster, &pool).await;
-    let acknowledged = assert_heals(&pool, writers).await;
-    assert_exactly_once(&cluster, &acknowledged).await;
+    let outcomes = assert_heals(&pool, writers).await;
+    outcomes.ledger.assert_agrees_with(&cluster).await;
     let warnings = logs.at(Level::WARN);
     assert!(
         warnings
@@ -81,15 +79,12 @@ async fn a_primary_that_turns_read_only_with_its_sessions_open() {
     new.promote().await;
     address.point_to(new.addr());
     old.set("default_transaction_read_only", "on").await;
-    let last = assert_heals(&pool, writers).await.into_iter().max();
+    let last = assert_heals(&pool, writers).await.acknowledged.pop();
     assert_eq!(
         new.value::<Option<i64>>("SELECT max(n) FROM numbers").await,
         last
     );
-    eventually("the old primary is left", || async {
-        old.backends().await == 0
-    })
-    .await;
+    old.wait_for_backends(0).await;
 }
 
 /// `work` knows nothing of the pool, and fails on a server that has just turned read-only.
@@ -175,10 +170,7 @@ async fn idle_connections_that_the_server_ends_cause_no_error() {
         connection.batch_execute(sql).await.unwrap();
     }
     let kept_in_transaction = (!has_timeout).then_some(all);
-    eventually("the sessions time out", || async {
-        cluster.backends().await == 0
-    })
-    .await;
+    cluster.wait_for_backends(0).await;
     drop(kept_in_transaction);
     assert_eq!(Writers::start(&pool).await.finish().await.errors.len(), 0);
     assert_eq!(pool.status().resets, resets);
@@ -270,7 +262,8 @@ async fn the_classifier_can_be_overridden_either_way() {
     }
 }
 
-/// Neither a failed COPY nor a cancel leaves a connection fit to ask the server's role over.
+/// After a failed COPY or a cancel the connection is unusable, so the pool needs another to ask for
+/// the server's role.
 #[tokio::test]
 async fn refused_writes_open_no_more_than_the_watchdogs_one_connection() {
     let cluster = cluster().await;

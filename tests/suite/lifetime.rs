@@ -91,7 +91,7 @@ async fn a_detached_connection_outlives_its_pool() {
     pool.close().await;
     assert_eq!([backend_pid(&client).await], *cluster.backend_pids().await);
     drop(client);
-    eventually("it closes", || async { cluster.backends().await == 0 }).await;
+    cluster.wait_for_backends(0).await;
 }
 
 #[test]
@@ -115,9 +115,7 @@ fn a_hundred_dropped_pools_leave_no_task_and_no_backend() {
         })
         .await;
     });
-    host.block_on(eventually("the backends end", || async {
-        cluster.backends().await == 0
-    }));
+    host.block_on(cluster.wait_for_backends(0));
 }
 
 #[test]

@@ -31,7 +31,7 @@ pub async fn next(listener: &mut Listener) -> String {
     }
 }
 
-/// Also shows that nothing came before it.
+/// Sends a notification and expects it next, so it also fails if any other event was queued.
 pub async fn assert_hears(listener: &mut Listener, cluster: &Cluster, channel: &str) {
     notify(cluster, channel, "now").await;
     assert_eq!(next(listener).await, format!("{channel}: now"));
@@ -41,7 +41,7 @@ pub async fn assert_hears(listener: &mut Listener, cluster: &Cluster, channel: &
 async fn it_is_listening_on_return_and_channels_come_and_go() {
     let cluster = Cluster::start().await;
     let address = Proxy::start(cluster.addr()).await;
-    // A LISTEN that was only sent would be overtaken.
+    // With this latency, a `listen` that did not wait for its reply would miss the notification.
     address.latency(Duration::from_millis(50));
     let pool = pool(&address.url(), config("channels"));
     let mut listener = pool.listen(["a", "b", "a"]).await.unwrap();
@@ -150,7 +150,7 @@ async fn the_stream_gives_what_has_arrived_and_ends_with_the_pool() {
     let pool = pool(&cluster.url(), config("listener_stream"));
     let listener = pool.listen(["a"]).await.unwrap();
     notify(&cluster, "a", "one").await;
-    // Its reply comes behind the notification.
+    // The reply to this follows the notification, so by then that has arrived.
     listener.listen(["b"]).await.unwrap();
     pool.close().await;
     assert_eq!(told(listener.listen(["c"]).await).0, ErrorKind::Closed);
@@ -176,7 +176,7 @@ async fn it_reads_on_while_the_app_does_not_and_drops_past_its_limit() {
     };
     let number = |event: String| event["flood:".len()..].trim().parse::<i32>().unwrap();
 
-    // 21 MB fit, time and again.
+    // 21 MB are within the buffer's limit. The second round shows that reading frees the space.
     for _ in 0..2 {
         send(0..3000).await;
         listener.listen(["flood"]).await.unwrap();

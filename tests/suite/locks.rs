@@ -39,10 +39,7 @@ async fn there_is_one_holder_even_within_one_pool() {
         }
     };
     ends(join_all([true, false, true, false].map(contend))).await;
-    eventually("nothing is left", || async {
-        cluster.backends().await == 0
-    })
-    .await;
+    cluster.wait_for_backends(0).await;
 }
 
 #[tokio::test]
@@ -88,10 +85,7 @@ async fn a_wait_that_is_cancelled_at_any_step_holds_nothing() {
     let wait = timeout(Duration::from_secs(1), pool.advisory_lock(7)).await;
     assert!(wait.is_err());
     holder.release().await.unwrap();
-    eventually("nothing is left", || async {
-        cluster.backends().await == 0
-    })
-    .await;
+    cluster.wait_for_backends(0).await;
     assert!(has_locks(&cluster, 0).await);
 }
 

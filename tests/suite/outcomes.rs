@@ -169,7 +169,8 @@ async fn run_and_the_pools_statements_give_the_same_true_outcome() {
             Some(Outcome::Applied),
             2,
         ),
-        // Its rows arrive, and the driver gives up, long before its commit fails.
+        // The driver reports too many rows long before the commit fails, so the pool must wait for
+        // the outcome.
         (
             "INSERT INTO numbers SELECT -1 FROM generate_series(1, 3000) RETURNING n",
             Some(Outcome::NotApplied),
@@ -276,7 +277,8 @@ async fn a_very_long_error_is_still_the_servers_own() {
     let cluster = cluster().await;
     let pool = pool(&cluster.url(), config("long_error").max_size(1));
     let cast = "INSERT INTO numbers VALUES ($1::text::int8)";
-    // The message quotes the value. Around 4 KiB, the pool's copy of it ends within each field.
+    // The error quotes the value, and the pool reads only 4 KiB of an error. These lengths put that
+    // cut in each of its fields.
     for length in (3950..4100).chain([100_000]) {
         let value = "x".repeat(length);
         assert_eq!(

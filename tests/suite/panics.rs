@@ -36,7 +36,8 @@ impl Recorder for PanickingRecorder {
     }
 }
 
-/// The pool's tasks all run on the test's thread, so they meet what is installed for that.
+/// The pool's tasks all run on the test's thread, so they use that thread's subscriber and
+/// recorder.
 async fn assert_no_slot_leaks(name: &str) {
     let cluster = cluster().await;
     let pool = pool(

@@ -55,10 +55,7 @@ async fn one_dial_to_the_later_timeline_resets_the_pool_and_bars_the_earlier() {
     let pool = &brain.pool;
     // One more than it has, so that it dials.
     drop(try_join_all((0..5).map(|_| pool.get())).await.unwrap());
-    eventually("the old primary is left", || async {
-        brain.old.backends().await == 0
-    })
-    .await;
+    brain.old.wait_for_backends(0).await;
     assert_eq!((brain.is_on_new().await, pool.status().resets), (true, 1));
 
     brain.flap().await;
@@ -74,7 +71,7 @@ async fn one_dial_to_the_later_timeline_resets_the_pool_and_bars_the_earlier() {
     assert!(!ends_soon(brain.is_on_new()).await, "reset() forgets");
 }
 
-/// Well before `writable_timeout`.
+/// Fails unless `call` ends well before `writable_timeout`.
 async fn ends_soon<T>(call: impl Future<Output = T>) -> T {
     tokio::time::timeout(Duration::from_secs(20), call)
         .await
@@ -86,7 +83,7 @@ async fn the_earlier_timeline_is_taken_with_a_warning_once_the_later_is_long_gon
     let logs = Logs::of("earlier_timeline");
     let patience = Duration::from_secs(2);
     let brain = SplitBrain::start(config("earlier_timeline").writable_timeout(patience), 0).await;
-    // Traffic counts as reaching it, with no dial.
+    // Queries alone, with no new dial, must count as reaching the later timeline.
     let began = tokio::time::Instant::now();
     while began.elapsed() < 2 * patience {
         assert!(brain.is_on_new().await);
@@ -136,10 +133,7 @@ async fn a_busy_pool_finds_out_without_a_dial_and_an_idle_one_sends_nothing() {
         count_numbers(&busy.new).await > 0
     })
     .await;
-    eventually("the old primary is left", || async {
-        busy.old.backends().await == 1
-    })
-    .await;
+    busy.old.wait_for_backends(1).await;
     let errors = writers.finish().await.errors;
     assert!(errors.is_empty(), "{errors:#?}");
     sleep(Duration::from_secs(2)).await;
@@ -154,7 +148,8 @@ async fn a_transaction_is_not_committed_on_a_primary_that_is_known_to_be_replace
     let brain = SplitBrain::start(config("late_commit"), 1).await;
     let call = brain.pool.transaction(async |tx| {
         tx.execute(INSERT, &[&1_i64]).await?;
-        // It takes a dial, since the transaction has the only connection to the old one.
+        // This query dials the new primary, since the transaction holds the only connection to the
+        // old one.
         assert!(brain.is_on_new().await);
         Ok::<_, Error>(())
     });

@@ -85,7 +85,7 @@ async fn read(db: &Scope) -> (i64, bool) {
     (row.get(0), row.get(1))
 }
 
-/// A busy machine can send any one read to the primary.
+/// It tries repeatedly, since on a busy machine any single read may fall back to the primary.
 async fn until_a_replica_serves(db: &Scope, rows: i64) {
     eventually("a replica serves the read", || async {
         let (seen, on_standby) = read(db).await;

@@ -24,7 +24,7 @@ async fn assert_next_write_is_alone(cluster: &Cluster, pool: &PgPool) {
     assert_eq!(rows, Some(vec![7]));
 }
 
-/// A connection that has room to finish its statement, however starved the machine is.
+/// It gives a dropped statement time to finish, however busy the machine is.
 fn patient_pool_of_one(cluster: &Cluster, name: &str) -> PgPool {
     pool(
         &cluster.url(),

@@ -69,7 +69,7 @@ impl Route {
         self.bouncer.is_some()
     }
 
-    /// That of its pools.
+    /// The name of its pools, in logs and metrics.
     pub fn name(&self) -> &str {
         &self.name
     }
@@ -83,11 +83,10 @@ impl Route {
     }
 
     pub async fn numbers(&self) -> Vec<i64> {
-        let sql = "SELECT ARRAY(SELECT n FROM numbers ORDER BY n)";
-        self.cluster.value(sql).await
+        self.cluster.numbers().await
     }
 
-    /// Applied, not applied, and unknown.
+    /// How many settlings ended as applied, not applied, and unknown.
     pub async fn settlings(&self) -> [u32; 3] {
         let scrape = scrape().await;
         ["applied", "not_applied", "unknown"].map(|result| {

@@ -11,7 +11,7 @@ use mendpool::postgres::Scope;
 
 use crate::support::{INSERT, ends};
 
-/// The whole message, which goes out with the mark.
+/// The whole COMMIT message, which the pool sends together with the mark.
 const COMMIT: &[u8] = b"Q\0\0\0\x0bCOMMIT\0";
 
 /// Inserts `n`, and calls `before_commit` at the end of the first run. Also returns the runs.

@@ -168,7 +168,7 @@ async fn a_read_that_loses_its_caller_costs_its_neighbours_no_result() {
         waiting_in(&route.cluster, "PgSleep", 0).await;
     }
 
-    // One that nobody polls stops the driver, until its rows are read.
+    // A large read that nobody polls blocks its connection. Later reads must still get through.
     let db = full_pool(&route, 2, &[ECHO, LARGE]).await.scope().shared();
     let mut unpolled = Box::pin(db.query(LARGE, &[]));
     assert!(within_polls(1, &mut unpolled).await.is_pending());
@@ -206,7 +206,7 @@ async fn the_first_in_the_queue_does_not_hang_behind_one_that_overtakes_it() {
     for (_, first) in &mut rounds {
         ends(first).await.unwrap().unwrap();
     }
-    // A cancel ends only the one that is running.
+    // Each cancel ends only the running statement, so the pool must also end those behind it.
     waiting_in(&route.cluster, "PgSleep", 0).await;
 }
 
@@ -270,7 +270,8 @@ async fn no_shared_read_writes_or_leaves_a_setting(route: &Route) {
     let pool = full_pool(route, 1, &[ADD, LEAK, LOOK, ECHO]).await;
     let db = pool.scope().shared();
     for db in [db.clone(), db.clone().isolation_level(Serializable)] {
-        // The first is alone when it goes out, and so ends its transaction by itself.
+        // The first read goes out alone and ends its own transaction. It is here so that the others
+        // share.
         let (_, leaked, looked, added, committed) = tokio::join!(biased;
             echo(&db, 1),
             db.query(LEAK, &[]),

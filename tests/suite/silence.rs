@@ -139,7 +139,7 @@ async fn a_frozen_client_thaws_without_harm() {
     );
     waiting_in(&cluster, "relation", 1).await;
     app.signal("STOP").await;
-    // While it sleeps, its idle connections are ended and its statement is answered.
+    // While the app is suspended, its idle connections are ended and its statement is answered.
     let end_idle = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE state = 'idle'";
     cluster.sql(end_idle).await;
     locker.batch_execute("COMMIT").await.unwrap();
@@ -203,6 +203,7 @@ async fn a_frozen_primary_is_left_for_the_last_of_three_hosts() {
     pool.execute("INSERT INTO numbers VALUES (1)", &[])
         .await
         .unwrap();
-    // Dropping it would block this thread, and the server would wait for a dial that is half done.
+    // Dropping the cluster would block this thread, while the server waits for a half-done dial
+    // that only this thread can finish.
     primary.stop(Shutdown::Immediate).await;
 }

@@ -1,21 +1,18 @@
 //! What the tests on real servers share.
 
-use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::LazyLock;
 use std::task::Poll;
 use std::time::Duration;
 
+use futures_util::TryFutureExt;
 use mendpool::prometheus::Renderer;
 use mendpool::tokio_postgres::Client;
 use mendpool::{Error, ErrorKind, Outcome, PgPool, PoolConfig};
-use testkit::{Cluster, Scrape, eventually};
-use tokio::task::JoinSet;
-use tokio_util::sync::CancellationToken;
+pub use testkit::CREATE_TABLE;
+use testkit::{Cluster, Ledger, Pace, Scrape, Told, eventually, told_by};
 
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
-/// No key, so that a doubled write shows.
-pub const CREATE_TABLE: &str = "CREATE TABLE numbers (n int8 NOT NULL)";
 pub const INSERT: &str = "INSERT INTO numbers VALUES ($1)";
 /// Eight bytes that the proxy can pick out of the stream.
 pub const NEEDLE: i64 = i64::from_be_bytes(*b"a needle");
@@ -78,16 +75,12 @@ pub async fn warm(pool: &PgPool, count: usize) {
 }
 
 /// Sixteen tasks that write distinct numbers until they are stopped.
-pub struct Writers {
-    outcomes: Arc<Mutex<Outcomes>>,
-    stop: CancellationToken,
-    tasks: JoinSet<()>,
-}
+pub struct Writers(testkit::Writers, Ledger<BoxError>);
 
-#[derive(Debug, Default)]
 pub struct Outcomes {
     pub acknowledged: Vec<i64>,
     pub errors: Vec<BoxError>,
+    pub ledger: Ledger<BoxError>,
 }
 
 impl Writers {
@@ -111,56 +104,45 @@ impl Writers {
     where
         F: Future<Output = Result<(), BoxError>> + Send,
     {
-        let mut writers = Self {
-            outcomes: Arc::default(),
-            stop: CancellationToken::new(),
-            tasks: JoinSet::new(),
-        };
-        let next = Arc::new(AtomicI64::new(0));
-        for _ in 0..16 {
-            let (pool, write, next) = (pool.clone(), write.clone(), next.clone());
-            let (outcomes, stop) = (writers.outcomes.clone(), writers.stop.clone());
-            writers.tasks.spawn(async move {
-                while !stop.is_cancelled() {
-                    let n = next.fetch_add(1, SeqCst);
-                    match write(pool.clone(), n).await {
-                        Ok(()) => outcomes.lock().unwrap().acknowledged.push(n),
-                        Err(error) => outcomes.lock().unwrap().errors.push(error),
-                    }
-                    // Leaves some of the machine to the other tests.
-                    tokio::time::sleep(Duration::from_millis(5)).await;
-                }
-            });
-        }
+        let (mut writers, pool) = (Self(Default::default(), Ledger::default()), pool.clone());
+        // The pause leaves some of the machine to the other tests.
+        let pace = Pace::Pause(Duration::from_millis(5));
+        writers.0.start(&writers.1, 16, pace, move |_, n| {
+            write(pool, n).map_err(|error| (told_by_any(&error), error))
+        });
         writers.progress().await;
         writers
     }
 
     /// Waits for 200 more acknowledged writes.
     pub async fn progress(&self) {
-        let written = || self.outcomes.lock().unwrap().acknowledged.len();
-        let goal = written() + 200;
-        eventually("writes go on", || async { written() >= goal }).await;
+        self.1.progress(200).await;
     }
 
     /// Waits for every writer's call to end.
     pub async fn finish(self) -> Outcomes {
-        self.stop.cancel();
-        ends(self.tasks.join_all()).await;
-        std::mem::take(&mut self.outcomes.lock().unwrap())
+        let Self(writers, ledger) = self;
+        ends(writers.stop()).await;
+        let (mut acknowledged, mut errors) = (Vec::new(), Vec::new());
+        for call in ledger.take_calls() {
+            match call.failure {
+                None => acknowledged.push(call.number),
+                Some((_, error)) => errors.push(error),
+            }
+        }
+        Outcomes {
+            acknowledged,
+            errors,
+            ledger,
+        }
     }
 }
 
-/// Checks that every acknowledged number is stored, and none twice.
-pub async fn assert_exactly_once(cluster: &Cluster, acknowledged: &[i64]) {
-    let stored: Vec<i64> = cluster
-        .value("SELECT array_agg(n ORDER BY n) FROM numbers")
-        .await;
-    let doubled: Vec<_> = stored.windows(2).filter(|n| n[0] == n[1]).collect();
-    assert!(doubled.is_empty(), "doubled: {doubled:?}");
-    let is_lost = |n: &&i64| stored.binary_search(n).is_err();
-    let lost: Vec<_> = acknowledged.iter().filter(is_lost).collect();
-    assert!(lost.is_empty(), "lost: {lost:?}");
+fn told_by_any(error: &BoxError) -> Told {
+    match error.downcast_ref::<Error>() {
+        Some(error) => told_by!(error),
+        None => error.downcast_ref().map_or(Told::Unknown, Told::by_driver),
+    }
 }
 
 pub async fn count_numbers(cluster: &Cluster) -> i64 {

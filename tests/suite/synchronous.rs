@@ -16,7 +16,7 @@ use crate::support::{
 
 const UPSERT: &str = "INSERT INTO numbers VALUES ($1) ON CONFLICT DO NOTHING";
 
-/// The warning of a cancelled wait is turned off, so that nothing can lean on it.
+/// The server's warning about a cancelled wait is turned off, so that the pool cannot rely on it.
 async fn primary() -> Cluster {
     let primary = cluster().await;
     primary.sql("ALTER TABLE numbers ADD PRIMARY KEY (n)").await;
@@ -199,7 +199,7 @@ async fn a_write_is_not_cancelled_when_the_pool_cannot_log_in_to_look() {
     let pool = pool(&url, config("sync_blind").max_size(6));
     warm(&pool, 6).await;
     let standby = absent_standby(&primary).await;
-    // The spare connections keep the login at its limit.
+    // The idle connections keep the role at its connection limit, so the watchdog cannot log in.
     assert_no_ok_until_the_standby_is_back(&primary, &standby, &pool).await;
 }
 

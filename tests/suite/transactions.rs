@@ -243,7 +243,7 @@ async fn a_failed_copy_never_lets_another_answer_pass_for_that_of_commit() {
     );
     let outcome = pool.transaction(async |tx| {
         tx.batch_execute(WRITE).await?;
-        // The server says twice that it is ready, since this fails before it reads any data.
+        // This COPY fails before it reads any data, so the server sends one ReadyForQuery too many.
         let copy = tx.prepare_cached("COPY guarded FROM STDIN").await?;
         drop(tx.copy_in::<_, Bytes>(&copy).await?);
         Ok::<_, Error>(())

@@ -2,12 +2,9 @@
 
 use mendpool::tokio_postgres::IsolationLevel;
 use mendpool::{Error, ErrorKind, PgPool};
-use testkit::{Cluster, Proxy, Shutdown, eventually};
+use testkit::{Cluster, Proxy, Shutdown};
 
-use crate::support::{
-    BoxError, INSERT, Outcomes, Writers, assert_exactly_once, backend_pid, cluster, config, pool,
-    scrape,
-};
+use crate::support::{BoxError, INSERT, Outcomes, Writers, cluster, config, pool, scrape};
 
 const FAULTS: usize = 4;
 
@@ -32,12 +29,7 @@ where
         primary.restart(mode).await;
         writers.progress().await;
     }
-    let victim = backend_pid(&pool.get().await.unwrap()).await;
-    primary.crash_backend(victim);
-    eventually("the server recovers", || async {
-        primary.log().contains("reinitializing")
-    })
-    .await;
+    primary.crash_and_recover().await;
     writers.progress().await;
 
     primary.stop(Shutdown::Immediate).await;
@@ -66,7 +58,7 @@ async fn no_write_is_lost_or_doubled() {
         Ok(())
     })
     .await;
-    assert_exactly_once(&server, &outcomes.acknowledged).await;
+    outcomes.ledger.assert_agrees_with(&server).await;
     assert_only_unknown(&outcomes.errors);
 }
 
@@ -86,7 +78,7 @@ async fn idempotent_work_sees_no_error() {
         Ok(())
     })
     .await;
-    assert_exactly_once(&server, &outcomes.acknowledged).await;
+    outcomes.ledger.assert_agrees_with(&server).await;
     assert!(outcomes.errors.is_empty(), "{:#?}", outcomes.errors);
 }
 
@@ -117,7 +109,7 @@ async fn serializable_transfers_keep_their_total() {
         .value("SELECT sum(balance)::int8 FROM accounts")
         .await;
     assert_eq!(total, 4000);
-    assert_exactly_once(&server, &outcomes.acknowledged).await;
+    outcomes.ledger.assert_agrees_with(&server).await;
     assert_only_unknown(&outcomes.errors);
     let conflicts = [("pool", "transfers"), ("reason", "serialization_failure")];
     assert!(scrape().await.sum("mendpool_retries_total", &conflicts) > 0.0);

@@ -14,7 +14,7 @@ use tokio::time::{Instant, sleep, timeout};
 const READ: &str = "SELECT n, pg_is_in_recovery() FROM counter";
 const WRITE: &str = "UPDATE counter SET n = n + 1 RETURNING n";
 const REPLAY_DELAY: Duration = Duration::from_millis(30);
-/// The rounds' outages end at moments spread over this, which a silent dial takes.
+/// How long a silent dial takes. The rounds' outages end at moments spread over this time.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const LENGTH: Duration = Duration::from_secs(10);
 

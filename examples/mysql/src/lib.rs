@@ -61,7 +61,8 @@ impl Backend for MySql {
             Error::Server(error) => match error.code {
                 SERVER_SHUTDOWN => Verdict::unknown("shutdown").then(Action::Reset),
                 CONNECTION_KILLED => Verdict::unknown("killed").then(Action::Close),
-                // Other options share the code. Their names are not translated.
+                // Other options draw the same error code, so match the option's name, which is
+                // never translated.
                 OPTION_PREVENTS_STATEMENT if error.message.contains("read-only") => {
                     Verdict::not_run("read_only").then(Action::Reset)
                 }

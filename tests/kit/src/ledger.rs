@@ -1,173 +1,123 @@
-//! What the writer of each number was told, and whether the database agrees.
+//! The record of every write: its number, its times, and what its caller was told.
 
-use parking_lot::Mutex;
+use std::sync::Arc;
 
-/// What a caller learned about its write.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Told {
-    /// The call was cancelled or never ended. The number may be stored.
-    Nothing,
-    /// Success. The number must be stored.
-    Acknowledged,
-    /// An error that says the write took effect. The number must be stored.
-    Applied,
-    /// An error that says the write took no effect. The number must not be stored.
-    NotApplied,
-    /// An error that warns of an unknown outcome. The number may be stored.
-    Unknown,
-    /// An error that leaves the outcome open, but looks like a plain failure. Callers take it for
-    /// one, so the number must not be stored.
-    Failed,
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+use tokio::time::Instant;
+
+use crate::{Audit, Cluster, Told, eventually};
+
+/// Hands out distinct numbers to write, from zero, and records what became of each call.
+/// `E` is whatever its user wants to keep of an error.
+pub struct Ledger<E>(Arc<Mutex<Entries<E>>>);
+
+struct Entries<E> {
+    /// By number.
+    told: Vec<Told>,
+    calls: Vec<Call<E>>,
+    acknowledged: usize,
 }
 
-/// Hands out distinct numbers to write, and records what became of each call.
-#[derive(Default)]
-pub struct Ledger(Mutex<Vec<Told>>);
-
-/// A ledger, held against the stored numbers.
-#[derive(Debug, Default, PartialEq, Eq)]
-pub struct Audit {
-    pub acknowledged: usize,
-    pub applied: usize,
-    pub not_applied: usize,
-    /// [`Told::Unknown`] and [`Told::Failed`].
-    pub unknown: usize,
-    pub unknown_stored: usize,
-    pub unanswered: usize,
-    /// Not stored, though the caller was told so.
-    pub lost: Vec<i64>,
-    /// Stored more than once.
-    pub doubled: Vec<i64>,
-    /// Stored, though the caller was led to believe otherwise.
-    pub misreported: Vec<i64>,
-    /// Stored, but never handed out.
-    pub strays: Vec<i64>,
+#[derive(Clone, Debug)]
+pub struct Call<E> {
+    pub number: i64,
+    pub start: Instant,
+    /// `None` while the call is under way, and if it was dropped.
+    pub end: Option<Instant>,
+    pub failure: Option<(Told, E)>,
 }
 
-impl Ledger {
-    /// Allocates nothing more until it has handed out this many numbers. Each takes a byte.
+impl<E> Call<E> {
+    pub fn succeeded_at(&self) -> Option<Instant> {
+        self.end.filter(|_| self.failure.is_none())
+    }
+
+    pub fn failed_at(&self) -> Option<Instant> {
+        self.end.filter(|_| self.failure.is_some())
+    }
+
+    pub fn error(&self) -> Option<&E> {
+        self.failure.as_ref().map(|(_, error)| error)
+    }
+}
+
+impl<E> Ledger<E> {
+    /// Up to this many numbers, it keeps no more memory than [`take_calls`](Self::take_calls) frees.
     pub fn with_capacity(numbers: usize) -> Self {
-        Self(Vec::with_capacity(numbers).into())
+        Self(Arc::new(Mutex::new(Entries {
+            told: Vec::with_capacity(numbers),
+            calls: Vec::new(),
+            acknowledged: 0,
+        })))
     }
 
-    /// Counts from zero.
-    pub fn next_number(&self) -> i64 {
-        let mut entries = self.0.lock();
-        entries.push(Told::Nothing);
-        entries.len() as i64 - 1
+    /// Has `write` store the next number. The call is on record before it is first polled.
+    pub fn write<T, W, F>(&self, write: W) -> impl Future<Output = Option<T>> + use<E, T, W, F>
+    where
+        W: FnOnce(i64) -> F,
+        F: Future<Output = Result<T, (Told, E)>>,
+    {
+        let (shared, mut entries) = (self.0.clone(), self.0.lock());
+        let (number, index) = (entries.told.len(), entries.calls.len());
+        entries.told.push(Told::Nothing);
+        entries.calls.push(Call {
+            number: number as i64,
+            start: Instant::now(),
+            end: None,
+            failure: None,
+        });
+        async move {
+            let written = write(number as i64).await;
+            let entries = &mut *shared.lock();
+            entries.told[number] = written
+                .as_ref()
+                .map_or_else(|f| f.0, |_| Told::Acknowledged);
+            entries.acknowledged += usize::from(written.is_ok());
+            let call = &mut entries.calls[index];
+            call.end = Some(Instant::now());
+            written.map_err(|f| call.failure = Some(f)).ok()
+        }
     }
 
-    pub fn record(&self, number: i64, told: Told) {
-        self.0.lock()[number as usize] = told;
+    /// Waits for this many more acknowledged writes.
+    pub async fn progress(&self, writes: usize) {
+        let acknowledged = || self.0.lock().acknowledged;
+        let goal = acknowledged() + writes;
+        eventually("writes go on", || async { acknowledged() >= goal }).await;
+    }
+
+    /// In the order of their starts. Writers wait while this is held.
+    pub fn calls(&self) -> MappedMutexGuard<'_, [Call<E>]> {
+        MutexGuard::map(self.0.lock(), |entries| &mut *entries.calls)
+    }
+
+    /// Only while no call is under way. Later audits still cover these calls.
+    pub fn take_calls(&self) -> Vec<Call<E>> {
+        std::mem::take(&mut self.0.lock().calls)
     }
 
     /// `stored` has an item for each row, in any order.
     pub fn audit(&self, stored: &[i64]) -> Audit {
-        let entries = self.0.lock();
-        let mut audit = Audit::default();
-        let mut copies = vec![0; entries.len()];
-        for &number in stored {
-            match usize::try_from(number).ok().and_then(|n| copies.get_mut(n)) {
-                Some(count) => *count += 1,
-                None => audit.strays.push(number),
-            }
-        }
-        for (number, (&told, copies)) in (0..).zip(entries.iter().zip(copies)) {
-            audit.add(number, told, copies);
-        }
+        Audit::new(&self.0.lock().told, stored)
+    }
+
+    /// Panics unless the server's table agrees with what every caller was told.
+    pub async fn assert_agrees_with(&self, server: &Cluster) -> Audit {
+        let audit = self.audit(&server.numbers().await);
+        let mismatches = audit.mismatches();
+        assert!(mismatches.is_empty(), "{}", mismatches.join("; "));
         audit
     }
 }
 
-impl Audit {
-    fn add(&mut self, number: i64, told: Told, copies: usize) {
-        let is_stored = copies > 0;
-        match told {
-            Told::Nothing => self.unanswered += 1,
-            Told::Acknowledged => self.acknowledged += 1,
-            Told::Applied => self.applied += 1,
-            Told::NotApplied => self.not_applied += 1,
-            Told::Unknown | Told::Failed => {
-                self.unknown += 1;
-                self.unknown_stored += usize::from(is_stored);
-            }
-        }
-        match told {
-            Told::Acknowledged | Told::Applied if !is_stored => self.lost.push(number),
-            Told::NotApplied | Told::Failed if is_stored => self.misreported.push(number),
-            _ => {}
-        }
-        if copies > 1 {
-            self.doubled.push(number);
-        }
-    }
-
-    /// A line for each kind of mismatch, with its first few numbers. Empty if all is well.
-    pub fn mismatches(&self) -> Vec<String> {
-        let kinds = [
-            ("lost", &self.lost),
-            ("doubled", &self.doubled),
-            ("misreported", &self.misreported),
-            ("stored but never handed out", &self.strays),
-        ];
-        let found = kinds.iter().filter(|(_, numbers)| !numbers.is_empty());
-        found
-            .map(|(kind, numbers)| {
-                let first = &numbers[..numbers.len().min(5)];
-                format!("{} {kind}, such as {first:?}", numbers.len())
-            })
-            .collect()
+impl<E> Default for Ledger<E> {
+    fn default() -> Self {
+        Self::with_capacity(0)
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::Told::*;
-    use super::*;
-
-    /// The numbers 0 to 5, in this order.
-    fn one_of_each() -> Ledger {
-        let ledger = Ledger::default();
-        for told in [Acknowledged, Applied, NotApplied, Failed, Unknown, Nothing] {
-            ledger.record(ledger.next_number(), told);
-        }
-        ledger
-    }
-
-    #[test]
-    fn an_open_outcome_may_go_either_way() {
-        for (stored, unknown_stored) in [(&[0, 1][..], 0), (&[5, 4, 1, 0], 1)] {
-            let audit = one_of_each().audit(stored);
-            let expected = Audit {
-                acknowledged: 1,
-                applied: 1,
-                not_applied: 1,
-                unknown: 2,
-                unknown_stored,
-                unanswered: 1,
-                ..Audit::default()
-            };
-            assert_eq!(audit, expected);
-            assert!(audit.mismatches().is_empty());
-        }
-    }
-
-    #[test]
-    fn each_kind_of_mismatch_is_caught() {
-        let cases: [(&[i64], &str); 7] = [
-            (&[1], "1 lost, such as [0]"),
-            (&[0], "1 lost, such as [1]"),
-            (&[0, 1, 0], "1 doubled, such as [0]"),
-            (&[0, 1, 4, 4, 5, 5], "2 doubled, such as [4, 5]"),
-            (&[0, 1, 2], "1 misreported, such as [2]"),
-            (&[0, 1, 3], "1 misreported, such as [3]"),
-            (
-                &[0, 1, -1, 6],
-                "2 stored but never handed out, such as [-1, 6]",
-            ),
-        ];
-        for (stored, mismatch) in cases {
-            assert_eq!(one_of_each().audit(stored).mismatches(), [mismatch]);
-        }
+impl<E> Clone for Ledger<E> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
     }
 }

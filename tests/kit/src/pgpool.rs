@@ -1,4 +1,5 @@
 use std::net::SocketAddr;
+use std::os::unix::process::CommandExt;
 
 use nix::sys::signal::Signal;
 
@@ -41,6 +42,8 @@ impl PgPoolII {
         let mut command = unprivileged(programs::system("pgpool"));
         command.current_dir(server.dir());
         command.args(["-n", "-f", "pgpool.conf", "-F", "pcp.conf"]);
+        // Its children do not end when it dies, so `Server` has to kill them as a group.
+        command.process_group(0);
         server.spawn(command);
         // It takes connections before it has found its primary, and sends their writes to the first
         // node. Its admin process starts after that search.

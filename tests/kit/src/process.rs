@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::LazyLock;
 
-use nix::sys::signal::{Signal, kill};
+use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::{Pid, Uid, User};
 use parking_lot::Mutex;
 
@@ -111,7 +111,10 @@ impl Server {
         hand_over(&dir, 0o700);
         // Deleting can take seconds on a busy disk, so `drop` waits only for the move.
         let script = r#"kill -s CONT $(cat "$1.frozen")
-            kill -s "$2" $(cat "$1.pid") && sleep 2
+            for pid in $(cat "$1.pid"); do
+                kill -s "$2" $pid && sleep 2
+                kill -s KILL -- -$pid
+            done
             mv "$1" "$1.gone"
             rm -rf "$1.gone" "$1.pid" "$1.frozen" &"#;
         let signal = quit.as_str().trim_start_matches("SIG");
@@ -224,10 +227,9 @@ impl Server {
 
     pub(crate) fn pid(&self) -> Option<Pid> {
         let mut child = self.child.lock();
-        if child
-            .take_if(|child| !matches!(child.try_wait(), Ok(None)))
-            .is_some()
-        {
+        if let Some(ended) = child.take_if(|child| !matches!(child.try_wait(), Ok(None))) {
+            // A server that was given a process group of its own leaves no child behind.
+            let _ = killpg(pid_of(&ended), Signal::SIGKILL);
             self.tell_janitor("pid", &[]);
         }
         child.as_ref().map(pid_of)
@@ -257,5 +259,27 @@ fn hand_over(path: &Path, mode: u32) {
     fs::set_permissions(path, Permissions::from_mode(mode)).expect("set permissions");
     if let Some(user) = &*SERVER_USER {
         chown(path, Some(user.uid.as_raw()), Some(user.gid.as_raw())).expect("change the owner");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::read_to_string;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_server_with_a_process_group_leaves_no_child_behind() {
+        let server = Server::new(Signal::SIGKILL);
+        // The pipe ends once no process holds it.
+        let (pipe, held) = std::io::pipe().unwrap();
+        let mut command = Command::new("sh");
+        command.args(["-c", "exec 3<&0; sleep 90 & echo forked >&2; wait"]);
+        command.stdin(held).process_group(0);
+        server.spawn(command);
+        eventually("it forks", || async { server.log().contains("forked") }).await;
+        drop(server);
+        let end = std::thread::spawn(|| read_to_string(pipe));
+        eventually("its child ends", || async { end.is_finished() }).await;
     }
 }

@@ -12,14 +12,16 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
 
+use crate::frames::{ends_request, error, take_frame};
 use crate::port::Port;
-use crate::proxy::handshake::{error, read_startup};
+use crate::proxy::handshake::read_startup;
 
 const SYNC: &[u8] = b"S\0\0\0\x04";
 const IDLE: &[u8] = b"Z\0\0\0\x05I";
 const INVENTED_KEY: &[u8] = b"K\0\0\0\x0c\x7f\xff\xff\xffcode";
 
-/// Each invents the process id. None tracks prepared statements, or passes on a cancel.
+/// Whose rules to follow. All make up the process id. None tracks prepared statements, or
+/// passes on a cancel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rules {
     /// Neon's proxy: a backend for each client.
@@ -117,7 +119,7 @@ impl Shared {
                     }
                     requests.extend(packet);
                     while let Some(frame) = take_frame(&mut requests) {
-                        outstanding += usize::from(matches!(frame[0], b'S' | b'Q'));
+                        outstanding += usize::from(ends_request(&frame));
                     }
                     let server = match &mut backend {
                         Some(server) => server,
@@ -169,7 +171,7 @@ impl Shared {
     }
 
     async fn check_out(&self, startup: &[u8]) -> io::Result<TcpStream> {
-        // An idle backend has something to say only as it ends.
+        // An idle backend sends nothing but its last error, so anything to read means it is dead.
         let is_alive = |server: &TcpStream| {
             let read = server.try_read(&mut [0]);
             read.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
@@ -195,10 +197,4 @@ impl Shared {
         };
         client.write_all(&last_words).await
     }
-}
-
-fn take_frame(bytes: &mut Vec<u8>) -> Option<Vec<u8>> {
-    let &[_, length @ ..] = bytes.first_chunk::<5>()?;
-    let length = 1 + u32::from_be_bytes(length) as usize;
-    (bytes.len() >= length).then(|| bytes.drain(..length).collect())
 }

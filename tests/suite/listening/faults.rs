@@ -46,7 +46,8 @@ async fn the_gap_comes_when_it_listens_again_however_long_that_takes() {
     let unreachable = (ErrorKind::Unreachable, Outcome::Unknown);
     assert_eq!(told(listener.listen(["b"]).await), unreachable);
     assert_quiet(&mut listener, Duration::from_secs(1)).await;
-    // A gap that came before the LISTEN had arrived would be overtaken.
+    // With this latency, a gap reported before the LISTEN took effect would be followed by a missed
+    // notification.
     address.latency(Duration::from_millis(100));
     address.on_connect(Mode::Forward);
     assert_gap_and_then_hears(&mut listener, &cluster).await;

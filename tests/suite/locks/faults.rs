@@ -75,7 +75,7 @@ async fn a_later_timeline_takes_it_away_also_after_a_reset() {
     let pool = pool(&address.url(), config("lock_superseded"));
     let lock = pool.advisory_lock(7).await.unwrap();
     pool.reset();
-    // This login comes after the reset, and is over before the watchdog has seen it.
+    // A brief session after the reset must not stop the watchdog from looking for a promotion.
     assert!(pool.try_advisory_lock(7).await.unwrap().is_none());
     eventually("it has closed", || async { address.terminates() >= 1 }).await;
     new.promote().await;

@@ -11,7 +11,7 @@ use mendpool::tokio_postgres::{Client, Row};
 use mendpool::{Error, ErrorKind, Outcome, PgPool, Pool, Postgres};
 use testkit::{Cluster, PgBouncer, PgPoolII, Rules, Shutdown, StandIn};
 
-use crate::support::{INSERT, Writers, assert_exactly_once, cluster, config, ends};
+use crate::support::{INSERT, Writers, cluster, config, ends};
 
 const TYPES: &str = "CREATE TYPE mood AS ENUM ('calm'); CREATE TYPE size AS ENUM ('big'); \
     CREATE TYPE pair AS (a int, b size); CREATE TYPE hue AS ENUM ('red'); \
@@ -115,7 +115,7 @@ async fn copies(client: &Client) {
     assert_eq!(chunks.concat(), lines.as_bytes());
 }
 
-/// Of pgpool-II.
+/// A known flaw of pgpool-II.
 #[derive(PartialEq)]
 enum Flaw {
     /// The driver's COPY fails, with or without a pool.
@@ -144,7 +144,7 @@ async fn restarts(cluster: &Cluster, pool: &PgPool) {
         writers.progress().await;
     }
     let outcomes = writers.finish().await;
-    assert_exactly_once(cluster, &outcomes.acknowledged).await;
+    outcomes.ledger.assert_agrees_with(cluster).await;
     for error in &outcomes.errors {
         let kind = error.downcast_ref().map(Error::kind);
         assert_eq!(kind, Some(ErrorKind::OutcomeUnknown), "{error}");

@@ -1,20 +1,17 @@
 //! What a pooler's refusals, errors and silences mean.
 
-use std::future::poll_fn;
-use std::sync::Arc;
-use std::task::Poll;
 use std::time::Duration;
 
 use mendpool::deadpool_postgres::Transaction;
 use mendpool::postgres::Pooler;
 use mendpool::tokio_postgres::error::SqlState;
 use mendpool::{Error, ErrorKind, PgPool, Pool, Postgres};
-use testkit::{
-    Cluster, Ledger, Mode, PgBouncer, PgPoolII, Proxy, Rules, StandIn, Told, eventually,
-};
+use testkit::{Cluster, Ledger, Mode, PgBouncer, PgPoolII, Proxy, Rules, StandIn, eventually};
 use tokio::task::JoinSet;
 
-use crate::support::{cluster, config, drop_at, ends, pool, scrape, waiting_in, warm};
+use crate::support::{
+    cluster, config, drop_at, ends, pool, scrape, waiting_in, warm, within_polls,
+};
 
 const SHORT: Duration = Duration::from_millis(300);
 
@@ -196,7 +193,7 @@ async fn a_poolers_limit_counts_as_too_many_connections() {
     }
 }
 
-/// The pooler has no backend left for a look at the write.
+/// The pooler has no backend to spare, so the watchdog cannot look at the write before it cancels.
 #[tokio::test]
 async fn a_dropped_write_is_cancelled_behind_a_full_session_pooler() {
     let cluster = cluster().await;
@@ -228,33 +225,23 @@ async fn calls_that_are_dropped_anywhere_disturb_no_other() {
     let cluster = cluster().await;
     let lossy = StandIn::start(cluster.addr(), Rules::OldSupavisor).await;
     let pool = pool(&lossy.url(), config("dropped_anywhere").max_size(4));
-    let (ledger, mut writers) = (Arc::new(Ledger::default()), JoinSet::new());
+    let (ledger, mut writers) = (Ledger::<()>::default(), JoinSet::new());
     for seed in 0..6 {
         let (pool, ledger) = (pool.clone(), ledger.clone());
         let mut random = fastrand::Rng::with_seed(seed);
         writers.spawn(async move {
             for _ in 0..200 {
-                let n = ledger.next_number();
-                let mut call = Box::pin(write(&pool, n));
-                let mut polls_left = random.u8(1..12);
-                let ended = poll_fn(|cx| {
-                    polls_left -= 1;
-                    match call.as_mut().poll(cx) {
-                        Poll::Pending if polls_left == 0 => Poll::Ready(None),
-                        poll => poll.map(Some),
-                    }
+                let call = ledger.write(async |n| {
+                    assert_eq!(write(&pool, n).await.unwrap(), n);
+                    Ok(())
                 });
-                if let Some(stored) = ended.await {
-                    assert_eq!(stored.unwrap(), n);
-                    ledger.record(n, Told::Acknowledged);
-                }
+                let _ = within_polls(random.usize(1..12), call).await;
             }
         });
     }
     ends(writers.join_all()).await;
-    let stored: Vec<i64> = cluster.value("SELECT array_agg(n) FROM numbers").await;
-    let audit = ledger.audit(&stored);
-    assert_eq!((audit.mismatches(), lossy.losses()), (vec![], 0));
+    let audit = ledger.assert_agrees_with(&cluster).await;
+    assert_eq!(lossy.losses(), 0);
     assert!(
         audit.acknowledged > 100 && audit.unanswered > 100,
         "{audit:?}"

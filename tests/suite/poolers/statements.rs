@@ -335,7 +335,7 @@ fn a_reader_that_pauses_leaves_the_runtime_asleep() {
             sleep(pause).await;
             drop(other);
             sleep(pause).await;
-            // A runtime whose task spins never parks.
+            // If the connection's task were spinning, the worker would never park.
             let parks = runtime.metrics().worker_park_count(0);
             sleep(pause).await;
             assert!(

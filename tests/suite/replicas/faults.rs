@@ -63,7 +63,8 @@ async fn a_replica_that_is_away_is_passed_over_until_it_returns(route: &Route) {
     pair.replicas.close().await;
     twenty_reads().await;
     assert!(pair.counted("primary", "unavailable").await >= 100);
-    // That would page someone.
+    // A read that falls back to the primary must not count as a timeout, which would raise an
+    // alert.
     assert_eq!(pair.replicas.status().acquire_timeouts, 0);
 }
 
@@ -91,11 +92,12 @@ async fn a_short_timeout_takes_no_replica_from_other_reads(route: &Route) {
         let _ = impatient.query(READ, &[]).await;
         served += u32::from(read(&patient).await.1);
     }
-    // A busy machine can send any one to the primary.
+    // Not all of them: on a busy machine, any single read may fall back to the primary.
     assert!(served >= 5, "{served}");
 }
 
-/// It keeps its start time, and replays again from its last restartpoint.
+/// After a crash a replica has the same start time, but is back at its last restartpoint. So the
+/// pool must check again how far it has come.
 async fn a_replica_that_has_crashed_is_asked_again(route: &Route) {
     let pair = Pair::on(route).await;
     let db = pair.reads().after(pair.write().await);
@@ -121,7 +123,8 @@ async fn a_read_that_the_replica_ends_is_repeated(route: &Route) {
     for (in_transaction, dies) in [(false, false), (true, false), (false, true), (true, true)] {
         until_a_replica_serves(&db, 0).await;
         let retries = pair.primary.status().retries;
-        // One that the primary takes at once has met no fault.
+        // A read that goes straight to the primary is not repeated, so try until one starts on the
+        // replica.
         let slow = eventually("a read is repeated", || async {
             let row = match in_transaction {
                 true => (db.transaction(async |tx| tx.query_one(SLOW_THERE, &[]).await)).await,

@@ -25,7 +25,8 @@ on_both_routes![
     a_replica_takes_the_scopes_terms,
 ];
 
-/// What the closure sees counts as much as what it returns.
+/// Checks what every run of the closure saw, since a run that is discarded must not see stale rows
+/// either.
 async fn rows_in_a_transaction(db: &Scope) -> i64 {
     let seen = Mutex::new(Vec::new());
     let work = db.transaction(async |tx| {
@@ -132,7 +133,7 @@ async fn an_address_that_deals_to_a_lagging_replica_is_never_stale(route: &Route
 
 async fn a_replica_that_has_caught_up_serves_in_one_round_trip(route: &Route) {
     let mut pair = Pair::on(route).await;
-    // Nobody waits for the probe on return, but it would be counted.
+    // The probe on return delays no caller, but would be counted as a round trip.
     let quiet = config("replicas").max_size(1).exercise_on_return(false);
     let primary = &route.cluster;
     let uncommitted = primary.client().await;
@@ -147,7 +148,8 @@ async fn a_replica_that_has_caught_up_serves_in_one_round_trip(route: &Route) {
         primary.set("synchronous_commit", synchronous_commit).await;
         let mut tries = 0;
         loop {
-            // One that has found a replica behind would wait for its checks.
+            // A new pool, since one that has found a replica behind waits for its checks, which
+            // adds round trips.
             pair.replicas = pool(&as_app(&pair.link), quiet.clone());
             until_a_replica_serves(&pair.reads(), rows).await;
             pair.write().await;

@@ -150,7 +150,8 @@ async fn a_server_that_withholds_its_lsn_says_so(route: &Route) {
     assert!(pair.counted("primary", "lag_unknown").await > 0);
     until_a_replica_serves(&pair.reads(), 1).await;
 
-    // A standby that will not tell is not believed, even in the primary's place.
+    // A standby that hides its position must not serve the read, even when it is the scope's main
+    // pool.
     let stranded = pair.replicas.scope().after(position);
     let error = stranded.query(READ, &[]).await.unwrap_err();
     assert!(error.to_string().contains("withholds"), "{error}");

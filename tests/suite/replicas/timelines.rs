@@ -15,7 +15,7 @@ on_both_routes![
     a_standby_in_the_primarys_place_is_waited_for,
 ];
 
-/// Takes it far past any LSN of a server that has forked from it.
+/// Advances the server's LSN far past that of any server that has forked from it.
 async fn run_ahead(server: &Cluster) {
     let filler = "CREATE TABLE filler (); SELECT pg_switch_wal(); DROP TABLE filler";
     server.sql(filler).await;

@@ -176,7 +176,7 @@ async fn work_that_ends_its_transaction_fails_and_is_not_repeated(route: &Route)
             let work = db.transaction(async |tx| {
                 tx.execute(INSERT, &[&2_i64]).await?;
                 tx.batch_execute(ending).await?;
-                // It would run without the scope's settings.
+                // This must be refused, since it would run without the scope's settings.
                 tx.execute(INSERT, &[&3_i64]).await.unwrap_err();
                 Ok::<_, Error>(())
             });

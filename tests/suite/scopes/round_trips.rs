@@ -21,7 +21,7 @@ async fn each_call_takes_the_round_trips_of_the_manual(route: &Route) {
         .cluster
         .sql("CREATE ROLE tenant; GRANT ALL ON numbers TO tenant")
         .await;
-    // Nobody waits for the probe on return, but it would be counted.
+    // The probe on return delays no caller, but would be counted as a round trip.
     let config = route.config().max_size(1).exercise_on_return(false);
     let plain = pool(&route.link.url(), config).scope();
     let tenant = (plain.clone().set("app.tenant", 7))

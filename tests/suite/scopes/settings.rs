@@ -5,7 +5,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use mendpool::postgres::{Pooler, Postgres};
 use mendpool::{Error, ErrorKind, Outcome, Pool};
-use testkit::{Ledger, PgBouncer, Told};
+use testkit::{Ledger, PgBouncer, Told, told_by};
 
 use crate::route::{Route, on_both_routes};
 use crate::support::{INSERT, cluster, config, ends, pool};
@@ -234,19 +234,14 @@ async fn each_tenant_sees_only_its_rows_through_timeouts_and_cuts(route: &Route)
             let db = [own.clone(), own.clone().exactly_once()][random.usize(..2)]
                 .clone()
                 .timeout(limit);
-            let n = ledger.next_number();
-            ledger.record(
-                n,
-                match db
-                    .execute(ADD, &[&n])
-                    .await
-                    .map_err(|error| error.outcome())
-                {
-                    Ok(_) => Told::Acknowledged,
-                    Err(Outcome::NotApplied) => Told::NotApplied,
-                    Err(_) => Told::Unknown,
-                },
-            );
+            let add = async |n| {
+                let added = db.execute(ADD, &[&n]).await;
+                added.map_err(|error| match (error.kind(), error.outcome()) {
+                    (ErrorKind::TimedOut, Outcome::Unknown) => (Told::Unknown, error),
+                    _ => (told_by!(error), error),
+                })
+            };
+            ledger.write(add).await;
             if random.u8(..20) == 0 {
                 route.link.cut();
             }
@@ -262,6 +257,5 @@ async fn each_tenant_sees_only_its_rows_through_timeouts_and_cuts(route: &Route)
         }
     };
     ends(join_all((0..10).map(tenant))).await;
-    let mismatches = ledger.audit(&route.numbers().await).mismatches();
-    assert!(mismatches.is_empty(), "{mismatches:?}");
+    ledger.assert_agrees_with(&route.cluster).await;
 }

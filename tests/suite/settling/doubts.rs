@@ -103,7 +103,7 @@ async fn a_settling_outlasts_cuts_and_waits_for_the_standby(route: &Route) {
         .timeout(Duration::from_secs(60));
     let call = insert(&db, 1, async || standby.stop(Shutdown::Fast).await).shared();
     let faults = async {
-        // Not just any wait for the standby, since the registration has one too.
+        // The writer's registration also waits for the standby, so look for the work's own commit.
         eventually("the commit waits", || primary.value(WORK_COMMITS)).await;
         route.link.cut();
         for _ in 0..3 {
@@ -202,7 +202,7 @@ async fn a_proxy_that_refuses_the_mark_causes_no_repeat_and_no_false_success(rou
     route.cluster.sql(role).await;
     let db = route.pool(1).scope().exactly_once();
     for (n, db) in [(1, db.clone().set("role", "tenant")), (2, db)] {
-        // The proxy has lost the transaction, or it commits without the mark.
+        // The proxy swallows the mark. The transaction is then rolled back, or commits unmarked.
         for (n, instead) in [(-n, "ROLLBACK"), (n, "SET LOCAL app.x = 1")] {
             let refuse = async || route.link.refuse_first_request_with(COMMIT, instead);
             let (result, runs) = insert(&db, n, refuse).await;

@@ -1,16 +1,15 @@
 //! Many writers at once.
 
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use futures_util::future::{join, join_all};
+use futures_util::future::join_all;
 use mendpool::tokio_postgres::IsolationLevel::Serializable;
-use testkit::{Shutdown, eventually};
+use testkit::{Ledger, Pace, Shutdown, Writers};
 
 use super::COMMIT;
 use crate::route::{Route, on_both_routes};
-use crate::support::{INSERT, backend_pid, ends, within_polls};
+use crate::support::{INSERT, ends, within_polls};
 
 on_both_routes![
     eight_writers_see_no_error_through_every_fault,
@@ -30,62 +29,46 @@ async fn eight_writers_see_no_error_through_every_fault(route: &Route) {
         .scope()
         .exactly_once()
         .timeout(Duration::from_secs(120));
-    let (next, stop, returned) = (
-        AtomicI64::new(0),
-        AtomicBool::new(false),
-        Mutex::new(Vec::new()),
-    );
-    let writer = async |_| {
-        while !stop.load(SeqCst) {
-            let n = next.fetch_add(1, SeqCst);
-            let row = match n % 2 {
-                0 => db.query_one(ADD, &[&n]).await,
-                _ => {
-                    db.transaction(async |tx| tx.query_one(ADD, &[&n]).await)
-                        .await
-                }
-            };
-            returned
-                .lock()
-                .unwrap()
-                .push((n, row.unwrap().get::<_, i64>(0)));
-        }
-    };
-    let progress = async || {
-        let goal = next.load(SeqCst) + 40;
-        eventually("writes go on", || async { next.load(SeqCst) >= goal }).await;
-    };
-    let faults = async {
-        for _ in 0..3 {
-            progress().await;
-            route.link.cut();
-            progress().await;
-            route.link.drop_reply_to(COMMIT);
-            progress().await;
-            route.address.drop_reply_to(COMMIT);
-            progress().await;
-            primary.terminate_backends().await;
-        }
+    let (ledger, mut writers) = (Ledger::<()>::default(), Writers::default());
+    let returned = Arc::new(Mutex::new(Vec::new()));
+    let (pace, pairs) = (Pace::Pause(Duration::ZERO), returned.clone());
+    writers.start(&ledger, 8, pace, async move |_, n| {
+        let row = match n % 2 {
+            0 => db.query_one(ADD, &[&n]).await,
+            _ => {
+                db.transaction(async |tx| tx.query_one(ADD, &[&n]).await)
+                    .await
+            }
+        };
+        let serial: i64 = row.unwrap().get(0);
+        pairs.lock().unwrap().push((n, serial));
+        Ok(())
+    });
+    let progress = || ledger.progress(40);
+    for _ in 0..3 {
         progress().await;
-        if !route.is_pooled() {
-            route.link.black_hole();
-            progress().await;
-        }
-        primary.crash_backend(backend_pid(&primary.client().await).await);
-        eventually("the server recovers", || async {
-            primary.log().contains("reinitializing")
-        })
-        .await;
+        route.link.cut();
         progress().await;
-        primary.restart(Shutdown::Immediate).await;
+        route.link.drop_reply_to(COMMIT);
         progress().await;
-        primary.stop(Shutdown::Immediate).await;
-        standby.promote().await;
-        route.address.point_to(standby.addr());
+        route.address.drop_reply_to(COMMIT);
         progress().await;
-        stop.store(true, SeqCst);
-    };
-    join(join_all((0..8).map(writer)), faults).await;
+        primary.terminate_backends().await;
+    }
+    progress().await;
+    if !route.is_pooled() {
+        route.link.black_hole();
+        progress().await;
+    }
+    primary.crash_and_recover().await;
+    progress().await;
+    primary.restart(Shutdown::Immediate).await;
+    progress().await;
+    primary.stop(Shutdown::Immediate).await;
+    standby.promote().await;
+    route.address.point_to(standby.addr());
+    progress().await;
+    writers.stop().await;
 
     let rows = standby
         .client()
@@ -97,7 +80,7 @@ async fn eight_writers_see_no_error_through_every_fault(route: &Route) {
         .iter()
         .map(|row| (row.get(0), row.get(1)))
         .collect();
-    let mut returned = returned.into_inner().unwrap();
+    let mut returned = returned.lock().unwrap().clone();
     returned.sort();
     assert!(
         stored == returned,
@@ -146,20 +129,21 @@ async fn serializable_writers_do_not_conflict_while_rows_are_pruned(route: &Rout
 async fn a_call_dropped_at_any_await_is_never_doubled_and_keeps_no_slot(route: &Route) {
     let pool = route.pool(1);
     let db = pool.scope().exactly_once();
-    let mut acknowledged = Vec::new();
+    let ledger = Ledger::<()>::default();
+    let insert = async |n| {
+        db.execute(INSERT, &[&n]).await.unwrap();
+        Ok(())
+    };
     for polls in 1.. {
         // With a new connection and a lost reply, the call has every await that it can have.
         pool.reset();
         route.link.drop_reply_to(COMMIT);
-        let n = polls as i64;
-        let ended = ends(within_polls(polls, db.execute(INSERT, &[&n]))).await;
-        db.execute(INSERT, &[&-n]).await.unwrap();
-        acknowledged.push(-n);
-        if let std::task::Poll::Ready(result) = ended {
-            assert!(result.is_ok() && polls > 6, "{result:?} at {polls}");
-            acknowledged.push(n);
+        let ended = ends(within_polls(polls, ledger.write(insert))).await;
+        ledger.write(insert).await;
+        if ended.is_ready() {
+            assert!(polls > 6, "it ended at poll {polls}");
             break;
         }
     }
-    crate::support::assert_exactly_once(&route.cluster, &acknowledged).await;
+    ledger.assert_agrees_with(&route.cluster).await;
 }

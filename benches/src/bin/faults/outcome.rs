@@ -5,7 +5,7 @@ use std::time::Duration;
 use bench::peer::Kind;
 use tokio::time::Instant;
 
-use crate::app::{App, Call, LEAKED};
+use crate::app::{App, Call};
 
 /// Longer than any of the pools' own timeouts.
 pub const HANG: Duration = Duration::from_secs(46);
@@ -33,7 +33,7 @@ impl Timeline {
 
     /// Whether watching longer would change nothing.
     pub fn is_well(&self, app: &App) -> bool {
-        let (calls, now) = (app.calls.lock(), Instant::now());
+        let (calls, now) = (app.ledger.calls(), Instant::now());
         let mut pending = calls.iter().filter(|call| call.end.is_none());
         if self.lasting {
             self.recovery(&calls, now).is_some() && pending.all(|call| now - call.start < STEADY)
@@ -78,7 +78,7 @@ pub struct Outcome {
     pub calls: Vec<Call>,
     hung: usize,
     /// Acknowledged and not stored, or leaked and stored.
-    wrong_writes: Option<usize>,
+    pub wrong_writes: Option<usize>,
     first_error: Option<Duration>,
     recovery: Option<Duration>,
     attempts: Option<u64>,
@@ -98,7 +98,7 @@ impl Outcome {
     ];
 
     pub fn new(app: &App, timeline: &Timeline, attempts: Option<u64>) -> Self {
-        let calls = app.calls.lock().clone();
+        let calls = app.ledger.calls().to_vec();
         let hung = |call: &&Call| call.end.unwrap_or(timeline.end) - call.start > HANG;
         let first_error = calls.iter().filter_map(Call::failed_at).min();
         Self {
@@ -113,14 +113,6 @@ impl Outcome {
         }
     }
 
-    /// `stored` is in order.
-    pub fn audit(&mut self, stored: &[i64]) {
-        let lost = self
-            .writes()
-            .filter(|call| stored.binary_search(&call.number).is_err());
-        self.wrong_writes = Some(lost.count() + usize::from(stored.contains(&LEAKED)));
-    }
-
     fn writes(&self) -> impl Iterator<Item = &Call> {
         self.calls
             .iter()
@@ -128,7 +120,9 @@ impl Outcome {
     }
 
     pub fn errors(&self) -> impl Iterator<Item = &str> {
-        self.calls.iter().filter_map(|call| call.error.as_deref())
+        self.calls
+            .iter()
+            .filter_map(|call| call.error().map(String::as_str))
     }
 
     pub fn row(&self, timeline: &Timeline) -> Vec<String> {

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use bench::peer::Kind;
-use testkit::{Cluster, Namespace};
+use testkit::{CREATE_TABLE, Cluster, Namespace, numbers_where};
 
 use crate::scenarios::Scenario;
 use crate::stage::Need;
@@ -29,9 +29,10 @@ impl Servers {
         } else {
             -1
         };
-        let mut sql = "CREATE TABLE numbers (n int8 NOT NULL, writer text DEFAULT current_user);
-                       GRANT ALL ON numbers TO PUBLIC;"
-            .to_owned();
+        let mut sql = format!(
+            "{CREATE_TABLE}; ALTER TABLE numbers ADD writer text DEFAULT current_user;
+             GRANT ALL ON numbers TO PUBLIC;"
+        );
         for kind in pools {
             sql += &format!(r#"CREATE ROLE "{kind}" LOGIN CONNECTION LIMIT {limit};"#);
         }
@@ -69,7 +70,7 @@ impl Servers {
         if self.successor.is_some() {
             return None;
         }
-        let sql = format!("SELECT ARRAY(SELECT n FROM numbers WHERE writer = '{kind}' ORDER BY n)");
-        Some(self.primary.value(&sql).await)
+        let client = self.primary.client().await;
+        Some(numbers_where(&client, &format!("writer = '{kind}'")).await)
     }
 }

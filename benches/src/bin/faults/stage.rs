@@ -6,8 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 use bench::peer::Kind;
 use futures_util::future::try_join_all;
-use testkit::{Cluster, Mode, Proxy, Shutdown, eventually};
-use tokio::task::JoinSet;
+use testkit::{Cluster, Mode, Proxy, Shutdown, Writers};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::app::App;
@@ -69,7 +68,7 @@ pub enum Step {
 }
 
 struct Stage {
-    tasks: JoinSet<()>,
+    writers: Writers,
     lanes: Vec<Lane>,
     servers: Servers,
     size: usize,
@@ -85,7 +84,7 @@ struct Lane {
 
 pub async fn play(scenario: &Scenario, pools: &[Kind]) -> Result<(Timeline, Vec<Outcome>)> {
     let mut stage = Stage {
-        tasks: JoinSet::new(),
+        writers: Writers::default(),
         lanes: Vec::new(),
         servers: Servers::start(scenario, pools).await,
         size: if scenario.needs(Need::OneConnection) {
@@ -104,7 +103,7 @@ pub async fn play(scenario: &Scenario, pools: &[Kind]) -> Result<(Timeline, Vec<
         stage.take(step).await?;
     }
     stage.timeline.end = Instant::now();
-    stage.tasks.shutdown().await;
+    stage.writers.abort().await;
 
     let Stage {
         lanes,
@@ -115,20 +114,17 @@ pub async fn play(scenario: &Scenario, pools: &[Kind]) -> Result<(Timeline, Vec<
     // A proxy cannot count the attempts that the kernel refuses.
     let counted =
         !scenario.needs(Need::Cable) && !scenario.steps.contains(&Step::Connects(Mode::Refuse));
-    let mut outcomes = Vec::new();
+    let (mut outcomes, mut ledgers) = (Vec::new(), Vec::new());
     for Lane { app, proxies } in lanes.into_iter().rev() {
         let times = proxies.iter().flat_map(Proxy::attempt_times);
         let attempts = times.filter(|&at| at >= timeline.fault.into_std()).count();
-        outcomes.push(Outcome::new(
-            &app,
-            &timeline,
-            counted.then_some(attempts as u64),
-        ));
+        let attempts = counted.then_some(attempts as u64);
+        outcomes.push(Outcome::new(&app, &timeline, attempts));
+        ledgers.push(app.ledger.clone());
     }
-    for outcome in &mut outcomes {
-        if let Some(stored) = servers.stored(outcome.kind).await {
-            outcome.audit(&stored);
-        }
+    for (outcome, ledger) in outcomes.iter_mut().zip(ledgers) {
+        let audit = servers.stored(outcome.kind).await.map(|n| ledger.audit(&n));
+        outcome.wrong_writes = audit.map(|audit| audit.lost.len() + audit.strays.len());
     }
     Ok((timeline, outcomes))
 }
@@ -155,7 +151,7 @@ impl Stage {
 
     async fn take(&mut self, step: Step) -> Result<()> {
         let Self {
-            tasks,
+            writers,
             lanes,
             servers,
             size,
@@ -171,12 +167,14 @@ impl Stage {
                 }
             }
             Step::Writers => {
-                lanes.iter().for_each(|lane| lane.app.start_writers(tasks));
+                lanes
+                    .iter()
+                    .for_each(|lane| lane.app.start_writers(writers));
                 sleep(seconds(2.0)).await;
             }
             Step::Callers(count) => lanes
                 .iter()
-                .for_each(|lane| lane.app.start_callers(count, tasks)),
+                .for_each(|lane| lane.app.start_callers(count, writers)),
             Step::Leak => _ = try_join_all(apps.map(App::leak_transaction)).await?,
             Step::Abandon => _ = try_join_all(apps.map(App::abandon_statement)).await?,
 
@@ -198,7 +196,7 @@ impl Stage {
 
             Step::Stop(mode) => primary.stop(mode).await,
             Step::Start => primary.start_again().await,
-            Step::CrashBackend => crash_backend(primary).await,
+            Step::CrashBackend => primary.crash_and_recover().await,
             Step::Terminate => primary.terminate_backends().await,
             Step::ReadOnly => primary.set("default_transaction_read_only", "on").await,
             Step::Promote => servers.successor()?.promote().await,
@@ -218,14 +216,4 @@ impl Stage {
 
 fn lead<'a>(proxies: impl Iterator<Item = &'a Proxy>, server: &Cluster) {
     proxies.for_each(|proxy| proxy.point_to(server.addr()));
-}
-
-/// Kills a session of its own, so that no pool is hit harder than the others.
-async fn crash_backend(server: &Cluster) {
-    let victim = server.client().await;
-    let row = victim.query_one("SELECT pg_backend_pid()", &[]).await;
-    server.crash_backend(row.expect("ask for the process id").get(0));
-    let noticed = || async { server.log().contains("reinitializing") };
-    eventually("the server notices the crash", noticed).await;
-    server.wait_until_ready().await;
 }

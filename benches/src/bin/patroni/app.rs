@@ -1,20 +1,17 @@
 //! An app that writes through one pool on one route, and keeps a record of every call.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::Result;
 use bench::peer::Peer;
-use parking_lot::Mutex;
-use testkit::{Ledger, Told};
-use tokio::task::JoinSet;
-use tokio::time::{Instant, MissedTickBehavior, interval_at, timeout};
+use testkit::{Call, Ledger, Pace, Told, Writers, numbers_where};
+use tokio::time::{Instant, timeout};
 use tokio_postgres::Client;
 
 use crate::route::Route;
 use crate::style::Style;
-use crate::way::{Failure, Insert, Way};
+use crate::way::{Insert, Way};
 
 pub const CONNECTIONS: usize = 8;
 pub const WRITERS: u32 = 12;
@@ -24,27 +21,17 @@ pub const HANG: Duration = Duration::from_secs(150);
 /// How long writes must go on without an error for an app to be well.
 const STEADY: Duration = Duration::from_secs(3);
 
-/// No key, so that a repeated write shows. `port` tells which node took the write.
-pub const CREATE_TABLE: &str =
-    "CREATE TABLE numbers (app text, n int8, port text DEFAULT current_setting('port'))";
-
-/// A call that has ended, or was given up as hung.
-pub struct Call {
-    pub number: i64,
-    pub way: Way,
-    pub start: Instant,
-    pub end: Instant,
-    pub failure: Option<Failure>,
-}
+/// `port` tells which node took the write.
+pub const ADD_COLUMNS: &str =
+    "ALTER TABLE numbers ADD app text, ADD port text DEFAULT current_setting('port')";
 
 pub struct App {
     pub name: String,
     pub style: Style,
-    pub ledger: Ledger,
-    pub calls: Mutex<Vec<Call>>,
+    /// It keeps each error's message, and the way of writing that met it.
+    pub ledger: Ledger<(Way, String)>,
     peer: Peer,
     insert: Insert,
-    stopped: AtomicBool,
 }
 
 /// An app's numbers, in order.
@@ -61,78 +48,46 @@ impl App {
             pool.create_commit_table().await?;
         }
         // It sleeps, so that the fault also finds writes that have not reached their commit.
-        let sql = format!("INSERT INTO numbers SELECT '{name}', $1::int8 FROM pg_sleep(0.02)");
+        let sql = format!("INSERT INTO numbers SELECT $1::int8, '{name}' FROM pg_sleep(0.02)");
         Ok(Self {
             name,
             style,
             ledger: Ledger::default(),
-            calls: Mutex::default(),
             peer,
             insert: Insert {
                 sql,
                 behind_pooler: route == Route::PgBouncer,
             },
-            stopped: false.into(),
         })
     }
 
-    /// Each writer starts a write every [`PACE`], unless its last one is still under way.
-    pub fn start_writers(self: &Arc<Self>, tasks: &mut JoinSet<()>) {
-        let ways = self.style.ways().iter().cycle();
-        for (writer, &way) in (0..WRITERS).zip(ways) {
-            let app = self.clone();
-            let mut ticks = interval_at(Instant::now() + PACE * writer / WRITERS, PACE);
-            ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
-            tasks.spawn(async move {
-                while !app.stopped.load(Relaxed) {
-                    ticks.tick().await;
-                    app.write(way).await;
-                }
-            });
-        }
-    }
-
-    /// The calls that are under way go on to their end.
-    pub fn stop_writers(&self) {
-        self.stopped.store(true, Relaxed);
+    pub fn start_writers(self: &Arc<Self>, writers: &mut Writers) {
+        let (app, ways) = (self.clone(), self.style.ways());
+        let write = async move |writer, n| {
+            let way = ways[writer as usize % ways.len()];
+            let written = timeout(HANG, way.write(&app.peer, &app.insert, n)).await;
+            let written = written.unwrap_or_else(|_| Err((Told::Nothing, "hung".into())));
+            written.map_err(|(told, message)| (told, (way, message)))
+        };
+        writers.start(&self.ledger, WRITERS, Pace::Every(PACE), write);
     }
 
     /// Whether calls have ended lately, and all of them in success.
     pub fn is_well(&self) -> bool {
-        let calls = self.calls.lock();
-        let is_recent = |call: &&Call| call.end.elapsed() < STEADY;
-        let mut recent = calls.iter().rev().take_while(is_recent).peekable();
-        recent.peek().is_some() && recent.all(|call| call.failure.is_none())
-    }
-
-    pub async fn stored(&self, leader: &Client) -> Result<Stored> {
-        let sql = "SELECT ARRAY(SELECT n FROM numbers WHERE app = $1 ORDER BY n),
-                          ARRAY(SELECT n FROM numbers WHERE app = $1
-                                AND port = current_setting('port') ORDER BY n)";
-        let row = leader.query_one(sql, &[&self.name]).await?;
-        Ok(Stored {
-            all: row.try_get(0)?,
-            by_this_leader: row.try_get(1)?,
-        })
-    }
-
-    async fn write(&self, way: Way) {
-        let (number, start) = (self.ledger.next_number(), Instant::now());
-        let failure = match timeout(HANG, way.write(&self.peer, &self.insert, number)).await {
-            Ok(written) => written.err(),
-            Err(_) => Some(Failure {
-                told: Told::Nothing,
-                message: "hung".into(),
-            }),
+        let calls = self.ledger.calls();
+        let lately = |end: fn(&Call<_>) -> Option<Instant>| {
+            let last = calls.iter().filter_map(end).max();
+            last.is_some_and(|at| at.elapsed() < STEADY)
         };
-        let told = failure.as_ref().map_or(Told::Acknowledged, |f| f.told);
-        self.ledger.record(number, told);
-        self.calls.lock().push(Call {
-            number,
-            way,
-            start,
-            end: Instant::now(),
-            failure,
-        });
+        lately(Call::succeeded_at) && !lately(Call::failed_at)
+    }
+
+    pub async fn stored(&self, leader: &Client) -> Stored {
+        let ours = format!("app = '{}'", self.name);
+        let here = format!("{ours} AND port = current_setting('port')");
+        Stored {
+            all: numbers_where(leader, &ours).await,
+            by_this_leader: numbers_where(leader, &here).await,
+        }
     }
 }

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use testkit::Audit;
+use testkit::{Audit, Call, Told};
 use tokio::time::Instant;
 
 use crate::app::{App, Stored};
 use crate::style::Style;
-use crate::way::{Failure, Way};
+use crate::way::Way;
 
 pub struct Figures {
     pub style: Style,
@@ -16,7 +16,7 @@ pub struct Figures {
     audit: Audit,
     longest_call: Option<Duration>,
     resumed: Option<Duration>,
-    errors: BTreeMap<(Way, Failure), ErrorCount>,
+    errors: BTreeMap<(Way, Told, String), ErrorCount>,
 }
 
 #[derive(Default)]
@@ -42,25 +42,28 @@ impl Figures {
     ];
 
     pub fn new(app: &App, stored: &Stored, fault: Instant) -> Self {
-        let calls = app.calls.lock();
+        let audit = app.ledger.audit(&stored.all);
+        let calls = app.ledger.calls();
         let mut errors = BTreeMap::<_, ErrorCount>::new();
         for call in &*calls {
-            if let Some(failure) = &call.failure {
-                let count = errors.entry((call.way, failure.clone())).or_default();
+            if let Some((told, (way, message))) = &call.failure {
+                let count = errors.entry((*way, *told, message.clone())).or_default();
                 count.all += 1;
                 count.stored += usize::from(stored.all.binary_search(&call.number).is_ok());
             }
         }
         let first_on_new_leader = calls
             .iter()
-            .filter(|call| call.failure.is_none())
-            .find(|call| stored.by_this_leader.binary_search(&call.number).is_ok());
+            .filter(|call| stored.by_this_leader.binary_search(&call.number).is_ok())
+            .filter_map(Call::succeeded_at)
+            .min();
+        let lengths = calls.iter().filter_map(|call| Some(call.end? - call.start));
         Self {
             style: app.style,
             name: app.name.clone(),
-            audit: app.ledger.audit(&stored.all),
-            longest_call: calls.iter().map(|call| call.end - call.start).max(),
-            resumed: first_on_new_leader.map(|call| call.end - fault),
+            audit,
+            longest_call: lengths.max(),
+            resumed: first_on_new_leader.map(|at| at - fault),
             errors,
         }
     }
@@ -103,7 +106,7 @@ impl Figures {
     }
 
     pub fn print_errors(&self) {
-        for ((way, Failure { told, message }), ErrorCount { all, stored }) in &self.errors {
+        for ((way, told, message), ErrorCount { all, stored }) in &self.errors {
             let name = &self.name;
             println!("- {name}, {way:?}, {all} times {told:?}, {stored} stored: {message:?}");
         }

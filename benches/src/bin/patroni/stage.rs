@@ -5,11 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use testkit::{HaProxy, Patroni};
-use tokio::task::JoinSet;
+use testkit::{CREATE_TABLE, HaProxy, Patroni, Writers};
 use tokio::time::{Instant, sleep};
 
-use crate::app::{App, CREATE_TABLE};
+use crate::app::{ADD_COLUMNS, App};
 use crate::figures::Figures;
 use crate::route::Route;
 use crate::style::Style;
@@ -88,9 +87,10 @@ pub async fn play(
     let patroni = Patroni::start(COMMIT_DELAY).await;
     let haproxy = HaProxy::start(&patroni).await;
     let leader = patroni.first_leader();
-    leader.client().await.batch_execute(CREATE_TABLE).await?;
+    let schema = format!("{CREATE_TABLE}; {ADD_COLUMNS}");
+    leader.client().await.batch_execute(&schema).await?;
 
-    let (mut apps, mut poolers, mut writers) = (Vec::new(), Vec::new(), JoinSet::new());
+    let (mut apps, mut poolers, mut writers) = (Vec::new(), Vec::new(), Writers::default());
     for route in routes {
         for &style in &pools {
             let (url, pooler) = route.open(style.kind(), &patroni, &haproxy).await;
@@ -109,13 +109,12 @@ pub async fn play(
     let struck = Instant::now();
     let taken_over = fault.strike(&patroni).await;
     watch(&apps).await;
-    apps.iter().for_each(|app| app.stop_writers());
-    writers.join_all().await;
+    writers.stop().await;
 
     let final_leader = patroni.successor().await.client().await;
     let mut figures = Vec::new();
     for app in &apps {
-        figures.push(Figures::new(app, &app.stored(&final_leader).await?, struck));
+        figures.push(Figures::new(app, &app.stored(&final_leader).await, struck));
     }
     Ok((taken_over - struck, figures))
 }

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use bench::peer::Peer;
 use deadpool_postgres::ClientWrapper;
-use mendpool::{ErrorKind, Outcome, PgPool};
-use testkit::Told;
+use mendpool::PgPool;
+use testkit::{Told, told_by};
 use tokio_postgres::types::Type;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -26,17 +26,20 @@ pub struct Insert {
     pub behind_pooler: bool,
 }
 
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Failure {
-    pub told: Told,
-    pub message: String,
-}
-
 impl Way {
-    pub async fn write(self, peer: &Peer, insert: &Insert, n: i64) -> Result<u64, Failure> {
+    /// Fails with what the caller was told, and the error's message.
+    pub async fn write(self, peer: &Peer, insert: &Insert, n: i64) -> Result<u64, (Told, String)> {
         match peer {
-            Peer::Mendpool(pool) => Ok(self.write_to_mendpool(pool, insert, n).await?),
-            Peer::Deadpool(pool) => Ok(insert.run(&*pool.get().await?, n).await?),
+            Peer::Mendpool(pool) => {
+                let written = self.write_to_mendpool(pool, insert, n).await;
+                written.map_err(|error| (told_by!(error), format!("{:?}: {error}", error.kind())))
+            }
+            Peer::Deadpool(pool) => {
+                let client = pool.get().await;
+                let client = client.map_err(|error| (Told::NotApplied, with_causes(error)))?;
+                let written = insert.run(&client, n).await;
+                written.map_err(|error| (Told::by_driver(&error), with_causes(error)))
+            }
             _ => unreachable!("no other pool is in this benchmark"),
         }
     }
@@ -79,36 +82,6 @@ impl Insert {
     }
 }
 
-impl From<mendpool::Error> for Failure {
-    fn from(error: mendpool::Error) -> Self {
-        let told = match (error.outcome(), error.kind()) {
-            (Outcome::NotApplied, _) => Told::NotApplied,
-            (Outcome::Applied, _) => Told::Applied,
-            (Outcome::Unknown, ErrorKind::OutcomeUnknown) => Told::Unknown,
-            (Outcome::Unknown, _) => Told::Failed,
-        };
-        let message = format!("{:?}: {error}", error.kind());
-        Self { told, message }
-    }
-}
-
-impl From<deadpool_postgres::PoolError> for Failure {
-    fn from(error: deadpool_postgres::PoolError) -> Self {
-        Self {
-            told: Told::NotApplied,
-            message: format!("{:#}", anyhow::Error::new(error)),
-        }
-    }
-}
-
-/// What a careful user of the bare driver would conclude.
-impl From<tokio_postgres::Error> for Failure {
-    fn from(error: tokio_postgres::Error) -> Self {
-        let told = match error.as_db_error() {
-            Some(refusal) if refusal.severity() == "ERROR" => Told::NotApplied,
-            _ => Told::Unknown,
-        };
-        let message = format!("{:#}", anyhow::Error::new(error));
-        Self { told, message }
-    }
+fn with_causes(error: impl Into<anyhow::Error>) -> String {
+    format!("{:#}", error.into())
 }

@@ -15,7 +15,7 @@ enum Fault {
     Termination,
     /// New connections work.
     BlackHole,
-    /// They do not, so only the lease frees the lock.
+    /// New connections fail, so only the lease frees the lock.
     CutOff,
 }
 

@@ -24,7 +24,7 @@ pub enum Way {
     DeadpoolCached,
 }
 
-/// Ours, and the one that it is held against.
+/// Our way of making the call, and the one that it is compared with.
 pub type Pair = [Way; 2];
 
 pub const TENANT_READ: Pair = [Way::ReadOnlyScope, Way::DeadpoolByHand];

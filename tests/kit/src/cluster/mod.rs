@@ -126,6 +126,16 @@ impl Cluster {
         self.server.kill_child(Pid::from_raw(pid));
     }
 
+    /// Crashes a session of the kit's own, and waits until the server has recovered from that.
+    pub async fn crash_and_recover(&self) {
+        let recoveries = || self.log().matches("reinitializing").count();
+        let (before, victim) = (recoveries(), self.client().await);
+        let row = victim.query_one("SELECT pg_backend_pid()", &[]).await;
+        self.crash_backend(row.expect("ask for the process id").get(0));
+        eventually("the server recovers", || async { recoveries() > before }).await;
+        self.wait_until_ready().await;
+    }
+
     /// Suspends all of the server's processes. The kernel still accepts and acknowledges.
     pub fn freeze(&self) {
         self.server.freeze();

@@ -5,7 +5,7 @@ use crate::process::{run, unprivileged};
 impl Cluster {
     /// Starts a copy of this server, and waits until it streams from it.
     pub async fn standby(&self) -> Cluster {
-        // Instead of a slot, which would show up in tests of slots.
+        // Keeps WAL for the standby. A slot would do that too, but would show up in tests of slots.
         self.set("wal_keep_size", "256MB").await;
         let standby = Cluster::empty(None);
         let source = format!(

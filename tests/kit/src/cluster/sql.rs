@@ -8,7 +8,7 @@ use tokio_postgres::{Client, Config, Error, NoTls};
 use super::{Cluster, quote};
 use crate::eventually;
 
-/// A backend that is still logging in has no name yet, so it might be the kit's.
+/// Leaves out backends that are still logging in: they have no name yet, and might be the kit's.
 const OTHERS: &str = "FROM pg_stat_activity WHERE backend_type = 'client backend' \
                       AND usename IS NOT NULL AND application_name <> 'testkit'";
 
@@ -36,6 +36,12 @@ impl Cluster {
     /// How many client sessions there are, besides the kit's.
     pub async fn backends(&self) -> usize {
         self.backend_pids().await.len()
+    }
+
+    /// Waits until [`backends`](Self::backends) is `count`.
+    pub async fn wait_for_backends(&self, count: usize) {
+        let what = format!("the server has {count} backends");
+        eventually(&what, || async { self.backends().await == count }).await;
     }
 
     /// The process ids of the sessions that [`backends`](Self::backends) counts.

@@ -22,7 +22,8 @@ pub struct PatroniNode {
 impl PatroniNode {
     pub(super) fn start(name: &str, etcd: SocketAddr, commit_delay: Duration) -> Self {
         let server = Server::new(Signal::SIGKILL);
-        // Finds it as `pgrep::postmaster` does. Patroni must die first, or it would restart it.
+        // Finds PostgreSQL as `pgrep::postmaster` does. Patroni must die first, or it would restart
+        // PostgreSQL.
         let script = r#"pgrep -F "$1/postmaster.pid" -f "$1" && sleep 1 &&
             kill -s QUIT $(pgrep -F "$1/postmaster.pid" -f "$1")"#;
         let node = Self {

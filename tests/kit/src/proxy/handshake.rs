@@ -5,6 +5,8 @@ use std::io;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
+use crate::frames::error;
+
 const SSL_REQUEST: [u8; 4] = 80_877_103_u32.to_be_bytes();
 const GSS_REQUEST: [u8; 4] = 80_877_104_u32.to_be_bytes();
 const LONGEST_MESSAGE: u32 = 10_000;
@@ -33,11 +35,4 @@ pub(crate) async fn read_startup(client: &mut TcpStream) -> io::Result<Vec<u8>> 
 pub(super) async fn reject(client: &mut TcpStream, code: &str, message: &str) -> io::Result<()> {
     read_startup(client).await?;
     client.write_all(&error("FATAL", code, message)).await
-}
-
-/// An ErrorResponse as a proxy makes it up: with no file, line or routine.
-pub(crate) fn error(severity: &str, code: &str, message: &str) -> Vec<u8> {
-    let fields = format!("S{severity}\0V{severity}\0C{code}\0M{message}\0\0");
-    let length = (fields.len() as u32 + 4).to_be_bytes();
-    [b"E", &length[..], fields.as_bytes()].concat()
 }

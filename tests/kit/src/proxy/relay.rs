@@ -11,6 +11,7 @@ use tokio::net::tcp::{ReadHalf, WriteHalf};
 use tokio::sync::{Notify, mpsc, watch};
 
 use super::{Mode, Shared, Tampering, Withheld, handshake};
+use crate::frames::{self, ends_request, frames};
 
 const TERMINATE: &[u8] = b"X\0\0\0\x04";
 const CHUNK_BYTES: usize = 64 * 1024;
@@ -32,7 +33,7 @@ pub(super) struct Link {
 }
 
 /// Keeps the counters for as long as the client's side is open.
-struct Tally {
+struct Meter {
     state: Shared,
     last_bytes: Vec<u8>,
 }
@@ -54,21 +55,21 @@ impl Link {
         target: SocketAddr,
         delay: Duration,
     ) -> io::Result<()> {
-        let mut tally = Tally::new(self.state.clone());
+        let mut meter = Meter::new(self.state.clone());
         client.set_nodelay(true)?;
         if !delay.is_zero() {
             tokio::time::sleep(delay).await;
         }
         match mode {
             Mode::Forward => {
-                self.relay(client, TcpStream::connect(target).await?, tally)
+                self.relay(client, TcpStream::connect(target).await?, meter)
                     .await
             }
             Mode::Refuse => Ok(()),
             Mode::Hold => {
                 let mut buffer = [0; 1024];
                 while let length @ 1.. = client.read(&mut buffer).await? {
-                    tally.count(&buffer[..length]);
+                    meter.count(&buffer[..length]);
                 }
                 Ok(())
             }
@@ -81,7 +82,7 @@ impl Link {
         &self,
         mut client: TcpStream,
         mut server: TcpStream,
-        tally: Tally,
+        meter: Meter,
     ) -> io::Result<()> {
         server.set_nodelay(true)?;
         let (from_client, to_client) = client.split();
@@ -89,7 +90,7 @@ impl Link {
         let (requests, queued_requests) = mpsc::channel(CHUNKS_IN_FLIGHT);
         let (replies, queued_replies) = mpsc::channel(CHUNKS_IN_FLIGHT);
         tokio::join!(
-            self.read_requests(from_client, requests, replies.downgrade(), tally),
+            self.read_requests(from_client, requests, replies.downgrade(), meter),
             self.deliver(queued_requests, to_server),
             self.read_replies(from_server, replies),
             self.deliver(queued_replies, to_client),
@@ -102,18 +103,18 @@ impl Link {
         mut client: ReadHalf<'_>,
         queue: mpsc::Sender<Chunk>,
         replies: mpsc::WeakSender<Chunk>,
-        mut tally: Tally,
+        mut meter: Meter,
     ) {
         let mut buffer = vec![0; CHUNK_BYTES];
         loop {
             let length = tokio::select! {
                 read = client.read(&mut buffer) => read.unwrap_or(0),
-                // That may have answered an earlier, pipelined request. The server sees this
-                // close only after it has worked through all of them, and then closes too.
+                // A reply was dropped, so act as if the client had closed. Even if that reply was to
+                // an earlier request, the server runs all that it has been sent before it closes.
                 () = self.answered.notified() => 0,
             };
             let bytes = &buffer[..length];
-            tally.count(bytes);
+            meter.count(bytes);
             let found = self.find_needle(bytes);
             if let Some((at, Tampering::WithholdRequest(part, delay))) = found {
                 let (passed, withheld) = match part {
@@ -220,33 +221,20 @@ impl Link {
 }
 
 /// `requests` with the simple query `sql` in place of the first.
-fn with_first_request(sql: &str, mut requests: &[u8]) -> Vec<u8> {
-    while let Some(&[tag, length @ ..]) = requests.first_chunk::<5>() {
-        requests = &requests[1 + u32::from_be_bytes(length) as usize..];
-        if matches!(tag, b'S' | b'Q') {
-            break;
-        }
-    }
-    let length = (sql.len() as u32 + 5).to_be_bytes();
-    [b"Q", &length[..], sql.as_bytes(), b"\0", requests].concat()
+fn with_first_request(sql: &str, requests: &[u8]) -> Vec<u8> {
+    let last = frames(requests).find(|(_, frame)| ends_request(frame));
+    let rest = last.map_or(requests.len(), |(at, frame)| at + frame.len());
+    [&frames::query(sql), &requests[rest..]].concat()
 }
 
 /// `replies` with an ERROR in place of the first that has any work in it, once that is complete.
 fn replaced(replies: &[u8], code: &str) -> Option<Vec<u8>> {
-    let (mut at, mut work) = (0, None);
-    loop {
-        let &[tag, length @ ..] = replies.get(at..)?.first_chunk::<5>()?;
-        match (tag, work) {
-            (b'Z', Some(work)) => {
-                let error = handshake::error("ERROR", code, "the proxy lost track");
-                return Some([&replies[..work], &error, &replies[at..]].concat());
-            }
-            // The answers to a probe, and to the closing of a statement.
-            (b'Z' | b'3', _) => {}
-            _ => work = work.or(Some(at)),
-        }
-        at += 1 + u32::from_be_bytes(length) as usize;
-    }
+    // ReadyForQuery and CloseComplete answer a probe and the closing of a statement: not work.
+    let mut rest = frames(replies).skip_while(|(_, frame)| matches!(frame[0], b'Z' | b'3'));
+    let (work, _) = rest.next()?;
+    let (ready, _) = rest.find(|(_, frame)| frame[0] == b'Z')?;
+    let error = frames::error("ERROR", code, "the proxy lost track");
+    Some([&replies[..work], &error, &replies[ready..]].concat())
 }
 
 /// Tokio's timers round up to whole milliseconds, which would double a short latency.
@@ -257,7 +245,7 @@ async fn sleep_precisely_until(due: Instant) {
     }
 }
 
-impl Tally {
+impl Meter {
     fn new(state: Shared) -> Self {
         {
             let mut state = state.lock();
@@ -281,7 +269,7 @@ impl Tally {
     }
 }
 
-impl Drop for Tally {
+impl Drop for Meter {
     fn drop(&mut self) {
         let mut state = self.state.lock();
         state.open -= 1;
