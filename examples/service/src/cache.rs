@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use mendpool::{Error, PgPool};
 use tokio::sync::{OnceCell, watch};
+use tokio::time::Instant;
 
-#[derive(Clone)]
 pub struct StockCache {
     pool: PgPool,
-    /// A change puts a new cell here. So a load that it overtakes fills one that is no longer read.
+    /// Each change puts an empty cell here. A load that began earlier fills the old cell, so later
+    /// requests never see its stale list.
     current: watch::Receiver<Arc<OnceCell<String>>>,
 }
 
@@ -18,7 +19,7 @@ impl StockCache {
         let mut listener = pool.listen(["stock"]).await?;
         let (cells, current) = watch::channel(Arc::default());
         tokio::spawn(async move {
-            // A notification and a gap mean the same here. The loop ends when the pool is closed.
+            // A gap may hide a change, so it empties the cache too. Closing the pool ends the loop.
             while listener.recv().await.is_ok() {
                 cells.send_replace(Arc::default());
             }
@@ -27,14 +28,19 @@ impl StockCache {
         Ok(Self { pool, current })
     }
 
-    pub async fn list(&self) -> Result<String, Error> {
+    /// Requests take turns to load, so the time spent waiting counts towards `deadline`.
+    pub async fn list(&self, deadline: Instant) -> Result<String, Error> {
         let cell = self.current.borrow().clone();
-        cell.get_or_try_init(|| self.load()).await.cloned()
+        cell.get_or_try_init(|| self.load(deadline)).await.cloned()
     }
 
-    async fn load(&self) -> Result<String, Error> {
+    async fn load(&self, deadline: Instant) -> Result<String, Error> {
         let sql = "SELECT format(E'%s %s\\n', item, remaining) FROM stock ORDER BY item";
-        let rows = self.pool.scope().read_only().query(sql, &[]).await?;
+        let db = self.pool.scope().read_only();
+        let rows = db
+            .timeout(deadline - Instant::now())
+            .query(sql, &[])
+            .await?;
         Ok(rows.iter().map(|row| row.get::<_, &str>(0)).collect())
     }
 }

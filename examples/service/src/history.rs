@@ -8,7 +8,7 @@ use tracing::{info, warn};
 
 /// Any number that the app uses for no other advisory lock.
 const LEADER: i64 = 0x6c65_6164;
-/// For a moment there can be two leaders, so the key decides who records a minute.
+/// For a moment there can be two leaders. The primary key keeps both from recording one minute.
 const RECORD: &str = "INSERT INTO stock_history \
     SELECT date_trunc('minute', now()), item, remaining FROM stock ON CONFLICT DO NOTHING";
 

@@ -1,22 +1,24 @@
 //! Migrations at start-up, by refinery.
 
-use std::time::Duration;
-
-use mendpool::PgPool;
 use mendpool::tokio_postgres::Client;
+use mendpool::{ErrorKind, PgPool};
 
 use crate::BoxError;
 
 refinery::embed_migrations!("migrations");
 
-/// Longer than a request would wait: at a deploy, the database may have been paused for days.
-const RESUME: Duration = Duration::from_secs(120);
 /// Any number that the app uses for no other advisory lock.
 const LOCK: i64 = 0x7368_6f70;
 
-/// Waits for the database, and applies the missing migrations, all or none.
+/// Waits for the database however long it is down, and applies the missing migrations, all or none.
 pub async fn run(pool: &PgPool) -> Result<(), BoxError> {
-    let mut connection = pool.get_timeout(RESUME).await?;
+    let mut connection = loop {
+        match pool.get().await {
+            // Restarting the process would not help, and the pool has logged the cause.
+            Err(error) if error.kind() == ErrorKind::Unreachable => continue,
+            connection => break connection?,
+        }
+    };
     let migrated = lock_and_migrate(&mut connection).await;
     // Closing the session frees its lock, however the migrations ended.
     connection.discard();

@@ -1,5 +1,6 @@
 //! The HTTP handlers.
 
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use axum::Router;
@@ -9,48 +10,56 @@ use axum::routing::{get, post};
 use mendpool::postgres::Executor;
 use mendpool::prometheus::Renderer;
 use mendpool::{Error, ErrorKind, Outcome, PgPool};
+use tokio::time::Instant;
 use tracing::error;
 
 use crate::cache::StockCache;
 
-/// Long enough for a failover.
-const TIMEOUT: Duration = Duration::from_secs(60);
-
-pub fn router(pool: PgPool, stock: StockCache, metrics: Renderer) -> Router {
-    Router::new()
-        .route("/orders/{item}", post(order))
-        .route("/stock", get(list_stock).with_state(stock))
-        .route("/ready", get(ready))
-        .route("/metrics", get(async move || metrics.render()))
-        .with_state(pool)
+pub struct Shop {
+    pub pool: PgPool,
+    /// For each request: it covers the wait for a connection, and every attempt.
+    pub timeout: Duration,
+    /// Empty until the start-up is done.
+    pub stock: OnceLock<StockCache>,
 }
 
-/// Sends nothing to the database, so it answers at once however that fares.
-async fn ready(State(pool): State<PgPool>) -> StatusCode {
-    if pool.is_ready() {
+type Reply = (StatusCode, String);
+type Failure = (StatusCode, &'static str);
+
+const STARTING: Failure = (StatusCode::SERVICE_UNAVAILABLE, "starting: try again\n");
+
+pub fn router(shop: Arc<Shop>, metrics: Renderer) -> Router {
+    Router::new()
+        .route("/orders/{item}", post(order))
+        .route("/stock", get(list_stock))
+        // Liveness ignores the database, since restarting this process would not mend that.
+        .route("/live", get(StatusCode::OK))
+        .route("/ready", get(ready))
+        .route("/metrics", get(async move || metrics.render()))
+        .with_state(shop)
+}
+
+/// Sends nothing to the database, so it answers at once even in an outage.
+async fn ready(State(shop): State<Arc<Shop>>) -> StatusCode {
+    if shop.stock.get().is_some() && shop.pool.is_ready() {
         StatusCode::OK
     } else {
         StatusCode::SERVICE_UNAVAILABLE
     }
 }
 
-async fn list_stock(State(stock): State<StockCache>) -> Result<String, StatusCode> {
-    stock.list().await.map_err(|error| {
-        error!(%error, "cannot list the stock");
-        StatusCode::SERVICE_UNAVAILABLE
-    })
+async fn list_stock(State(shop): State<Arc<Shop>>) -> Result<String, Failure> {
+    let stock = shop.stock.get().ok_or(STARTING)?;
+    let deadline = Instant::now() + shop.timeout;
+    stock.list(deadline).await.map_err(explain)
 }
 
-async fn order(State(pool): State<PgPool>, Path(item): Path<String>) -> (StatusCode, String) {
-    let db = pool.scope().exactly_once().timeout(TIMEOUT);
-    match place_order(&db, &item).await {
-        Ok(Some(id)) => (StatusCode::CREATED, format!("order {id}\n")),
-        Ok(None) => (StatusCode::CONFLICT, "not in stock\n".to_owned()),
-        Err(error) => {
-            error!(%error, "cannot place an order");
-            let (status, advice) = explain(&error);
-            (status, format!("{advice}\n"))
-        }
+async fn order(State(shop): State<Arc<Shop>>, Path(item): Path<String>) -> Result<Reply, Failure> {
+    shop.stock.get().ok_or(STARTING)?;
+    let db = shop.pool.scope().exactly_once().timeout(shop.timeout);
+    match place_order(&db, &item).await.map_err(explain)? {
+        Some(id) => Ok((StatusCode::CREATED, format!("order {id}\n"))),
+        None => Err((StatusCode::CONFLICT, "not in stock\n")),
     }
 }
 
@@ -67,16 +76,18 @@ async fn place_order(db: &impl Executor, item: &str) -> Result<Option<i64>, Erro
     .await
 }
 
-fn explain(error: &Error) -> (StatusCode, &'static str) {
-    match error.kind() {
-        ErrorKind::Statement => (StatusCode::INTERNAL_SERVER_ERROR, "not placed"),
-        _ if error.outcome() == Outcome::NotApplied => {
-            (StatusCode::SERVICE_UNAVAILABLE, "not placed: try again")
+/// Only work that took no effect gets a 503, which invites clients and proxies to repeat it.
+fn explain(error: Error) -> Failure {
+    use ErrorKind::{Busy, Closed, TimedOut, Unreachable};
+    error!(%error, "a request failed");
+    match (error.outcome(), error.kind()) {
+        (Outcome::NotApplied, Busy | Closed | TimedOut | Unreachable) => {
+            (StatusCode::SERVICE_UNAVAILABLE, "not done: try again\n")
         }
-        // Not 503, which invites clients and proxies to repeat the request.
-        _ => (
+        (Outcome::NotApplied, _) => (StatusCode::INTERNAL_SERVER_ERROR, "not done\n"),
+        (Outcome::Applied | Outcome::Unknown, _) => (
             StatusCode::INTERNAL_SERVER_ERROR,
-            "perhaps placed: check before trying again",
+            "perhaps done: check before trying again\n",
         ),
     }
 }

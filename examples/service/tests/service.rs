@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use testkit::{Cluster, Mode, Proxy, Scrape, eventually, free_port, http_get, http_post};
+use testkit::{Cluster, Mode, Proxy, Scrape, Shutdown, eventually, free_port, http_get, http_post};
 use tokio::process::{Child, Command};
 use tokio::task::JoinHandle;
 
@@ -22,11 +22,16 @@ struct Service {
 
 impl Service {
     fn spawn(url: &str) -> Self {
+        Self::with_timeout(url, 60)
+    }
+
+    fn with_timeout(url: &str, seconds: u64) -> Self {
         let addr = SocketAddr::from(([127, 0, 0, 1], free_port()));
         let process = Command::new(env!("CARGO_BIN_EXE_service-example"))
             .env_clear()
             .env("DATABASE_URL", url)
             .env("LISTEN", addr.to_string())
+            .env("TIMEOUT_SECONDS", seconds.to_string())
             .kill_on_drop(true)
             .spawn()
             .unwrap();
@@ -55,6 +60,19 @@ impl Service {
     fn terminate(&self) {
         let pid = Pid::from_raw(self.process.id().unwrap().cast_signed());
         kill(pid, Signal::SIGTERM).unwrap();
+    }
+
+    async fn exits_with_success(&mut self) -> bool {
+        let exit = tokio::time::timeout(std::time::Duration::from_secs(60), self.process.wait());
+        exit.await.unwrap().unwrap().success()
+    }
+
+    async fn assert_live_but_starting(&self) {
+        self.readiness_becomes(503).await;
+        assert_eq!(http_get(self.addr, "/live").await.0, 200);
+        let starting = (503, "starting: try again\n".to_owned());
+        assert_eq!(http_get(self.addr, "/stock").await, starting);
+        assert_eq!(self.order("kettle").await.unwrap(), starting);
     }
 
     fn order(&self, item: &str) -> JoinHandle<(u16, String)> {
@@ -88,6 +106,9 @@ async fn service_migrates_once_a_paused_database_resumes() {
         .unwrap();
     proxy.on_connect(Mode::Forward);
     blocked_on_locks(&cluster, 2).await;
+    for service in &services {
+        service.assert_live_but_starting().await;
+    }
     blocker.batch_execute("ROLLBACK").await.unwrap();
     for service in &services {
         service.readiness_becomes(200).await;
@@ -101,6 +122,58 @@ async fn service_migrates_once_a_paused_database_resumes() {
     let labels = [("pool", "shop"), ("method", "transaction")];
     let calls = services[0].metric("mendpool_call_seconds_count", &labels);
     assert_eq!(calls.await, Some(3.0));
+}
+
+#[tokio::test]
+async fn service_listens_while_the_database_is_down_at_its_start() {
+    let cluster = Cluster::start().await;
+    cluster.stop(Shutdown::Fast).await;
+    let [patient, mut stopped] = [0, 1].map(|_| Service::spawn(&cluster.url()));
+    let mut misconfigured = Service::spawn(&format!("{}_missing", cluster.url()));
+    for service in [&patient, &stopped, &misconfigured] {
+        service.assert_live_but_starting().await;
+    }
+    stopped.terminate();
+    assert!(stopped.exits_with_success().await);
+
+    cluster.start_again().await;
+    patient.readiness_becomes(200).await;
+    patient.stock_becomes("kettle 2\nteapot 5\n").await;
+    assert_eq!(cluster.value::<i64>(ORDERS).await, 0);
+    assert!(!misconfigured.exits_with_success().await);
+}
+
+#[tokio::test]
+async fn service_invites_a_retry_only_of_what_took_no_effect() {
+    let cluster = Cluster::start().await;
+    let proxy = Proxy::start(cluster.addr()).await;
+    let service = Service::with_timeout(&proxy.url(), 5);
+    service.readiness_becomes(200).await;
+    recorded(&cluster).await;
+
+    let blocker = cluster.client().await;
+    blocker.batch_execute("BEGIN; LOCK stock").await.unwrap();
+    let (order, list) = (service.order("teapot"), || http_get(service.addr, "/stock"));
+    let (first, second) = tokio::join!(list(), list());
+    for reply in [order.await.unwrap(), first, second] {
+        assert_eq!(reply, (503, "not done: try again\n".to_owned()));
+    }
+    let forbid = "ALTER TABLE stock ADD CHECK (item <> 'kettle') NOT VALID; COMMIT";
+    blocker.batch_execute(forbid).await.unwrap();
+    let refused = service.order("kettle").await.unwrap();
+    assert_eq!(refused, (500, "not done\n".to_owned()));
+    assert_eq!(cluster.value::<i64>(ORDERS).await, 0);
+
+    // The reply to COMMIT is lost, and no new connection can find out what became of it.
+    blocker.batch_execute("BEGIN; LOCK orders").await.unwrap();
+    let order = service.order("teapot");
+    blocked_on_locks(&cluster, 1).await;
+    proxy.on_connect(RESUMING);
+    proxy.drop_reply_to(b"COMMIT");
+    blocker.batch_execute("COMMIT").await.unwrap();
+    let perhaps = "perhaps done: check before trying again\n".to_owned();
+    assert_eq!(order.await.unwrap(), (500, perhaps));
+    assert_eq!(cluster.value::<i64>(ORDERS).await, 1);
 }
 
 #[tokio::test]
@@ -150,8 +223,7 @@ async fn service_answers_open_requests_before_it_exits() {
     service.readiness_becomes(0).await;
     blocker.batch_execute("COMMIT").await.unwrap();
     assert_eq!(open.await.unwrap().0, 201);
-    let exit = tokio::time::timeout(std::time::Duration::from_secs(60), service.process.wait());
-    assert!(exit.await.unwrap().unwrap().success());
+    assert!(service.exits_with_success().await);
     assert_eq!(cluster.value::<i64>(ORDERS).await, 1);
     eventually(
         "the migrations' and the order's sessions say goodbye",
