@@ -27,6 +27,7 @@ mod panics;
 mod poolers;
 mod process;
 mod promotions;
+mod recipes;
 mod replicas;
 mod returning;
 mod roles;
