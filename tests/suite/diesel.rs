@@ -75,10 +75,7 @@ async fn a_restart_resets_the_pool_and_costs_no_error() {
     assert!(pool.status().resets >= 1);
     assert_eq!(route.numbers().await, [1, 2]);
     pool.close().await;
-    eventually("no backend is left", || async {
-        route.cluster.backends().await == 0
-    })
-    .await;
+    route.cluster.wait_for_backends(0).await;
 }
 
 #[tokio::test]
@@ -99,10 +96,7 @@ async fn a_demoted_primary_is_left_with_its_sessions_open() {
     let written = pool.run("insert", async |connection| insert(connection, 2).await);
     assert_eq!(written.await.unwrap(), 1);
     drop(borrowed);
-    eventually("the old primary is left", || async {
-        old.backends().await == 0
-    })
-    .await;
+    old.wait_for_backends(0).await;
     assert_eq!(pool.status().resets, 1);
     let stored = "SELECT ARRAY(TABLE numbers)";
     assert_eq!(new.value::<Vec<i64>>(stored).await, [2]);
