@@ -43,7 +43,9 @@ pub struct Postgres {
 }
 
 impl Postgres {
-    /// From a libpq connection string, in URL or keyword form. The environment is not read.
+    /// From a libpq connection string, in URL or keyword form. No setting is taken from the
+    /// environment. With no password, `~/.pgpass` is searched, and a `service` is looked up where
+    /// libpq would look: in `PGSERVICEFILE` or `~/.pg_service.conf`, then in `PGSYSCONFDIR`.
     ///
     /// # Errors
     /// [`ErrorKind::Config`](crate::ErrorKind::Config), naming the cause and never the password.
@@ -51,7 +53,8 @@ impl Postgres {
         Self::with_settings(Settings::parse(connection_string)?)
     }
 
-    /// From `DATABASE_URL`, or else libpq's `PG*` variables.
+    /// From `DATABASE_URL`, then from the `service` or `PGSERVICE`, then from libpq's other `PG*`
+    /// variables. The first value for a setting wins.
     ///
     /// # Errors
     /// As for [`new`](Self::new).
@@ -67,7 +70,8 @@ impl Postgres {
         Self::with_settings(Settings::from_config(config)?)
     }
 
-    /// Uses this TLS connector instead of the built-in one. Verifying the server is then up to it.
+    /// Uses this TLS connector instead of the built-in one. Verifying the server is then up to it,
+    /// and `~/.postgresql` is not read.
     pub fn tls<T>(mut self, connector: T) -> Self
     where
         T: MakeTlsConnect<Socket> + Clone + Send + Sync + 'static,

@@ -2,12 +2,14 @@
 
 use std::fmt;
 use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::time::{Instant, timeout_at};
 use tokio_postgres::Config;
 
+use super::settings::{Finding, Settings};
 use crate::backend::{ConnectError, DialFailure};
 use crate::error::BoxError;
 
@@ -67,4 +69,47 @@ pub(super) async fn provide(
         login.user(user);
     }
     Ok(())
+}
+
+/// Gives `login` the password file's password for `host`, unless it has one. The file is read each
+/// time, so that it can be rotated. Returns a note for [`explain`].
+pub(super) async fn look_up(
+    settings: &Arc<Settings>,
+    host: usize,
+    login: &mut Config,
+    deadline: Instant,
+) -> Result<Option<String>, ConnectError> {
+    if login.get_password().is_some() {
+        return Ok(None);
+    }
+    let settings = settings.clone();
+    let reading = tokio::task::spawn_blocking(move || match &settings.password_file {
+        Some(file) => file.look_up(host, &settings.login),
+        None => Finding::default(),
+    });
+    let finding = timeout_at(deadline, reading).await.map_err(|_| {
+        ConnectError::new(
+            DialFailure::Credentials,
+            "reading the password file timed out",
+        )
+    })??;
+    if let Some(password) = finding.password {
+        login.password(password);
+    }
+    Ok(finding.note)
+}
+
+/// Adds the note to a refusal that may be about the password.
+pub(super) fn explain(mut error: ConnectError, note: Option<String>) -> ConnectError {
+    // A missing password is the driver's error, which has no code. Poolers use the last two.
+    let of_password = |error: &tokio_postgres::Error| {
+        (error.code()).is_none_or(|code| matches!(code.code(), "28P01" | "08P01" | "XX000"))
+    };
+    if let Some(note) = note
+        && error.reason == DialFailure::LoginRefused
+        && error.source.downcast_ref().is_some_and(of_password)
+    {
+        error.message = format!("{} ({note})", error.message);
+    }
+    error
 }

@@ -1,5 +1,7 @@
 //! Connection strings, the driver's configuration and the environment, against real servers.
 
+mod files;
+
 use std::net::Ipv6Addr;
 
 use mendpool::tokio_postgres::Config;
@@ -38,10 +40,20 @@ async fn who(pool: &PgPool) -> Result<String, Error> {
 
 /// libpq's answer, with no variable or file of the user who runs the tests.
 pub async fn psql(cluster: &Cluster, string: &str, sql: &str) -> Option<String> {
+    psql_with(cluster, string, sql, &[]).await
+}
+
+async fn psql_with(
+    cluster: &Cluster,
+    string: &str,
+    sql: &str,
+    variables: &[(&str, &str)],
+) -> Option<String> {
     let home = tempfile::tempdir().unwrap();
     let output = Command::new(cluster.program("psql"))
         .env_clear()
         .env("HOME", home.path())
+        .envs(variables.iter().copied())
         .args(["-XwAt", "-d", string, "-c", sql])
         .output();
     let output = output.await.unwrap();
@@ -192,17 +204,19 @@ pub async fn from_env(variables: &[(&str, &str)]) -> String {
 }
 
 const IS_CHILD: &str = "MENDPOOL_TEST_CHILD";
+/// Makes the child call `Postgres::new` with this string instead.
+const STRING: &str = "MENDPOOL_TEST_STRING";
 
 #[tokio::test]
 async fn the_environment_is_read() {
     // Threads cannot safely change their own environment, so this test runs itself as a child.
     if std::env::var_os(IS_CHILD).is_some() {
         let found = async {
-            who(&Pool::with_backend(
-                Postgres::from_env()?,
-                PoolConfig::default(),
-            )?)
-            .await
+            let postgres = match std::env::var(STRING) {
+                Ok(string) => Postgres::new(&string)?,
+                Err(_) => Postgres::from_env()?,
+            };
+            who(&Pool::with_backend(postgres, PoolConfig::default())?).await
         };
         return eprint!("{}", found.await.unwrap_or_else(|error| error.to_string()));
     }

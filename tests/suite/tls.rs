@@ -1,6 +1,7 @@
 //! TLS against real servers. Where libpq has an opinion, psql is asked too.
 
 mod in_use;
+mod process_wide;
 
 use mendpool::{Error, ErrorKind, PgPool};
 use testkit::{Certificates, Cluster, eventually};

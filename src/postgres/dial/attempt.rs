@@ -8,7 +8,9 @@ use tokio_postgres::error::SqlState;
 
 use super::race::race;
 use super::{Connected, Search, combine};
+use crate::Error;
 use crate::backend::{ConnectError, DialFailure};
+use crate::postgres::credentials;
 use crate::postgres::meaning::dial_failure;
 use crate::postgres::options::Route;
 use crate::postgres::session::Session;
@@ -26,6 +28,8 @@ impl Search<'_> {
             .and_then(|limit| Instant::now().checked_add(limit));
         let deadline = own_deadline.map_or(self.deadline, |own| own.min(self.deadline));
         let reached = async {
+            let mut login = login.clone();
+            let note = credentials::look_up(settings, host, &mut login, deadline).await?;
             let mut addresses = timeout_at(deadline, transport::resolve(&settings.hosts[host]))
                 .await
                 .map_err(|_| {
@@ -34,12 +38,12 @@ impl Search<'_> {
             if settings.shuffle_hosts {
                 fastrand::shuffle(&mut addresses);
             }
-            let attempt = |address| self.try_address(host, address, login, deadline);
-            // An address that answered says more than one, such as ::1, where nothing listens.
+            let attempt = |address| self.try_address(host, address, &login, deadline);
+            // Report the error of an address that answered, not of one like ::1 where nothing listens.
             let answered = |error: &ConnectError| error.reason != DialFailure::Unreachable;
             race(&addresses, deadline, attempt)
                 .await
-                .map_err(|errors| combine(errors, answered))
+                .map_err(|errors| credentials::explain(combine(errors, answered), note))
         };
         reached
             .await
@@ -87,7 +91,7 @@ impl Search<'_> {
                 .await
             {
                 Ok(stream) => {
-                    // A CancelRequest takes the same route, and must be no weaker.
+                    // A CancelRequest reuses this route, and must be encrypted if the session is.
                     route.encryption = if stream.is_encrypted() {
                         Encryption::Required
                     } else {
@@ -114,7 +118,9 @@ impl Search<'_> {
                 }
                 Err(error) => {
                     let tls_failed = error.reason == DialFailure::LoginRefused;
-                    (error, tls_failed)
+                    // A mistake in the app's own set-up must be reported, not cost it its encryption.
+                    let misconfigured = error.source.is::<Error>();
+                    (error, tls_failed && !misconfigured)
                 }
             };
             errors.push(error);

@@ -17,7 +17,8 @@ impl Settings {
             return Err(Error::config("the tokio_postgres::Config has no host"));
         }
         let mut settings = Self::from_params(&params(config)?)?;
-        // Neither survives as text: a password is bytes, and the timeout may be under a second.
+        // These two cannot go through text: the password may not be UTF-8, and the timeout may be
+        // under a second.
         if let Some(password) = config.get_password() {
             settings.login.password(password);
         }

@@ -23,6 +23,13 @@ pub(crate) enum Host {
     Unix(PathBuf),
 }
 
+/// A host as the user gave it, which is what the password file is searched for.
+#[derive(Clone)]
+pub(super) struct Written {
+    pub name: String,
+    pub port: u16,
+}
+
 impl fmt::Display for Host {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -34,7 +41,7 @@ impl fmt::Display for Host {
     }
 }
 
-pub(super) fn read(params: &Params) -> Result<Vec<Host>, Error> {
+pub(super) fn read(params: &Params) -> Result<Vec<(Host, Written)>, Error> {
     let list = |key| -> Vec<&str> {
         let items = params.get(key).into_iter().flat_map(|list| list.split(','));
         items.map(str::trim).collect()
@@ -52,7 +59,14 @@ pub(super) fn read(params: &Params) -> Result<Vec<Host>, Error> {
             let port = ports.get(index).or(ports.first());
             let [name, address, port] = [names.get(index), addresses.get(index), port]
                 .map(|item| item.copied().filter(|item| !item.is_empty()));
-            host(params, name, address, port)
+            let port = match port.map(str::parse) {
+                None => DEFAULT_PORT,
+                Some(Ok(port @ 1..)) => port,
+                Some(_) => return Err(params.invalid("port", "must be a number from 1 to 65535")),
+            };
+            let host = host(params, name, address, port)?;
+            let name = name.or(address).unwrap_or_else(|| default_host()).into();
+            Ok((host, Written { name, port }))
         })
         .collect()
 }
@@ -61,13 +75,8 @@ fn host(
     params: &Params,
     name: Option<&str>,
     address: Option<&str>,
-    port: Option<&str>,
+    port: u16,
 ) -> Result<Host, Error> {
-    let port = match port.map(str::parse) {
-        None => DEFAULT_PORT,
-        Some(Ok(port @ 1..)) => port,
-        Some(_) => return Err(params.invalid("port", "must be a number from 1 to 65535")),
-    };
     // As in libpq, `hostaddr` overrides a socket directory.
     let name = name.filter(|name| address.is_none() || !name.starts_with('/'));
     let name = name.or(address).unwrap_or_else(|| default_host());
@@ -107,8 +116,8 @@ fn is_host_name(name: &str) -> bool {
     is_plain(name) || (address.parse::<Ipv6Addr>().is_ok() && is_plain(zone))
 }
 
-/// libpq's default is fixed when it is built: distributions choose the first, upstream the second.
-fn default_host() -> &'static str {
+/// libpq's default is fixed when it is built: `/var/run/postgresql` by distributions, `/tmp` upstream.
+pub(super) fn default_host() -> &'static str {
     const PACKAGED: &str = "/var/run/postgresql";
     if !cfg!(unix) {
         "localhost"

@@ -73,7 +73,6 @@ const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("sslcompression", &["0"]),
     ("min_protocol_version", &["3.0"]),
     ("max_protocol_version", &["3.0", "3.2", "latest"]),
-    ("service", &[]),
     ("requirepeer", &[]),
     ("sslpassword", &[]),
     ("sslcrl", &[]),

@@ -19,11 +19,10 @@ pub(super) fn read(params: &Params, pooler: bool) -> Result<Config, Error> {
     }
     if let Some(password) = params.get("password") {
         login.password(password);
-    } else if params.get("passfile").is_some() {
-        return Err(params.invalid("passfile", "is not supported; give the password itself"));
     }
     if let Some(dbname) = params.get("dbname") {
-        // psql would expand it, and the server's refusal would repeat its password.
+        // psql takes a whole connection string here. Sent as a name, it would come back in the
+        // server's error, password included.
         if dbname.contains("://") || dbname.contains("password=") {
             return Err(params.invalid("dbname", "must be a name, not a connection string"));
         }

@@ -1,12 +1,15 @@
 //! Where and how to connect, read from a libpq connection string, the environment or a driver config.
 
 mod driver;
+pub(crate) mod files;
 mod hosts;
 mod keys;
 mod keywords;
 mod login;
 mod params;
+mod password_file;
 mod pasted;
+mod service;
 mod tcp;
 #[cfg(test)]
 mod tests;
@@ -19,8 +22,9 @@ use std::time::Duration;
 
 pub(crate) use hosts::Host;
 use params::Params;
+pub(crate) use password_file::{Finding, PasswordFile};
 pub(crate) use tcp::TcpSettings;
-#[cfg(any(feature = "rustls", test))]
+#[cfg(any(feature = "rustls-no-provider", test))]
 pub(crate) use tls::RootCert;
 pub(crate) use tls::{SslMode, TlsSettings};
 
@@ -32,6 +36,8 @@ pub(crate) struct Settings {
     pub hosts: Vec<Host>,
     /// Only user, password, dbname, options, application_name and channel_binding.
     pub login: tokio_postgres::Config,
+    /// Asked at each dial, unless `login` or a credentials provider has a password.
+    pub password_file: Option<PasswordFile>,
     /// `None` when `target_session_attrs` was not given.
     pub target: Option<Target>,
     pub shuffle_hosts: bool,
@@ -62,28 +68,27 @@ const TARGETS: &[(&str, Target)] = &[
 ];
 
 impl Settings {
-    /// Reads a URL or a keyword string, and no environment variable.
+    /// Reads a URL or a keyword string, and the service that it names. No variable gives a setting.
     pub fn parse(text: &str) -> Result<Self, Error> {
-        Self::from_params(&pasted::read(text)?)
+        let mut params = pasted::read(text)?;
+        service::fill_gaps(&mut params, variables(|name| std::env::var_os(name)))?;
+        Self::from_params(&params)
     }
 
-    /// Reads `DATABASE_URL`, and the `PG*` variables for whatever that leaves out.
+    /// Reads `DATABASE_URL`, then the service, then the `PG*` variables. The first value wins.
     pub fn from_env() -> Result<Self, Error> {
         Self::from_lookup(|name| std::env::var_os(name))
     }
 
     fn from_lookup(lookup: impl Fn(&str) -> Option<OsString>) -> Result<Self, Error> {
-        // Deployment templates leave unused variables empty rather than unset.
-        let variable = |name: &str| {
-            let value = lookup(name).filter(|value| !value.is_empty());
-            (value.map(OsString::into_string).transpose())
-                .map_err(|_| Error::config(format!("{name} is not valid UTF-8")))
-        };
+        let variable = variables(lookup);
         let mut params = match variable("DATABASE_URL")? {
             Some(text) => pasted::read(&text)?,
             None => Params::default(),
         };
-        params.fill_gaps(variable)?;
+        params.fill_from_variables(&[("service", Some("PGSERVICE"))], &variable)?;
+        service::fill_gaps(&mut params, &variable)?;
+        params.fill_from_variables(keys::KEYS, &variable)?;
         if params.is_empty() {
             return Err(Error::config(
                 "neither DATABASE_URL nor a PG* variable such as PGHOST is set",
@@ -100,9 +105,11 @@ impl Settings {
             &[("disable", false), ("random", true)],
         )?;
         let timeout = params.number("connect_timeout", i32::MAX)?;
+        let (hosts, written) = hosts::read(params)?.into_iter().unzip();
         Ok(Self {
-            hosts: hosts::read(params)?,
+            hosts,
             login: login::read(params, pooler)?,
+            password_file: PasswordFile::locate(params, written),
             target: params.choice("target_session_attrs", TARGETS)?,
             shuffle_hosts: balance == Some(true),
             connect_timeout: (timeout.filter(|&secs| secs > 0))
@@ -114,7 +121,23 @@ impl Settings {
     }
 }
 
-/// Leaves out `options` and file names too: people put tokens and keys there.
+/// Reads variables as text. An empty one counts as unset, since deployment templates leave unused
+/// ones empty. A line end is dropped, since one that is filled from a file keeps it.
+fn variables(
+    lookup: impl Fn(&str) -> Option<OsString>,
+) -> impl Fn(&str) -> Result<Option<String>, Error> {
+    move |name| {
+        let Some(value) = lookup(name).filter(|value| !value.is_empty()) else {
+            return Ok(None);
+        };
+        match value.to_str() {
+            Some(text) => Ok(Some(text.trim_end_matches(['\r', '\n']).to_owned())),
+            None => Err(Error::config(format!("{name} is not valid UTF-8"))),
+        }
+    }
+}
+
+/// Leaves out the password, and also `options` and file names, where people put tokens and keys.
 impl fmt::Debug for Settings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Settings")

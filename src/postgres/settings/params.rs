@@ -12,8 +12,8 @@ pub(super) const BOOLEAN: &[(&str, bool)] =
 #[derive(Default)]
 pub(super) struct Params {
     values: HashMap<&'static str, String>,
-    /// The environment variable that a value came from.
-    variables: HashMap<&'static str, &'static str>,
+    /// The variable, or the line of a service file, that a value came from.
+    origins: HashMap<&'static str, String>,
 }
 
 impl Params {
@@ -34,7 +34,7 @@ impl Params {
     ) -> Result<(), Error> {
         for (index, (name, value)) in pairs.into_iter().enumerate() {
             let Some(key) = keys::find(&name) else {
-                // A token pasted by mistake splits at its base64 padding.
+                // A base64 token that was pasted by mistake ends in =, and so looks like a key.
                 let is_padding = value.chars().all(|c| c == '=');
                 return Err(unknown_key(&name, index + 1, may_be_secret || is_padding));
             };
@@ -46,18 +46,31 @@ impl Params {
         Ok(())
     }
 
-    pub fn fill_gaps(
+    /// Sets `key` unless it has a value already, even an empty one.
+    pub fn fill_gap(
         &mut self,
-        lookup: impl Fn(&str) -> Result<Option<String>, Error>,
+        key: &'static str,
+        value: &str,
+        origin: String,
     ) -> Result<(), Error> {
-        for &(key, variable) in keys::KEYS {
-            if let Some(variable) = variable
+        if self.values.contains_key(key) {
+            return Ok(());
+        }
+        self.origins.insert(key, origin);
+        self.set(key, value.to_owned())
+    }
+
+    pub fn fill_from_variables(
+        &mut self,
+        keys: &[(&'static str, Option<&str>)],
+        variable: impl Fn(&str) -> Result<Option<String>, Error>,
+    ) -> Result<(), Error> {
+        for &(key, name) in keys {
+            if let Some(name) = name
                 && !self.values.contains_key(key)
-                && let Some(value) = lookup(variable)?
+                && let Some(value) = variable(name)?
             {
-                self.variables.insert(key, variable);
-                // A variable filled from a file keeps its line end.
-                self.set(key, value.trim_end_matches(['\r', '\n']).to_owned())?;
+                self.fill_gap(key, &value, name.to_owned())?;
             }
         }
         Ok(())
@@ -100,8 +113,8 @@ impl Params {
     }
 
     pub fn invalid(&self, key: &str, problem: impl Display) -> Error {
-        match self.variables.get(key) {
-            Some(variable) => Error::config(format!("`{key}` (from {variable}) {problem}")),
+        match self.origins.get(key) {
+            Some(origin) => Error::config(format!("`{key}` (from {origin}) {problem}")),
             None => Error::config(format!("`{key}` {problem}")),
         }
     }

@@ -40,7 +40,8 @@ impl TcpSettings {
         let user_timeout = match params.number("tcp_user_timeout", i32::MAX)? {
             Some(0) => None,
             Some(millis) => Some(Duration::from_millis(millis.into())),
-            // On Linux this timeout replaces the count of probes, so by default it agrees with it.
+            // Linux uses this timeout instead of the count of probes, so the default is the time
+            // that the probes would take.
             None => (idle.zip(interval).zip(probes))
                 .map(|((idle, interval), probes)| idle + interval * probes),
         };

@@ -25,7 +25,7 @@ const MODES: &[(&str, SslMode)] = &[
     ("verify-full", SslMode::VerifyFull),
 ];
 
-/// By the `x` of TLS 1.x.
+/// Each with its minor version: 2 for TLS 1.2.
 const VERSIONS: &[(&str, u8)] = &[("TLSv1", 0), ("TLSv1.1", 1), ("TLSv1.2", 2), ("TLSv1.3", 3)];
 
 #[derive(Clone, PartialEq)]
@@ -90,7 +90,7 @@ impl TlsSettings {
         })
     }
 
-    /// The first setting, if any, that only the built-in connector can be trusted to honour.
+    /// The first setting, if any, that the pool cannot pass on to a connector of the user's.
     pub fn needs_built_in(&self) -> Option<&'static str> {
         let demands = [
             (self.root_cert.is_some(), "sslrootcert"),
@@ -113,7 +113,7 @@ fn mode(params: &Params, system_roots: bool) -> Result<SslMode, Error> {
     let required = params.choice("ssl", &[("true", ())])?.is_some()
         || params.choice("requiressl", BOOLEAN)? == Some(true);
     match params.choice("sslmode", MODES)? {
-        // Anyone can get a certificate from a public CA, so only the name proves anything.
+        // Anyone can get a certificate from a public CA, so the host name must be checked too.
         None | Some(SslMode::VerifyFull) if system_roots => Ok(SslMode::VerifyFull),
         Some(_) if system_roots => {
             Err(params.invalid("sslmode", "must be verify-full with sslrootcert=system"))

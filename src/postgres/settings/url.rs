@@ -82,7 +82,7 @@ fn split_port(host: &str) -> Result<(&str, &str), Error> {
 }
 
 fn read_query(query: &str, params: &mut Params) -> Result<(), Error> {
-    // All that precedes an @ may be the tail of a password with a ? in it.
+    // If a password has a ? in it, its tail lands here, before an @. Errors must not show it.
     let may_be_password = query.contains('@');
     let mut pairs = Vec::new();
     for pair in query.split('&').filter(|pair| !pair.is_empty()) {

@@ -3,7 +3,7 @@
 //! Errors name the key rather than the path: people paste the private key itself there.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
@@ -16,16 +16,27 @@ use tokio_postgres_rustls::MakeRustlsConnect;
 use super::connector::{self, Connector};
 use super::verifier::{Trust, Verifier};
 use crate::Error;
-use crate::postgres::settings::{RootCert, SslMode, TlsSettings};
+use crate::postgres::settings::{RootCert, SslMode, TlsSettings, files};
 
 const ROOT: &str = "`sslrootcert` (by default ~/.postgresql/root.crt)";
 const CERT: &str = "`sslcert` (by default ~/.postgresql/postgresql.crt)";
 const KEY: &str = "`sslkey` (by default ~/.postgresql/postgresql.key)";
 
-/// Checks the files now, and reads them again for each handshake, so that they can be rotated.
+/// Reads the files for each handshake, so that they can be rotated.
+///
+/// It reads none now, unless the settings rule out a connector of the user's: `Postgres::tls` may
+/// still replace this one, and then `~/.postgresql` must not matter.
 pub(super) fn connector(tls: &TlsSettings, home: Option<PathBuf>) -> Result<Connector, Error> {
-    let sources = Arc::new(Sources::locate(tls, home)?);
-    sources.load()?;
+    let sources = Arc::new(Sources {
+        tls: tls.clone(),
+        home,
+        files: OnceLock::new(),
+    });
+    if tls.needs_built_in().is_some() {
+        sources.load()?;
+    } else if tls.mode >= SslMode::Require {
+        provider()?;
+    }
     Ok(Arc::new(move |name, socket| {
         let sources = sources.clone();
         Box::pin(async move {
@@ -35,9 +46,33 @@ pub(super) fn connector(tls: &TlsSettings, home: Option<PathBuf>) -> Result<Conn
     }))
 }
 
-/// Settled once, so that a file that goes missing is an error rather than the end of verification.
+/// The process's provider, or else `ring` if the `rustls` feature has brought it in.
+///
+/// `ClientConfig::builder()` would find one too, but it panics if rustls has none, or two.
+fn provider() -> Result<Arc<CryptoProvider>, Error> {
+    let provider = CryptoProvider::get_default().cloned();
+    #[cfg(feature = "rustls")]
+    #[allow(
+        deprecated,
+        reason = "ring has no post-quantum key exchange, but builds anywhere"
+    )]
+    let provider = provider.or_else(|| Some(rustls::crypto::ring::default_provider().into()));
+    provider.ok_or_else(|| {
+        Error::config(
+            "TLS needs a rustls CryptoProvider: call its install_default() before making the \
+             pool, or turn on mendpool's `rustls` feature",
+        )
+    })
+}
+
 struct Sources {
     tls: TlsSettings,
+    home: Option<PathBuf>,
+    /// Chosen once, so that a file that goes missing is an error, and does not turn verification off.
+    files: OnceLock<Files>,
+}
+
+struct Files {
     roots: Option<Roots>,
     cert_and_key: Option<(PathBuf, PathBuf)>,
 }
@@ -47,12 +82,12 @@ enum Roots {
     File(PathBuf),
 }
 
-impl Sources {
-    fn locate(tls: &TlsSettings, home: Option<PathBuf>) -> Result<Self, Error> {
-        let directory = match cfg!(windows) {
-            true => std::env::var_os("APPDATA").map(|data| Path::new(&data).join("postgresql")),
-            false => home.map(|home| home.join(".postgresql")),
-        };
+impl Files {
+    fn locate(tls: &TlsSettings, home: Option<&Path>) -> Result<Self, Error> {
+        let directory = home.map(|home| match cfg!(windows) {
+            true => home.to_owned(),
+            false => home.join(".postgresql"),
+        });
         let default = |name| Some(directory.as_ref()?.join(name)).filter(|path| path.exists());
 
         let root_cert = tls
@@ -85,21 +120,24 @@ impl Sources {
             (None, _) => None,
         };
         Ok(Self {
-            tls: tls.clone(),
             roots,
             cert_and_key,
         })
     }
+}
 
+impl Sources {
     fn load(&self) -> Result<ClientConfig, Error> {
-        // Never the process's default provider: there may be none, and then rustls panics.
-        #[allow(
-            deprecated,
-            reason = "ring has no post-quantum key exchange, but builds anywhere"
-        )]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let files = match self.files.get() {
+            Some(files) => files,
+            None => {
+                let located = Files::locate(&self.tls, self.home.as_deref())?;
+                self.files.get_or_init(|| located)
+            }
+        };
+        let provider = provider()?;
         let verifier = Verifier {
-            trust: self.roots.as_ref().map(Roots::load).transpose()?,
+            trust: files.roots.as_ref().map(Roots::load).transpose()?,
             check_name: self.tls.mode == SslMode::VerifyFull,
             algorithms: provider.signature_verification_algorithms,
         };
@@ -112,7 +150,7 @@ impl Sources {
             .map_err(Error::config)?
             .dangerous()
             .with_custom_certificate_verifier(Arc::new(verifier));
-        let mut config = match &self.cert_and_key {
+        let mut config = match &files.cert_and_key {
             Some((cert, key)) => {
                 builder.with_client_cert_resolver(Arc::new(identity(cert, key, &provider)?))
             }
@@ -170,7 +208,7 @@ fn identity(cert: &Path, key: &Path, provider: &CryptoProvider) -> Result<Single
             ))
         })?;
     let identity = CertifiedKey::new(chain, key);
-    // Any other error means that rustls cannot parse a certificate which the server may well take.
+    // Other errors mean that rustls cannot parse the certificate. The server may still accept it.
     if identity.keys_match() == Err(InconsistentKeys::KeyMismatch.into()) {
         return Err(Error::config("`sslkey` is not the key of `sslcert`"));
     }
@@ -186,10 +224,6 @@ fn certificates(what: &str, path: &Path) -> Result<Vec<CertificateDer<'static>>,
 }
 
 fn read(what: &str, path: &Path) -> Result<Vec<u8>, Error> {
-    let bytes = std::fs::read(path)
-        .map_err(|error| Error::config(format!("cannot read the file of {what}: {error}")))?;
-    Ok(bytes
-        .strip_prefix("\u{feff}".as_bytes())
-        .unwrap_or(&bytes)
-        .to_vec())
+    files::read(path)
+        .map_err(|error| Error::config(format!("cannot read the file of {what}: {error}")))
 }

@@ -1,13 +1,13 @@
 //! From a host to a stream that is ready for the startup message: sockets and TLS.
 
-#[cfg(feature = "rustls")]
+#[cfg(feature = "rustls-no-provider")]
 mod built_in;
 mod connector;
 mod socket;
 mod stream;
 #[cfg(test)]
 mod tests;
-#[cfg(feature = "rustls")]
+#[cfg(feature = "rustls-no-provider")]
 mod verifier;
 
 use std::any::TypeId;
@@ -83,14 +83,14 @@ pub(crate) struct Transport {
     tcp: TcpSettings,
     tls: TlsSettings,
     connector: Option<Connector>,
-    /// A setting that the user's connector would drop in silence.
+    /// A setting that the user's connector would ignore. Every connection over TCP then fails.
     conflict: Option<&'static str>,
 }
 
 impl Transport {
-    /// Fails if a certificate file that the settings call for cannot be used.
+    /// Fails if the built-in connector cannot do what the settings ask of it.
     pub fn new(settings: &Settings) -> Result<Self, Error> {
-        #[cfg(feature = "rustls")]
+        #[cfg(feature = "rustls-no-provider")]
         let connector = {
             // A Unix socket never has TLS, so its certificate files need not exist.
             let any_tcp = settings
@@ -98,10 +98,10 @@ impl Transport {
                 .iter()
                 .any(|host| matches!(host, Host::Tcp { .. }));
             (any_tcp && settings.tls.mode != SslMode::Disable)
-                .then(|| built_in::connector(&settings.tls, std::env::home_dir()))
+                .then(|| built_in::connector(&settings.tls, super::settings::files::home()))
                 .transpose()?
         };
-        #[cfg(not(feature = "rustls"))]
+        #[cfg(not(feature = "rustls-no-provider"))]
         let connector = None;
         Ok(Self {
             tcp: settings.tcp,
@@ -161,7 +161,7 @@ impl Transport {
         }
         match connector(name.to_owned(), socket).await {
             Ok(stream) => Ok(Stream::Encrypted(stream)),
-            // Each TLS library wraps I/O errors in its own way, so ask the socket.
+            // Each TLS library wraps I/O errors in its own way, so the socket says if it was one.
             Err(error) if control.is_cut() => {
                 let hint = match self.tls.direct {
                     true => " (sslnegotiation=direct needs PostgreSQL 17 or later)",
@@ -213,7 +213,7 @@ async fn offers_tls(socket: &mut Socket) -> io::Result<bool> {
     match socket.read_u8().await? {
         b'S' => Ok(true),
         b'N' => Ok(false),
-        // Its text is not shown, as the sender has proved nothing yet.
+        // Its text is not shown: before the handshake, anyone could have sent it.
         b'E' => Err(io::Error::other(
             "the server answered the TLS request with an error",
         )),

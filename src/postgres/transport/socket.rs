@@ -14,10 +14,11 @@ use tokio::net::TcpStream;
 
 use super::{Address, TcpSettings};
 
-/// Enough to get a whole TLS record, and few enough that an endless stream does not hold us.
+/// Enough reads to get a whole TLS record. The limit keeps a server that never stops sending from
+/// holding up the task.
 const FORCED_READS: u8 = 16;
 
-/// Reaches a socket after TLS and the driver have taken it.
+/// Lets the pool change and watch a socket that TLS and the driver now own.
 #[derive(Debug, Default)]
 pub(crate) struct SocketControl {
     bulk: AtomicBool,
@@ -28,7 +29,7 @@ pub(crate) struct SocketControl {
 
 impl SocketControl {
     /// Turns `TCP_USER_TIMEOUT` off while set, from the socket's next read, write or flush. Linux
-    /// counts a full window against it, and a COPY blocked on a lock must survive.
+    /// also applies that timeout when the server stops reading, as it does if a COPY waits for a lock.
     pub fn set_bulk(&self, bulk: bool) {
         self.bulk.store(bulk, Relaxed);
     }
@@ -97,7 +98,7 @@ impl Socket {
             #[cfg(unix)]
             Address::Unix(path) => Io::Unix(tokio::net::UnixStream::connect(path).await?),
         };
-        // One control may serve several attempts.
+        // A fall-back to the other encryption reuses the control, on a new socket.
         control.cut.store(false, Relaxed);
         let socket = Self {
             io,

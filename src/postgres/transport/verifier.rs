@@ -22,7 +22,7 @@ pub(super) struct Trust {
 
 #[derive(Debug)]
 pub(super) struct Verifier {
-    /// `None` accepts any certificate. The server must still hold its key: channel binding rests on that.
+    /// `None` accepts any certificate. Signatures are still checked, which channel binding needs.
     pub trust: Option<Trust>,
     pub check_name: bool,
     pub algorithms: WebPkiSupportedAlgorithms,
@@ -63,7 +63,7 @@ impl ServerCertVerifier for Verifier {
                 all,
             )?;
         }
-        // Public CAs answer only for the subjectAltName.
+        // Public CAs vouch only for the subjectAltName, so the Common Name needs a root file.
         if self.check_name && (trust.own.is_empty() || !named_by_common_name(cert, name)) {
             verify_server_name(&ParsedCertificate::try_from(cert)?, name)?;
         }
@@ -115,7 +115,7 @@ fn fields(cert: &CertificateDer<'_>) -> Result<TbsCertificate, CertificateError>
     Ok(cert.tbs_certificate)
 }
 
-/// A certificate that bears the name of a root may have been issued by it.
+/// Its issuer and subject are the same, and are not the name of a root that could have issued it.
 fn is_unknown_and_self_signed(cert: &CertificateDer<'_>, trust: &Trust) -> bool {
     fields(cert).is_ok_and(|cert| {
         let mut roots = trust.own.iter().filter_map(|root| fields(root).ok());

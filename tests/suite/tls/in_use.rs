@@ -14,7 +14,7 @@ use super::{Plain, Refused, Tls, assert_outcome, cluster, string};
 use crate::sessions::{SLEEP, sleeps};
 use crate::support::{Writers, config, pool, warm};
 
-fn connector_trusting(ca: std::path::PathBuf) -> MakeRustlsConnect {
+pub fn connector_trusting(ca: std::path::PathBuf) -> MakeRustlsConnect {
     let mut roots = rustls::RootCertStore::empty();
     roots
         .add(CertificateDer::from_pem_file(ca).unwrap())

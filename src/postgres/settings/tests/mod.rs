@@ -1,4 +1,5 @@
 mod accepted;
+mod password_file;
 mod refused;
 mod sources;
 

@@ -97,8 +97,6 @@ fn security_that_cannot_be_honoured() {
         "sslcrl=f",
         "sslcrldir=d",
         "sslpassword=zq",
-        "passfile=f",
-        "service=s",
         "requirepeer=u",
         "sslcertmode=require",
         "oauth_client_secret=zq",

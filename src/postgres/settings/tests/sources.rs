@@ -33,13 +33,7 @@ fn variables_fill_the_gaps_of_the_url() {
 fn a_bad_environment_is_named() {
     assert_refused(from_env(&[]), "DATABASE_URL");
     assert_refused(from_env(&[("DATABASE_URL", "")]), "DATABASE_URL");
-    for name in [
-        "PGPORT",
-        "PGSERVICE",
-        "PGSSLCRL",
-        "PGGSSENCMODE",
-        "PGREQUIREAUTH",
-    ] {
+    for name in ["PGPORT", "PGSSLCRL", "PGGSSENCMODE", "PGREQUIREAUTH"] {
         assert_refused(
             from_env(&[("DATABASE_URL", "postgres://h"), (name, "zq")]),
             name,
