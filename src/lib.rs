@@ -31,7 +31,8 @@
 //! | Feature | Default | |
 //! |---|---|---|
 //! | `postgres` | on | the PostgreSQL backend |
-//! | `rustls` | on | built-in TLS for it |
+//! | `rustls` | on | built-in TLS for it, with `ring` |
+//! | `rustls-no-provider` | off | the same without `ring`, for an app whose rustls has `aws_lc_rs` |
 //! | `prometheus` | on | an exporter for the metrics |
 //! | `diesel` | off | diesel-async's connection on this pool |
 //! | `serde` | off | settings from files and the environment |
