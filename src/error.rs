@@ -14,7 +14,7 @@ pub(crate) type Source = Arc<dyn StdError + Send + Sync>;
 pub enum ErrorKind {
     /// A setting or the connection string is invalid.
     Config,
-    /// Every connection stayed in use until the deadline.
+    /// Every connection stayed in use until the deadline, or `max_waiters` callers were waiting.
     Busy,
     /// No connection could be opened before the deadline.
     Unreachable,
@@ -68,6 +68,20 @@ impl Error {
         self.outcome
     }
 
+    /// The same error with another outcome, for an app's tests. Make the error from its kind:
+    ///
+    /// ```
+    /// use mendpool::{Error, ErrorKind, Outcome};
+    ///
+    /// let error = Error::from(ErrorKind::TimedOut).with_outcome(Outcome::Unknown);
+    /// assert_eq!((error.kind(), error.outcome()), (ErrorKind::TimedOut, Outcome::Unknown));
+    /// ```
+    #[must_use]
+    pub fn with_outcome(mut self, outcome: Outcome) -> Self {
+        self.outcome = outcome;
+        self
+    }
+
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         Self {
             kind,
@@ -85,7 +99,7 @@ impl Error {
     }
 
     pub(crate) fn closed() -> Self {
-        Self::new(ErrorKind::Closed, "the pool is closed")
+        ErrorKind::Closed.into()
     }
 
     pub(crate) fn no_runtime() -> Self {
@@ -100,11 +114,6 @@ impl Error {
 
     pub(crate) fn with_source(mut self, source: Source) -> Self {
         self.source = Some(source);
-        self
-    }
-
-    pub(crate) fn with_outcome(mut self, outcome: Outcome) -> Self {
-        self.outcome = outcome;
         self
     }
 
@@ -134,6 +143,24 @@ impl Error {
     }
 }
 
+/// An error with no source, for an app's tests. Its outcome is `Unknown` for `Statement` and
+/// `OutcomeUnknown`, and else `NotApplied`. [`Error::with_outcome`] changes that.
+impl From<ErrorKind> for Error {
+    fn from(kind: ErrorKind) -> Self {
+        let message = match kind {
+            ErrorKind::Config => "bad configuration",
+            ErrorKind::Busy => "all connections busy",
+            ErrorKind::Unreachable => "server unreachable",
+            ErrorKind::LoginRefused => "login refused",
+            ErrorKind::Closed => "the pool is closed",
+            ErrorKind::Statement => "statement failed",
+            ErrorKind::OutcomeUnknown => "outcome unknown",
+            ErrorKind::TimedOut => "timed out",
+        };
+        Self::new(kind, message)
+    }
+}
+
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.message)
@@ -158,7 +185,7 @@ pub(crate) fn describe(error: &(dyn StdError + 'static)) -> String {
     text
 }
 
-/// Cuts the text off at a server's DETAIL. Doing so by type would miss an error that quotes it.
+/// Cuts the text off at a server's DETAIL. It goes by the text, since any error may quote a server's.
 fn one_line(text: &str) -> String {
     let shown = text.split("\nDETAIL: ").next().unwrap_or_default();
     shown.replace(char::is_control, " ")
