@@ -21,8 +21,13 @@ pub struct Status {
     pub avg_age: Duration,
     /// The mean time since the idle connections were returned; zero when there are none.
     pub avg_idle: Duration,
-    /// False once the pool is closed, and while dials fail and no connection is open.
+    /// False once the pool is closed, and while dials fail and no connection works.
     pub up: bool,
+    /// The time from the first to the latest of the dials that have failed while no connection
+    /// worked. Only a dial that succeeds brings it back to zero.
+    pub outage: Duration,
+    /// PostgreSQL: true while a pool that is used for writing has only read-only connections.
+    pub read_only: bool,
     /// Connections opened so far.
     pub opened: u64,
     /// Connections closed or detached so far.
@@ -33,6 +38,8 @@ pub struct Status {
     pub connect_errors: u64,
     /// Callers who reached their deadline without a connection so far.
     pub acquire_timeouts: u64,
+    /// Callers who were turned away by `max_waiters` so far.
+    pub acquire_rejections: u64,
     /// Repeated statements and transactions so far.
     pub retries: u64,
     /// Calls that ended in [`OutcomeUnknown`](crate::ErrorKind::OutcomeUnknown) so far.

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use scopeguard::{ScopeGuard, guard};
 use tokio::time::{Instant, timeout_at};
 
 use crate::backend::Backend;
@@ -13,7 +14,6 @@ pub(super) struct Round<B: Backend> {
     dedicated: Dedicated<B>,
     connection: Pooled<B>,
     deadline: Instant,
-    in_flight: bool,
 }
 
 impl<B: Backend> Round<B> {
@@ -22,7 +22,6 @@ impl<B: Backend> Round<B> {
             dedicated: dedicated.clone(),
             deadline: Instant::now() + timeout,
             connection: dedicated.get(timeout).await?,
-            in_flight: false,
         })
     }
 
@@ -38,11 +37,13 @@ impl<B: Backend> Round<B> {
         if Instant::now() >= self.deadline {
             return Err(late());
         }
-        let link = self.connection.link().clone();
-        self.in_flight = true;
+        // If the request is cut short, nobody knows what state its connection is in.
+        let in_flight = guard(self.connection.link().clone(), |link| {
+            link.doom("abandoned")
+        });
         let answer = timeout_at(self.deadline, request(&mut self.connection)).await;
         let answer = answer.map_err(|_| late())?;
-        self.in_flight = false;
+        let link = ScopeGuard::into_inner(in_flight);
         answer.map_err(|error| {
             let verdict = self.dedicated.backend().classify(&error);
             if verdict.action != Action::Keep {
@@ -55,14 +56,5 @@ impl<B: Backend> Round<B> {
     /// Whether the time is up or the connection is lost.
     pub(super) fn is_over(&self) -> bool {
         Instant::now() >= self.deadline || self.connection.link().doomed().is_some()
-    }
-}
-
-impl<B: Backend> Drop for Round<B> {
-    fn drop(&mut self) {
-        // Half a request leaves a connection in a state that nobody knows.
-        if self.in_flight {
-            self.connection.link().doom("abandoned");
-        }
     }
 }

@@ -1,4 +1,4 @@
-//! What the two jobs' metrics share.
+//! What the metrics of the heartbeat and the slot watch share.
 
 use metrics::{Label, describe_gauge, gauge};
 
@@ -13,7 +13,7 @@ pub(super) fn pool_labels(dedicated: &Dedicated<impl Backend>) -> Vec<Label> {
     ]
 }
 
-/// Keeps no handle: one made before the recorder is installed would stay dead.
+/// Keeps no handle, since one made before the recorder is installed would record nothing.
 pub(super) fn set_gauge(name: &'static str, help: &'static str, labels: &[Label], value: f64) {
     shield(|| {
         describe_gauge!(name, help);

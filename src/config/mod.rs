@@ -140,8 +140,9 @@ impl PoolConfig {
         /// How many spare connections are kept open. Default: 0, so that a serverless database
         /// can pause.
         min_idle: usize,
-        /// How many callers may wait for a connection. Any more get
-        /// [`Busy`](crate::ErrorKind::Busy) at once. Default: no limit.
+        /// How many callers may wait, beyond the `max_size` who have a connection or a free slot.
+        /// Any more get [`Busy`](crate::ErrorKind::Busy) at once. The retries and the settling of
+        /// a call are never turned away. Default: no limit.
         max_waiters: usize,
         /// How long after its return an unused connection is closed. Default: 60 s.
         idle_timeout: Duration,
@@ -200,7 +201,7 @@ impl PoolConfig {
         self
     }
 
-    /// A probe that takes longer than this is overdue: nobody waits for that connection alone.
+    /// A probe that takes longer than this is overdue, and the pool finds its waiter another connection.
     pub(crate) fn overdue_after(&self) -> Duration {
         self.check_timeout / 8
     }

@@ -4,10 +4,10 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use scopeguard::{ScopeGuard, guard};
 use tokio::time::{Instant, timeout};
 
 use super::entry::Entry;
-use super::link::Link;
 use super::observer::Condition;
 use super::patience::patiently;
 use super::shared::{Duty, Shared};
@@ -28,12 +28,15 @@ pub(super) fn task<B: Backend>(
     promised: bool,
 ) -> impl Future<Output = ()> + use<B> {
     let mut promise = promised.then(|| Duty::new(shared, State::release_promise));
-    let slot = Slot {
-        shared: shared.clone(),
-        link: Some(entry.link.clone()),
-    };
+    // Frees the slot if the task panics, or is dropped with its runtime.
+    let slot = guard((shared.clone(), entry.link.clone()), |(shared, link)| {
+        shared.update(|state| {
+            state.forget(&link, link.doomed().unwrap_or("probe_failed"));
+            state.jobs.push(Job::Wake);
+        });
+    });
     async move {
-        let shared = &slot.shared;
+        let (shared, _) = &*slot;
         {
             let observer = entry.observer.clone();
             let mut check = pin!(check(shared, &mut entry));
@@ -48,7 +51,7 @@ pub(super) fn task<B: Backend>(
                 pause = pause.max(SHORTEST_PAUSE);
             }
         }
-        let shared = slot.keep();
+        let (shared, _) = ScopeGuard::into_inner(slot);
         let now = Instant::now();
         entry.exercised_at = now;
         match promise {
@@ -101,30 +104,6 @@ async fn exercise<B: Backend>(
             let observer = entry.observer.as_ref();
             let action = observer.map_or(Action::Reset, |observer| observer.on_probe_timeout());
             entry.link.report(action, reason::PROBE_TIMEOUT);
-        }
-    }
-}
-
-/// Frees the slot if the task panics, or is dropped with its runtime.
-struct Slot<B: Backend> {
-    shared: Arc<Shared<B>>,
-    link: Option<Arc<Link>>,
-}
-
-impl<B: Backend> Slot<B> {
-    fn keep(mut self) -> Arc<Shared<B>> {
-        self.link = None;
-        self.shared.clone()
-    }
-}
-
-impl<B: Backend> Drop for Slot<B> {
-    fn drop(&mut self) {
-        if let Some(link) = &self.link {
-            self.shared.update(|state| {
-                state.forget(link, link.doomed().unwrap_or("probe_failed"));
-                state.jobs.push(Job::Wake);
-            });
         }
     }
 }

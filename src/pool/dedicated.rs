@@ -8,14 +8,14 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::link::Needs;
 use super::shared::Shared;
-use super::{Owner, Pool, Pooled};
+use super::{Pool, Pooled};
 use crate::backend::Backend;
 use crate::config::PoolConfig;
 use crate::error::Error;
 use crate::telemetry::Telemetry;
 
-/// A pool of one on the app's backend, so with its credentials, hook and watchdog. It is reset and
-/// closed with the app's pool, and does not keep that open. Its faults stay its own.
+/// A pool of one that shares the app's backend, and so its credentials, hook and watchdog. It is
+/// reset and closed with the app's pool. It neither resets that pool nor keeps it open.
 pub(crate) struct Dedicated<B: Backend> {
     own: Pool<B>,
     parent: Arc<PoolConfig>,
@@ -32,6 +32,7 @@ impl<B: Backend> Dedicated<B> {
             name: format!("{}/{job}", parent.config.name),
             max_size: 1,
             min_idle: 0,
+            max_waiters: None,
             warn_held_after: None,
             ..PoolConfig::clone(&parent.config)
         };
@@ -41,14 +42,14 @@ impl<B: Backend> Dedicated<B> {
         all.retain(|other| other.strong_count() > 0);
         all.push(Arc::downgrade(&own));
         drop(all);
-        // Only now, so that a close cannot come between the question and the list.
+        // Asked after joining the list, so that a later close finds this connection there.
         if pool.is_closed() {
             return Err(Error::closed());
         }
         // The parent's reaper publishes the gauge.
         parent.update(|state| state.ensure_reaper());
         Ok(Self {
-            own: Pool(Arc::new(Owner(own))),
+            own: Pool::owning(own),
             parent: parent.config.clone(),
         })
     }

@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep_until, timeout_at};
 
 use super::context::Dial;
 use super::entry::Opened;
-use super::link::{FaultSink, Link};
+use super::link::{Link, Sink};
 use super::shared::{Duty, Shared};
 use super::state::{State, Ticket};
 use crate::backend::{Backend, ConnectError, DialFailure};
@@ -26,7 +26,7 @@ pub(super) fn task<B: Backend>(
     let mut duty = Duty::new(shared, State::dial_ended);
     async move {
         let shared = duty.shared.clone();
-        let pool = Arc::downgrade(&(shared.clone() as Arc<dyn FaultSink>));
+        let pool = Arc::downgrade(&(shared.clone() as Arc<dyn Sink>));
         let link = Link {
             pool: Some(pool),
             config: shared.config.clone(),

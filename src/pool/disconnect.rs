@@ -22,7 +22,7 @@ pub(super) fn task<B: Backend>(
                 observer.ended().await;
             }
         };
-        // A server that does not say goodbye is not worth keeping a waiter for.
+        // A waiter may need the slot, so a silent server is not waited for long.
         let _ = timeout(duty.shared.config.overdue_after(), goodbye).await;
         duty.finish(|state| state.dispatch(Instant::now()));
     }

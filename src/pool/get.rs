@@ -10,26 +10,39 @@ use tokio::time::{Instant, sleep_until};
 
 use super::handle::Pooled;
 use super::shared::Shared;
-use super::state::{Arrival, Caller};
+use super::state::{Arrival, Caller, Entrance};
 use crate::backend::Backend;
 use crate::config::MAX_DURATION;
 use crate::error::Error;
 use crate::telemetry::{Count, Timing};
 
 impl<B: Backend> Shared<B> {
-    pub(super) async fn get(
+    pub(super) fn get(
         self: &Arc<Self>,
         limit: Duration,
         caller: Caller,
+    ) -> impl Future<Output = Result<Pooled<B>, Error>> + Send {
+        self.enter(limit, caller, Entrance::First)
+    }
+
+    pub(super) async fn enter(
+        self: &Arc<Self>,
+        limit: Duration,
+        caller: Caller,
+        entrance: Entrance,
     ) -> Result<Pooled<B>, Error> {
         // A caller who never has to wait must still let the pool's tasks run.
         tokio::task::coop::consume_budget().await;
         let arrived = Instant::now();
         let woken = self.woken.notified();
-        let refusals = match self.update(|state| state.arrive(caller, arrived)) {
+        let refusals = match self.update(|state| state.arrive(caller, entrance, arrived)) {
             Arrival::Served(entry) => {
                 self.telemetry.time(Timing::Acquire, Duration::ZERO);
                 return Ok(Pooled::new(self.clone(), entry, arrived));
+            }
+            Arrival::TurnedAway(error) => {
+                self.telemetry.count(Count::AcquireRejection);
+                return Err(error);
             }
             Arrival::Closed => return Err(Error::closed()),
             Arrival::Queued { refusals } => refusals,

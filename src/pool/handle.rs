@@ -49,10 +49,8 @@ impl<B: Backend> Pooled<B> {
     /// Takes the connection out of the pool for good, which frees its slot.
     pub fn detach(mut self) -> B::Connection {
         let entry = self.entry.take().expect(OWNED);
-        self.shared.update(|state| {
-            state.forget(&entry.link, "detached");
-            state.dispatch(Instant::now());
-        });
+        self.shared
+            .update(|state| state.detach(&entry.link, Instant::now()));
         entry.connection
     }
 

@@ -5,11 +5,14 @@ use std::sync::{Arc, Weak};
 
 use tokio::sync::SetOnce;
 
+use super::writes::Writes;
 use crate::config::PoolConfig;
 use crate::verdict::Action;
 
-pub(super) trait FaultSink: Send + Sync {
+/// A pool, without the type of its backend.
+pub(super) trait Sink: Send + Sync {
     fn hear(self: Arc<Self>, link: &Link, action: Action, reason: &'static str);
+    fn note(&self, writes: Writes);
 }
 
 /// What a dedicated connection asks of its server, in place of the pool's choice.
@@ -22,7 +25,7 @@ pub(crate) enum Needs {
 }
 
 pub(crate) struct Link {
-    pub(super) pool: Option<Weak<dyn FaultSink>>,
+    pub(super) pool: Option<Weak<dyn Sink>>,
     pub(crate) config: Arc<PoolConfig>,
     pub(super) id: u64,
     pub(crate) generation: u64,
@@ -81,6 +84,12 @@ impl Link {
 
     pub(crate) async fn until_doomed(&self) -> &'static str {
         self.doom.wait().await
+    }
+
+    pub(crate) fn note(&self, writes: Writes) {
+        if let Some(pool) = self.pool.as_ref().and_then(Weak::upgrade) {
+            pool.note(writes);
+        }
     }
 
     /// Has the pool act on a fault. With `Keep`, it only looks over its idle connections.

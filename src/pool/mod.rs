@@ -15,11 +15,13 @@ mod link;
 mod observer;
 mod pacer;
 mod patience;
+mod ready;
 mod reaper;
 mod retry;
 mod run;
 mod shared;
 mod state;
+mod writes;
 
 use std::fmt;
 use std::panic::Location;
@@ -27,6 +29,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use scopeguard::ScopeGuard;
 use tokio::runtime::Handle;
 use tokio::time::Instant;
 
@@ -40,6 +43,7 @@ pub(crate) use call::Call;
 pub(crate) use dedicated::Dedicated;
 pub use handle::Pooled;
 pub(crate) use link::Needs;
+use link::Sink;
 pub use run::Idempotent;
 use shared::Shared;
 #[cfg(feature = "postgres")]
@@ -51,6 +55,7 @@ pub(crate) use {
     patience::patiently,
     retry::Underway,
     state::Supply,
+    writes::Writes,
 };
 
 /// A pool of connections to one server. Clones share the same connections.
@@ -60,13 +65,7 @@ pub(crate) use {
 pub struct Pool<B: Backend>(Arc<Owner<B>>);
 
 /// Handles and tasks share the state, but only clones of the pool keep it open.
-struct Owner<B: Backend>(Arc<Shared<B>>);
-
-impl<B: Backend> Drop for Owner<B> {
-    fn drop(&mut self) {
-        self.0.begin_close();
-    }
-}
+type Owner<B> = ScopeGuard<Arc<Shared<B>>, fn(Arc<Shared<B>>)>;
 
 impl<B: Backend> Pool<B> {
     /// Builds a pool. It does not wait for the server, and needs no runtime until it is used.
@@ -75,13 +74,18 @@ impl<B: Backend> Pool<B> {
     /// [`ErrorKind::Config`](crate::ErrorKind::Config) if a setting is out of range.
     pub fn with_backend(backend: B, config: PoolConfig) -> Result<Self, Error> {
         config.validate()?;
-        let telemetry = Telemetry::labelled(&config.name, &backend.endpoint());
+        let telemetry = Telemetry::labelled(&config, &backend.endpoint());
         let (backend, era) = (Arc::new(backend), Arc::default());
         let shared = Shared::new(backend, config, telemetry, era, Needs::Nothing);
         if Handle::try_current().is_ok() {
             shared.update(|state| state.ensure_reaper());
         }
-        Ok(Self(Arc::new(Owner(shared))))
+        Ok(Self::owning(shared))
+    }
+
+    fn owning(shared: Arc<Shared<B>>) -> Self {
+        let owner: Owner<B> = scopeguard::guard(shared, |shared| shared.begin_close());
+        Self(Arc::new(owner))
     }
 
     /// Borrows a connection, waiting in turn for up to `acquire_timeout`.
@@ -92,7 +96,7 @@ impl<B: Backend> Pool<B> {
     /// # Errors
     /// [`Busy`](crate::ErrorKind::Busy) or [`Unreachable`](crate::ErrorKind::Unreachable) at the
     /// deadline; [`LoginRefused`](crate::ErrorKind::LoginRefused) or
-    /// [`Closed`](crate::ErrorKind::Closed) at once.
+    /// [`Closed`](crate::ErrorKind::Closed) at once, and so is `Busy` past `max_waiters`.
     #[track_caller]
     pub fn get(&self) -> impl Future<Output = Result<Pooled<B>, Error>> + Send {
         self.get_timeout(self.config().acquire_timeout)
@@ -106,6 +110,24 @@ impl<B: Backend> Pool<B> {
         timeout: Duration,
     ) -> impl Future<Output = Result<Pooled<B>, Error>> + Send {
         self.shared().get(timeout, Location::caller())
+    }
+
+    /// Waits until the pool has a working connection, and `min_idle` of them, for up to
+    /// `acquire_timeout`. It opens what is missing. Borrowed connections count.
+    ///
+    /// It borrows nothing and does not queue, so `max_waiters` does not apply. Cancelling it gives
+    /// up the wait and nothing else: a dial or a probe that it set off goes on.
+    ///
+    /// ```no_run
+    /// # async fn start(pool: mendpool::Pool<impl mendpool::Backend>) -> Result<(), mendpool::Error> {
+    /// pool.wait_until_ready().await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`get`](Self::get).
+    pub async fn wait_until_ready(&self) -> Result<(), Error> {
+        self.shared().wait_until_ready().await
     }
 
     /// The pool's figures, as they are right now.
@@ -163,6 +185,20 @@ impl<B: Backend> Pool<B> {
         self.shared().get(limit, call.caller).await
     }
 
+    /// Borrows a connection for a call that has already had one, however many callers wait.
+    #[track_caller]
+    pub(crate) fn get_again(&self) -> impl Future<Output = Result<Pooled<B>, Error>> + Send {
+        let limit = self.config().acquire_timeout;
+        (self.shared()).enter(limit, Location::caller(), state::Entrance::Again)
+    }
+
+    /// Notes that `primary` reads from this pool, which is then not expected to take writes.
+    pub(crate) fn note_replicas_of(&self, primary: &Self) {
+        if !Arc::ptr_eq(&self.0, &primary.0) {
+            self.shared().note(writes::Writes::NotExpected);
+        }
+    }
+
     pub(crate) fn supply(&self) -> state::Supply {
         self.shared().state.lock().supply()
     }
@@ -180,7 +216,7 @@ impl<B: Backend> Pool<B> {
     }
 
     fn shared(&self) -> &Arc<Shared<B>> {
-        &self.0.0
+        &self.0
     }
 }
 

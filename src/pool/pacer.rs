@@ -10,9 +10,9 @@ use crate::config::PoolConfig;
 
 /// A burst that the open connections will soon absorb costs no more than this many new ones.
 const FIRST_WINDOW: usize = 4;
-/// Each dial that ends with callers still waiting lets this many more fly: the window triples.
+/// Each dial that succeeds with callers still waiting allows this many more, so the window triples.
 const GROWTH: usize = 2;
-/// With no dial to renew it, a failure is old news after this long.
+/// How long a failure keeps the pool from being ready, if no dial follows it.
 const FAILURE_MEMORY: Duration = Duration::from_secs(10);
 
 #[derive(Default)]

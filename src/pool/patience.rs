@@ -8,8 +8,8 @@ use tokio::time::{Instant, timeout, timeout_at};
 /// Long enough for the runtime to read what has already arrived.
 const LAST_LOOK: Duration = Duration::from_millis(20);
 
-/// Waits `limit` for `future`, then takes a last look. If the timer fired late, this process was
-/// frozen or starved, and the time lost is given back.
+/// Waits `limit` for `future`, and a moment more. If the timer fired late, this process was frozen
+/// or starved, so the wait is extended by that delay.
 pub(crate) async fn patiently<F: Future>(limit: Duration, future: F) -> Option<F::Output> {
     let mut future = pin!(future);
     let deadline = Instant::now() + limit;

@@ -8,8 +8,9 @@ use tokio::runtime::Handle;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use super::link::{FaultSink, Link, Needs};
+use super::link::{Link, Needs, Sink};
 use super::state::{Event, Job, Queue, State};
+use super::writes::Writes;
 use super::{check, dial, disconnect, reaper};
 use crate::backend::Backend;
 use crate::config::PoolConfig;
@@ -31,7 +32,7 @@ pub(super) struct Shared<B: Backend> {
     /// How often the app has called `reset()`. Dedicated connections share it.
     pub(super) era: Arc<AtomicU64>,
     pub(super) needs: Needs,
-    /// For a handle that is dropped on a plain thread.
+    /// The runtime on which tasks are spawned when a handle is dropped outside any.
     home: Mutex<Option<Handle>>,
 }
 
@@ -156,9 +157,13 @@ impl<B: Backend> Shared<B> {
     }
 }
 
-impl<B: Backend> FaultSink for Shared<B> {
+impl<B: Backend> Sink for Shared<B> {
     fn hear(self: Arc<Self>, link: &Link, action: Action, reason: &'static str) {
         self.update(|state| state.fault(link, action, reason, Instant::now()));
+    }
+
+    fn note(&self, writes: Writes) {
+        self.state.lock().writes.note(writes, Instant::now());
     }
 }
 
@@ -189,8 +194,8 @@ impl<B: Backend> Duty<B> {
 
 impl<B: Backend> Drop for Duty<B> {
     fn drop(&mut self) {
-        // Dispatching here would spawn on the dying runtime, and come straight back. The waiters
-        // do it instead, each on its own runtime.
+        // The runtime may be ending, and would drop a task spawned here, which would spawn another.
+        // So the waiters are woken to dispatch, each on its own runtime.
         if self.give_back.is_some() {
             self.finish(|state| state.jobs.push(Job::Wake));
         }

@@ -1,21 +1,23 @@
 //! One pool's metrics.
 //!
-//! A handle made before the recorder is installed stays dead, so none is kept past the next
-//! publication, and counters are published as totals.
+//! A handle made before the recorder is installed records nothing, so none is kept past the next
+//! publication.
 
 mod series;
+mod total;
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use metrics::Histogram;
 use parking_lot::RwLock;
 
+use crate::config::PoolConfig;
 use crate::error::Outcome;
 use crate::shield::shield;
 use crate::status::Status;
 use series::Membership;
+pub(crate) use total::Total;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Count {
@@ -24,6 +26,7 @@ pub(crate) enum Count {
     Reset(&'static str),
     ConnectError(&'static str),
     AcquireTimeout,
+    AcquireRejection,
     Retry(&'static str),
     UnknownOutcome,
     Settling(&'static str),
@@ -60,14 +63,15 @@ pub(crate) struct Telemetry {
     resets: AtomicU64,
     connect_errors: AtomicU64,
     acquire_timeouts: AtomicU64,
+    acquire_rejections: AtomicU64,
     retries: AtomicU64,
     unknown_outcomes: AtomicU64,
 }
 
 impl Telemetry {
-    pub(crate) fn labelled(pool: &str, endpoint: &str) -> Self {
+    pub(crate) fn labelled(config: &PoolConfig, endpoint: &str) -> Self {
         Self {
-            series: Some(Membership::join(Arc::from(pool), Arc::from(endpoint))),
+            series: Some(Membership::join(config, endpoint)),
             ..Self::default()
         }
     }
@@ -80,6 +84,7 @@ impl Telemetry {
             Count::Reset(_) => &self.resets,
             Count::ConnectError(_) => &self.connect_errors,
             Count::AcquireTimeout => &self.acquire_timeouts,
+            Count::AcquireRejection => &self.acquire_rejections,
             Count::Retry(_) => &self.retries,
             Count::UnknownOutcome => &self.unknown_outcomes,
             Count::Settling(_) | Count::Read { .. } => return,
@@ -106,6 +111,7 @@ impl Telemetry {
             resets: self.resets.load(Relaxed),
             connect_errors: self.connect_errors.load(Relaxed),
             acquire_timeouts: self.acquire_timeouts.load(Relaxed),
+            acquire_rejections: self.acquire_rejections.load(Relaxed),
             retries: self.retries.load(Relaxed),
             unknown_outcomes: self.unknown_outcomes.load(Relaxed),
             ..gauges

@@ -5,16 +5,20 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
-use metrics::{Histogram, Label, counter, gauge, histogram};
-use metrics::{describe_counter, describe_gauge, describe_histogram};
+use metrics::{Histogram, Label, describe_gauge, describe_histogram, gauge, histogram};
 use parking_lot::Mutex;
 
-use super::{Count, Timing};
+use super::{Count, Timing, Total};
 use crate::backend::DialFailure;
+use crate::config::PoolConfig;
 use crate::error::Outcome;
 use crate::status::{Status, mean};
 use crate::verdict::reason;
+
+/// `mendpool_up` remembers a failure this long, so it covers any shorter outage.
+const LASTING_OUTAGE: Duration = Duration::from_secs(10);
 
 type Labels = (Arc<str>, Arc<str>);
 
@@ -22,9 +26,12 @@ static ALL: Mutex<BTreeMap<Labels, Arc<Mutex<Series>>>> = Mutex::new(BTreeMap::n
 
 #[derive(Default)]
 struct Series {
-    totals: BTreeMap<Count, u64>,
+    totals: BTreeMap<Count, Total>,
     pools: BTreeMap<u64, Status>,
     joined: u64,
+    /// These two gauges are published from their first trouble on, so a healthy pool has neither.
+    had_outage: bool,
+    was_read_only: bool,
 }
 
 pub(super) struct Membership {
@@ -34,35 +41,38 @@ pub(super) struct Membership {
 }
 
 impl Membership {
-    pub(super) fn join(pool: Arc<str>, endpoint: Arc<str>) -> Self {
+    pub(super) fn join(config: &PoolConfig, endpoint: &str) -> Self {
+        let (pool, endpoint): Labels = (config.name.as_str().into(), endpoint.into());
         let labels = [
             Label::new("pool", pool.clone()),
             Label::new("endpoint", endpoint.clone()),
         ];
         let series = ALL.lock().entry((pool, endpoint)).or_default().clone();
-        let id = series.lock().add_pool();
+        let id = series.lock().add_pool(config);
         Self { series, labels, id }
     }
 
     pub(super) fn count(&self, count: Count) {
         let mut series = self.series.lock();
         let total = series.totals.entry(count).or_default();
-        *total += 1;
-        self.publish_total(count, *total);
+        total.add_one();
+        self.publish_total(count, total);
     }
 
     pub(super) fn publish(&self, status: Status) {
         let mut series = self.series.lock();
         if let Some(latest) = series.pools.get_mut(&self.id) {
             *latest = status;
-            self.publish_all(&series);
+            series.had_outage |= status.outage >= LASTING_OUTAGE;
+            series.was_read_only |= status.read_only;
+            self.publish_all(&mut series);
         }
     }
 
     pub(super) fn leave(&self) {
         let mut series = self.series.lock();
         series.pools.remove(&self.id);
-        self.publish_all(&series);
+        self.publish_all(&mut series);
     }
 
     pub(super) fn histogram(&self, timing: Timing) -> Histogram {
@@ -87,7 +97,7 @@ impl Membership {
         histogram!(name, self.labels_with("method", method))
     }
 
-    fn publish_total(&self, count: Count, total: u64) {
+    fn publish_total(&self, count: Count, total: &mut Total) {
         let (name, help, label) = match count {
             Count::Opened => (
                 "mendpool_connections_opened_total",
@@ -112,6 +122,11 @@ impl Membership {
             Count::AcquireTimeout => (
                 "mendpool_acquire_timeouts_total",
                 "Callers who got no connection in time.",
+                None,
+            ),
+            Count::AcquireRejection => (
+                "mendpool_acquire_rejections_total",
+                "Callers who were turned away by max_waiters.",
                 None,
             ),
             Count::Retry(reason) => (
@@ -143,12 +158,11 @@ impl Membership {
         if let Count::Read { server, .. } = count {
             labels.push(Label::new("server", server));
         }
-        describe_counter!(name, help);
-        counter!(name, labels).absolute(total);
+        total.publish(name, help, labels);
     }
 
-    fn publish_all(&self, series: &Series) {
-        for (&count, &total) in &series.totals {
+    fn publish_all(&self, series: &mut Series) {
+        for (&count, total) in &mut series.totals {
             self.publish_total(count, total);
         }
         let pools = || series.pools.values();
@@ -194,9 +208,24 @@ impl Membership {
         );
         set(
             "mendpool_up",
-            "0 while dials fail and no connection is open.",
+            "0 while dials fail and no connection works.",
             f64::from(up),
         );
+        if series.had_outage {
+            let outage = pools().map(|pool| pool.outage).max().unwrap_or_default();
+            set(
+                "mendpool_outage_seconds",
+                "Time from the first to the latest failed dial; 0 once a dial succeeds.",
+                outage.as_secs_f64(),
+            );
+        }
+        if series.was_read_only {
+            set(
+                "mendpool_read_only",
+                "1 while a pool that is used for writing has only read-only connections.",
+                f64::from(pools().any(|pool| pool.read_only)),
+            );
+        }
     }
 
     fn labels_with(&self, key: &'static str, value: Option<&'static str>) -> Vec<Label> {
@@ -206,7 +235,7 @@ impl Membership {
 }
 
 impl Series {
-    fn add_pool(&mut self) -> u64 {
+    fn add_pool(&mut self, config: &PoolConfig) -> u64 {
         let resets = reason::RESETS.map(Count::Reset);
         let errors = DialFailure::ALL.map(|failure| Count::ConnectError(failure.label()));
         let plain = [Count::Opened, Count::AcquireTimeout, Count::UnknownOutcome];
@@ -215,6 +244,9 @@ impl Series {
             [Outcome::Applied, Outcome::NotApplied, Outcome::Unknown].map(Count::settling);
         for count in [&resets[..], &errors, &retries, &settlings, &plain].concat() {
             self.totals.entry(count).or_default();
+        }
+        if config.max_waiters.is_some() {
+            self.totals.entry(Count::AcquireRejection).or_default();
         }
         self.joined += 1;
         let unused = Status {

@@ -2,9 +2,9 @@
 
 mod backend;
 mod config;
+mod meter;
 #[cfg(feature = "postgres")]
 mod postgres;
-mod tally;
 mod writer;
 
 use tokio_util::task::AbortOnDropHandle;

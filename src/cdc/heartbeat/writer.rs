@@ -6,7 +6,7 @@ use std::mem::{replace, take};
 use metrics::Label;
 use tokio::time::sleep;
 
-use super::tally::Tally;
+use super::meter::Meter;
 use super::{HeartbeatBackend, HeartbeatConfig, HeartbeatFault, HeartbeatTable};
 use crate::cdc::round::Round;
 use crate::cdc::series::pool_labels;
@@ -22,7 +22,7 @@ pub(super) struct Writer<B: HeartbeatBackend> {
     config: HeartbeatConfig,
     table: HeartbeatTable,
     stream: String,
-    tally: Tally,
+    meter: Meter,
     beats: u64,
     warned: Warned,
 }
@@ -50,7 +50,7 @@ impl<B: HeartbeatBackend> Writer<B> {
                 schema: config.schema.clone(),
                 name: config.table.clone(),
             },
-            tally: Tally::new(labels),
+            meter: Meter::new(labels),
             beats: 0,
             warned: Warned::default(),
             dedicated,
@@ -87,7 +87,7 @@ impl<B: HeartbeatBackend> Writer<B> {
             Err(error) if is_missing(&error) => {}
             written => return written.map(|()| round),
         }
-        // If this fails, another instance may have been quicker.
+        // This fails if another instance creates it at the same time, so the beat is tried anyway.
         let created = round
             .ask(|c| self.dedicated.backend().create_table(c, table))
             .await;
@@ -108,7 +108,7 @@ impl<B: HeartbeatBackend> Writer<B> {
             );
         }
         self.beats += 1;
-        self.tally.success();
+        self.meter.success();
     }
 
     fn failed(&mut self, error: &Error) {
@@ -125,7 +125,7 @@ impl<B: HeartbeatBackend> Writer<B> {
         } else {
             debug!(pool, table, %error, "the heartbeat still fails");
         }
-        self.tally.failure();
+        self.meter.failure();
     }
 
     async fn prune(&mut self, round: &mut Round<B>) {

@@ -1,4 +1,5 @@
-//! The slot watch's metrics. A series cannot be removed, so one with no news must look bad.
+//! The slot watch's metrics. A series cannot be removed, so a slot that was not read is published
+//! as unhealthy. Otherwise its last good values would stand.
 
 use metrics::Label;
 

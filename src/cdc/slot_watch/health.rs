@@ -54,7 +54,7 @@ impl Health {
         self == Self::default()
     }
 
-    /// What is news since `before`.
+    /// The warnings that this verdict calls for, and `before` did not.
     pub(super) fn warnings(self, before: Self) -> impl Iterator<Item = &'static str> {
         // A slot that comes back from being lost or gone is a new one.
         let is_news =

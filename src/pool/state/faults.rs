@@ -18,7 +18,7 @@ impl<C: 'static> State<C> {
         why: &'static str,
         now: Instant,
     ) {
-        // A dial's losing attempts share the winner's id, and say nothing about its server.
+        // A dial may try several servers under one id. Only the connection that it kept counts.
         let record = self.open.get(&link.id);
         if !record.is_some_and(|record| std::ptr::eq(&*record.link, link)) {
             return;
@@ -52,7 +52,7 @@ impl<C: 'static> State<C> {
     }
 
     /// A promised check is taking long. If one connection is dead the rest may be too, so they
-    /// are all checked at once, and the waiters pay for one timeout at most.
+    /// are all checked at once. The waiters then lose one `check_timeout`, not one per connection.
     pub(in crate::pool) fn check_overdue(&mut self, now: Instant) {
         if self.shortfall() > 0 {
             for entry in std::mem::take(&mut self.idle) {

@@ -3,6 +3,7 @@
 
 mod faults;
 mod opening;
+mod readiness;
 mod upkeep;
 mod waiters;
 
@@ -12,6 +13,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use deadpool::unmanaged;
+use tokio::sync::oneshot;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
@@ -19,11 +21,12 @@ use super::entry::{Entry, Fitness, Returned};
 use super::link::Link;
 use super::observer::Observer;
 use super::pacer::Pacer;
+use super::writes::WriteLog;
 use crate::backend::ConnectError;
 use crate::config::{MAX_SIZE, PoolConfig};
 pub(super) use opening::Ticket;
-pub(super) use waiters::Arrival;
 pub(crate) use waiters::Supply;
+pub(super) use waiters::{Arrival, Entrance};
 
 pub(super) type Caller = &'static Location<'static>;
 /// Hands connections to waiters in order of arrival, and passes one on if its waiter is cancelled.
@@ -73,17 +76,22 @@ pub(super) struct State<C> {
     closing: usize,
     pacer: Pacer,
     dials: u64,
+    /// The first and the latest of the dials that have failed while no connection worked.
+    down: Option<(Instant, Instant)>,
+    pub(super) writes: WriteLog,
 
     /// By time of return, newest last.
     idle: Vec<Box<Entry<C>>>,
     queue: Queue<C>,
+    borrowed: usize,
     waiting: usize,
     /// Entries put in the queue and not yet claimed. Never above `waiting`.
     handed: usize,
     /// Checks in progress that are not yet overdue.
     promised: usize,
-    /// Grows when the waiters of the moment must fail.
+    /// Refused logins with no working connection. Each fails the callers who were waiting then.
     refusals: u64,
+    awaiting_ready: Vec<oneshot::Sender<()>>,
 
     generation: u64,
     /// Ends the dials of this generation.
@@ -104,13 +112,17 @@ impl<C: 'static> State<C> {
             closing: 0,
             pacer: Pacer::default(),
             dials: 0,
+            down: None,
+            writes: WriteLog::default(),
             idle: Vec::new(),
-            // deadpool's own limit is fixed, so it is set where `resize` cannot reach it.
+            // deadpool's own limit cannot be changed, so it is the largest that `resize` allows.
             queue: Queue::new(MAX_SIZE),
+            borrowed: 0,
             waiting: 0,
             handed: 0,
             promised: 0,
             refusals: 0,
+            awaiting_ready: Vec::new(),
             generation: 0,
             generation_over: CancellationToken::new(),
             last_automatic_reset: None,
@@ -125,6 +137,7 @@ impl<C: 'static> State<C> {
 
     /// Takes a connection back from its borrower. Unless it is ready, it is checked first.
     pub(super) fn take_back(&mut self, mut entry: Box<Entry<C>>, returned: Returned, now: Instant) {
+        self.borrowed -= 1;
         self.set_borrower(&entry, None);
         entry.idle_since = now;
         entry.exercised_at = now;
@@ -135,13 +148,20 @@ impl<C: 'static> State<C> {
         }
     }
 
+    /// Frees the slot of a connection that its borrower keeps.
+    pub(super) fn detach(&mut self, link: &Link, now: Instant) {
+        self.borrowed -= 1;
+        self.forget(link, "detached");
+        self.dispatch(now);
+    }
+
     /// Puts a connection in circulation, or closes it.
     pub(super) fn offer(&mut self, entry: Box<Entry<C>>, now: Instant) {
         self.place(entry, now);
         self.dispatch(now);
     }
 
-    /// Whether there is any point in exercising a connection, and if so which suspicions it clears.
+    /// `None` if the connection will be closed anyway. Else the suspicions that a check clears it of.
     pub(super) fn worth_checking(&self, entry: &Entry<C>, now: Instant) -> Option<u64> {
         self.unwanted(entry, now)
             .is_none()
@@ -179,7 +199,8 @@ impl<C: 'static> State<C> {
             }
         }
         let below_floor = self.config.min_idle.saturating_sub(self.open.len());
-        self.dial(self.shortfall().max(below_floor), now);
+        let below_ready = self.answer_readiness();
+        self.dial(self.shortfall().max(below_floor).max(below_ready), now);
     }
 
     /// Waiters with no connection on its way to them, dials aside.

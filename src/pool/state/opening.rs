@@ -45,6 +45,7 @@ impl<C: 'static> State<C> {
             borrower: None,
         };
         self.open.insert(opened.link.id, record);
+        self.down = None;
         self.announce(Event::Opened);
         if let Some(outage) = self.pacer.succeeded(now) {
             self.announce(Event::Recovered(outage));
@@ -61,9 +62,12 @@ impl<C: 'static> State<C> {
     ) -> Instant {
         let first = self.pacer.last_error().is_none();
         let retry_at = self.pacer.failed(round, &error, &self.config, now);
-        if error.reason == DialFailure::LoginRefused && !self.has_working_connection() {
-            self.refusals += 1;
-            self.jobs.push(Job::Wake);
+        if !self.has_working_connection() {
+            self.down = Some((self.down.map_or(now, |(first, _)| first), now));
+            if error.reason == DialFailure::LoginRefused {
+                self.refusals += 1;
+                self.jobs.push(Job::Wake);
+            }
         }
         self.announce(Event::DialFailed { error, first });
         retry_at

@@ -1,6 +1,7 @@
 //! Reaping, resizing, closing, and the figures.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::time::Instant;
 
@@ -11,8 +12,8 @@ impl<C: 'static> State<C> {
     pub(in crate::pool) fn reap(&mut self, now: Instant) {
         self.sweep(now);
 
-        // Spares are counted among the unused only. Were a connection in regular use to count,
-        // each use would have a spare opened, and each lull would have it closed.
+        // `min_idle` of the unused connections are kept, however many others are idle. If those
+        // counted too, a spare would be opened at each use of them and closed at each lull.
         let unused = self.idle.partition_point(|entry| entry.is_unused(now));
         let surplus = unused.saturating_sub(self.config.min_idle);
         for entry in self.idle.drain(..surplus).collect::<Vec<_>>() {
@@ -95,6 +96,8 @@ impl<C: 'static> State<C> {
             avg_age: mean(self.open.values().map(|record| now - record.opened_at)),
             avg_idle: mean(self.idle.iter().map(|entry| now - entry.idle_since)),
             up: self.is_up(now),
+            outage: (self.down).map_or(Duration::ZERO, |(first, last)| last - first),
+            read_only: self.writes.is_read_only(self.config.writable_timeout, now),
             ..Status::default()
         }
     }

@@ -14,7 +14,25 @@ pub(in crate::pool) enum Arrival<C> {
     Queued {
         refusals: u64,
     },
+    /// `max_waiters` callers wait already.
+    TurnedAway(Error),
     Closed,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(in crate::pool) enum Entrance {
+    First,
+    /// A call that has had a connection comes back to retry or to settle, and is never turned away.
+    Again,
+}
+
+impl Entrance {
+    pub(in crate::pool) fn after(failed_attempts: usize) -> Self {
+        match failed_attempts {
+            0 => Self::First,
+            _ => Self::Again,
+        }
+    }
 }
 
 /// What a caller would find.
@@ -25,7 +43,12 @@ pub(crate) enum Supply {
 }
 
 impl<C: 'static> State<C> {
-    pub(in crate::pool) fn arrive(&mut self, caller: Caller, now: Instant) -> Arrival<C> {
+    pub(in crate::pool) fn arrive(
+        &mut self,
+        caller: Caller,
+        entrance: Entrance,
+        now: Instant,
+    ) -> Arrival<C> {
         if self.closed {
             return Arrival::Closed;
         }
@@ -35,14 +58,43 @@ impl<C: 'static> State<C> {
             && self.idle.last().is_some_and(|newest| fit(newest))
             && let Some(entry) = self.idle.pop()
         {
-            self.set_borrower(&entry, Some((caller, now)));
+            self.lend(&entry, caller, now);
             return Arrival::Served(entry);
+        }
+        if entrance == Entrance::First && self.is_queue_full() {
+            return Arrival::TurnedAway(self.queue_full_error());
         }
         self.waiting += 1;
         self.dispatch(now);
         Arrival::Queued {
             refusals: self.refusals,
         }
+    }
+
+    /// A slot that is not borrowed will serve a waiter once it is dialed or checked, so that waiter
+    /// does not count. A cold pool then takes as many callers as a warm one.
+    fn is_queue_full(&self) -> bool {
+        let unborrowed = self.max_size.saturating_sub(self.borrowed);
+        (self.config.max_waiters)
+            .is_some_and(|limit| self.waiting >= limit.saturating_add(unborrowed))
+    }
+
+    fn queue_full_error(&self) -> Error {
+        let full = format!(
+            "max_waiters reached ({} borrowed of at most {}, {} waiting)",
+            self.borrowed, self.max_size, self.waiting,
+        );
+        match self.pacer.last_error() {
+            Some(error) if self.open.len() < self.max_size => {
+                error.to_error(ErrorKind::Busy, &format!("{full}, and dials fail"))
+            }
+            _ => Error::new(ErrorKind::Busy, full),
+        }
+    }
+
+    fn lend(&mut self, entry: &Entry<C>, caller: Caller, now: Instant) {
+        self.borrowed += 1;
+        self.set_borrower(entry, Some((caller, now)));
     }
 
     /// Accepts what a waiter took from the queue, unless it went bad on the way.
@@ -58,7 +110,7 @@ impl<C: 'static> State<C> {
             return None;
         }
         self.waiting -= 1;
-        self.set_borrower(&entry, Some((caller, now)));
+        self.lend(&entry, caller, now);
         Some(entry)
     }
 
@@ -106,7 +158,7 @@ impl<C: 'static> State<C> {
         match self.pacer.last_error() {
             _ if full => Error::new(ErrorKind::Busy, busy),
             Some(error) => match error.reason {
-                // The server is there, and the connections that we have are all that we get.
+                // The server is reachable, but allows no more connections than the pool has.
                 DialFailure::TooManyConnections | DialFailure::LoginRefused if working => error
                     .to_error(
                         ErrorKind::Busy,

@@ -18,7 +18,7 @@ const WAL_FILE: &str = "SELECT CASE WHEN NOT pg_catalog.pg_is_in_recovery() \
     THEN pg_catalog.pg_walfile_name(pg_catalog.pg_current_wal_lsn()) END";
 
 impl Dialer {
-    /// One round trip, but for the first login that is refused something.
+    /// Takes one round trip. Only the first login at which a question is refused takes more.
     pub(super) async fn identify(&self, session: &Session, client: &Client) -> Result<(), Error> {
         let questions = [
             PID,
@@ -39,7 +39,7 @@ impl Dialer {
             wal_file,
         ] = session.ask_together(client, questions).await?;
         let pid = pid.parse(0);
-        // Each of the two stands in for the other.
+        // If the server refuses one of these two questions, the answer to the other is used for it.
         let (read_only, standby) = (read_only.flag(0), standby.flag(0));
         let is_standby = standby.or(read_only).unwrap_or(false);
         let found = Pooler::found(session.announced_pid(), pid);
@@ -48,7 +48,7 @@ impl Dialer {
             standby: is_standby,
             read_only: read_only.unwrap_or(is_standby),
             pooler: self.options.pooler.unwrap_or(found),
-            // In doubt it counts as one, so that no commit is cancelled.
+            // A server that will not say counts as synchronous, so that no commit is cancelled.
             synchronous: !is_standby && synchronous.text(0) != Some(""),
             instance: pid.and(instance_of(&instance)),
             cluster: cluster.parse(0),

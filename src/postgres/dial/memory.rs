@@ -12,7 +12,6 @@ use crate::postgres::session::Session;
 use crate::postgres::settings::Target;
 use crate::shield::warn;
 
-/// The dialer's alone.
 #[derive(Default)]
 pub(super) struct Memory {
     pub(super) role: Role,
@@ -34,7 +33,7 @@ impl Dialer {
         self.memory.lock().role.write_refused(Instant::now());
     }
 
-    /// Whether a pool that may choose has had a write refused lately.
+    /// Whether a pool with no `target_session_attrs` has had a write refused lately.
     pub fn wants_writable(&self) -> bool {
         self.options.settings.target.is_none()
             && self.memory.lock().role.wants_writable(Instant::now())
@@ -60,7 +59,7 @@ impl Dialer {
         self.options.settings.target != Some(Target::ReadWrite) && !self.memory.lock().met_writable
     }
 
-    /// This session's server has just answered.
+    /// Notes that this session's server has just answered, and so that its timeline is in reach.
     pub fn note_reached(&self, session: &Session) {
         if let Some(lineage) = session.server().lineage() {
             self.memory

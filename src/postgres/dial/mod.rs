@@ -19,7 +19,7 @@ use super::options::Options;
 use super::session::{Refused, Session};
 use super::settings::Target;
 use crate::backend::{ConnectError, DialFailure};
-use crate::pool::{Link, Needs};
+use crate::pool::{Link, Needs, Writes};
 use memory::Memory;
 use race::race;
 
@@ -44,7 +44,7 @@ pub(crate) struct Search<'a> {
 }
 
 impl Connected {
-    /// Waits a moment for the server to let go, so that it never sees this one beside the next.
+    /// Waits a moment for the socket to close, so that the server does not count the next one too.
     pub async fn close(self) {
         drop(self.client);
         let _ = timeout(self.session.config().overdue_after(), self.session.ended()).await;
@@ -96,6 +96,29 @@ impl Dialer {
         link: &Link,
         deadline: Instant,
     ) -> Result<Connected, ConnectError> {
+        let found = self.find_by_target(link, deadline).await?;
+        if let Some(writes) = self.writes_on(found.session.server()) {
+            link.note(writes);
+        }
+        Ok(found)
+    }
+
+    /// What it says about writes that the pool has taken this server.
+    fn writes_on(&self, server: &Identity) -> Option<Writes> {
+        match self.options.settings.target {
+            Some(Target::ReadOnly | Target::Standby | Target::PreferStandby) => {
+                Some(Writes::NotExpected)
+            }
+            _ if !server.read_only => Some(Writes::Possible),
+            _ => (self.memory.lock().role.is_degraded()).then_some(Writes::Impossible),
+        }
+    }
+
+    async fn find_by_target(
+        &self,
+        link: &Link,
+        deadline: Instant,
+    ) -> Result<Connected, ConnectError> {
         let (config, target) = (&*link.config, self.target(link.needs));
         let any_role = |server: &Identity| self.timeline_objection(server, config);
         let mut search = Search {
@@ -108,7 +131,7 @@ impl Dialer {
             },
         };
         if link.needs != Needs::Nothing {
-            // Its choice of a host must not become the app's.
+            // A dedicated connection must not change the host that the app's dials try first.
             return search.among(&self.hosts_in_order()).await;
         }
         if target == Some(Target::PreferStandby) {
@@ -175,7 +198,8 @@ impl Dialer {
     }
 }
 
-/// One error that names them all. Its reason and source are those of the last `telling` one.
+/// One error with all the messages. Its reason and source are those of the last `telling` error,
+/// or of the last error if none is.
 fn combine(errors: Vec<ConnectError>, telling: impl Fn(&ConnectError) -> bool) -> ConnectError {
     let mut messages: Vec<&str> = errors.iter().map(|error| error.message.as_str()).collect();
     messages.dedup();

@@ -75,6 +75,10 @@ impl Role {
         Admission::After(now - since)
     }
 
+    pub(super) fn is_degraded(&self) -> bool {
+        matches!(self.history, History::Degraded)
+    }
+
     pub(super) fn write_refused(&mut self, now: Instant) {
         self.last_refusal = Some(now);
     }

@@ -41,7 +41,7 @@ pub(super) async fn settle(
 }
 
 async fn fence(pool: &PgPool, sql: &str) -> Result<TextRow, Error> {
-    let connection = pool.get().await?;
+    let connection = pool.get_again().await?;
     let session = &connection.member().session;
     session.begin_attempt();
     let messages = connection.simple_query(sql).await?;

@@ -3,61 +3,59 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
-use metrics::{Label, counter, describe_counter};
+use metrics::Label;
 use parking_lot::Mutex;
 
 use crate::cdc::series::set_gauge;
 use crate::shield::shield;
+use crate::telemetry::Total;
 
-/// Totals outlive a heartbeat, because a recorder cannot lower a counter for its successor.
+/// Totals outlive a heartbeat, so that the next one with the same labels carries its series on.
 static TOTALS: Mutex<BTreeMap<Vec<Label>, Totals>> = Mutex::new(BTreeMap::new());
 
 #[derive(Default)]
 struct Totals {
-    beats: u64,
-    failures: u64,
+    beats: Total,
+    failures: Total,
     last_success: Duration,
 }
 
-pub(super) struct Tally(Vec<Label>);
+pub(super) struct Meter(Vec<Label>);
 
-impl Tally {
+impl Meter {
     pub(super) fn new(labels: Vec<Label>) -> Self {
-        let tally = Self(labels);
-        tally.publish(|_| {});
-        tally
+        let meter = Self(labels);
+        meter.publish(|_| {});
+        meter
     }
 
     pub(super) fn success(&self) {
         self.publish(|totals| {
-            totals.beats += 1;
+            totals.beats.add_one();
             totals.last_success = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         });
     }
 
     pub(super) fn failure(&self) {
-        self.publish(|totals| totals.failures += 1);
+        self.publish(|totals| totals.failures.add_one());
     }
 
     fn publish(&self, change: impl FnOnce(&mut Totals)) {
         let mut all = TOTALS.lock();
         let totals = all.entry(self.0.clone()).or_default();
         change(totals);
-        let set_counter = |name: &'static str, help: &'static str, total| {
-            shield(|| {
-                describe_counter!(name, help);
-                counter!(name, self.0.iter()).absolute(total);
-            });
+        let set_counter = |name, help, total: &mut Total| {
+            shield(|| total.publish(name, help, self.0.clone()));
         };
         set_counter(
             "mendpool_heartbeat_beats_total",
             "Heartbeat rows written.",
-            totals.beats,
+            &mut totals.beats,
         );
         set_counter(
             "mendpool_heartbeat_failures_total",
             "Beats that failed or got no answer.",
-            totals.failures,
+            &mut totals.failures,
         );
         set_gauge(
             "mendpool_heartbeat_last_success_timestamp_seconds",
