@@ -9,6 +9,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::call::{Call, Clock, Failure};
+use super::state::Entrance;
 use super::{Pool, Pooled, backoff};
 use crate::backend::Backend;
 use crate::config::PoolConfig;
@@ -124,7 +125,8 @@ impl<B: Backend> Underway<'_, B> {
         E: From<Error>,
     {
         let (shared, caller) = (self.pool.shared(), self.call.caller);
-        let mut connection = match shared.get(self.clock.left(), caller).await {
+        let entrance = Entrance::after(self.history.retries);
+        let mut connection = match shared.enter(self.clock.left(), caller, entrance).await {
             Ok(connection) => connection,
             Err(error) => return Err(self.give_up(Failure::<T, E>::new(Verdict::failed(), error))),
         };
@@ -169,7 +171,10 @@ impl<B: Backend> Underway<'_, B> {
             self.announce_retry(&failure, delay);
 
             shared.until_closed(sleep(delay)).await;
-            connection = match shared.get(self.clock.left(), caller).await {
+            connection = match shared
+                .enter(self.clock.left(), caller, Entrance::Again)
+                .await
+            {
                 Ok(connection) => connection,
                 // An error with no source says less than the one that started the retries.
                 Err(error) if error.kind() != ErrorKind::Closed && !error.has_source() => {
