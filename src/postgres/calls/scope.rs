@@ -125,6 +125,7 @@ impl Scope {
     /// The primary takes a call if the replica is behind, does not answer within half a second, or
     /// fails during the call. It takes every `SERIALIZABLE` one.
     pub fn replicas(mut self, replicas: &PgPool) -> Self {
+        replicas.note_replicas_of(&self.pool);
         self.reads.replicas = Some(replicas.clone());
         self.read_only()
     }

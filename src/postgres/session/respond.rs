@@ -6,6 +6,7 @@ use tokio_postgres::error::SqlState;
 
 use super::state::Job;
 use super::{News, Session};
+use crate::pool::Writes;
 use crate::postgres::meaning::{Facts, Response, decide};
 use crate::postgres::wire::{ServerError, Trouble};
 use crate::shield::{debug, info, shield};
@@ -18,7 +19,10 @@ impl Session {
             Job::ReadOnlyChanged(now) => match (self.server().read_only, now) {
                 (false, true) => self.carry_out(Response::AskRole),
                 // Promoted in place. A new connection learns its role afresh.
-                (true, false) => self.link.doom(reason::ROLE_CHANGE),
+                (true, false) => {
+                    self.link.doom(reason::ROLE_CHANGE);
+                    self.link.note(Writes::Possible);
+                }
                 _ => {}
             },
             Job::Doom(reason) => self.link.doom(reason),
@@ -85,7 +89,10 @@ impl Session {
                 self.update(|state| state.doubt_role());
                 self.link.report(Action::Keep, "");
             }
-            Response::SeekWritable => self.tell(News::WriteRefused),
+            Response::SeekWritable => {
+                self.link.note(Writes::Refused);
+                self.tell(News::WriteRefused);
+            }
             Response::ClearCaches => {
                 info!(
                     pool = self.config().name,
