@@ -80,6 +80,29 @@ fn the_stored_format_is_read_and_written_unchanged() {
     }
 }
 
+/// An earlier release refuses a key that it does not know.
+#[test]
+fn a_key_added_since_is_written_only_when_set() {
+    let stored: serde_json::Value = serde_json::from_str(STORED_BY_0_1).unwrap();
+    let default = serde_json::to_value(PoolConfig::default()).unwrap();
+    for key in default.as_object().unwrap().keys() {
+        assert!(stored.get(key).is_some(), "{key}");
+    }
+
+    let config = PoolConfig::default()
+        .max_waiters(0)
+        .warn_slow_after(ms(1_500))
+        .max_traced_sql(0);
+    let mut expected = default;
+    expected["max_waiters"] = 0.into();
+    expected["warn_slow_after"] = "1s 500ms".into();
+    expected["max_traced_sql"] = 0.into();
+    assert_eq!(serde_json::to_value(&config).unwrap(), expected);
+    assert_eq!(load(Json, &expected.to_string()).unwrap(), config);
+    let nulls = "max_waiters:\nwarn_slow_after:\nmax_traced_sql:";
+    assert_eq!(load(Yaml, nulls).unwrap(), PoolConfig::default());
+}
+
 #[test]
 fn the_manual_has_a_row_for_every_key() {
     let manual = include_str!("../../docs/configuration.md");

@@ -1,5 +1,7 @@
 //! What Prometheus sees.
 
+mod statsd;
+
 use std::net::SocketAddr;
 use std::process::Command;
 use std::time::Duration;

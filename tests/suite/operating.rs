@@ -1,5 +1,7 @@
 //! Closing, resizing, finding a leak, and readiness.
 
+mod overload;
+
 use std::future::pending;
 use std::time::Duration;
 

@@ -1,5 +1,7 @@
 //! The alert rules, the dashboard and their manual, against the real metrics and a real Prometheus.
 
+mod dashboard;
+
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -43,7 +45,8 @@ async fn every_alert_passes_its_tests_and_is_documented() {
 #[tokio::test]
 async fn the_rules_and_the_manual_name_the_real_metrics() {
     let cluster = cluster().await;
-    let pool = pool(&cluster.url(), config("operators"));
+    let config = config("operators").max_waiters(10);
+    let pool = pool(&cluster.url(), config.writable_timeout(Duration::ZERO));
     let _heartbeat = Heartbeat::start(&pool, HeartbeatConfig::default()).unwrap();
     let _watch = SlotWatch::start(&pool, SlotWatchConfig::default().slots(["cdc"])).unwrap();
     let client = pool.get().await.unwrap();
@@ -56,6 +59,11 @@ async fn the_rules_and_the_manual_name_the_real_metrics() {
     retried.await.unwrap();
     let reads = pool.scope().after(pool.position().await.unwrap());
     reads.query("SELECT", &[]).await.unwrap();
+    cluster.set("default_transaction_read_only", "on").await;
+    pool.reset();
+    pool.query("SELECT", &[]).await.unwrap();
+    let nowhere = format!("postgres://app@{}", loopback());
+    let _down = crate::support::pool(&nowhere, crate::support::config("operators").min_idle(1));
 
     let exported = async || {
         let names = scrape().await.names(&[("pool", "operators")]);
@@ -64,6 +72,8 @@ async fn the_rules_and_the_manual_name_the_real_metrics() {
     eventually("all parts have published", || async {
         let last = [
             "size",
+            "read_only",
+            "outage_seconds",
             "connections_closed_total",
             "slot_watch_up",
             "heartbeat_beats_total",
@@ -76,6 +86,13 @@ async fn the_rules_and_the_manual_name_the_real_metrics() {
     let exported = exported().await;
     assert_eq!(metric_names(MANUAL), exported);
     assert!(metric_names(ALERTS).is_subset(&exported));
+    let is_of_cdc = |name: &String| name.contains("_heartbeat_") || name.contains("_slot_");
+    let of_the_pool = exported.into_iter().filter(|name| !is_of_cdc(name));
+    assert_eq!(
+        metric_names(DASHBOARD),
+        of_the_pool.collect(),
+        "every metric has a panel"
+    );
 }
 
 #[tokio::test]
@@ -108,20 +125,24 @@ async fn the_demo_passes_promtool_and_fills_every_panel() {
         let values = prometheus
             .ask(&format!("label/{label}/values?match[]="), series)
             .await;
-        let value = values[0].as_str().expect(&query);
+        let value = match label {
+            // Only Prometheus Operator adds these.
+            "namespace" | "exported_endpoint" => text(&variable["allValue"]),
+            _ => values[0].as_str().expect(&query),
+        };
         variables.push((format!("${}", text(&variable["name"])), value.to_owned()));
     }
 
     let range = format!("query_range?start={start}&end={}&step=1&query=", now());
-    let mut queried = BTreeSet::new();
     for target in list(&dashboard["panels"]).flat_map(|panel| list(&panel["targets"])) {
         let query = expand(&target["expr"], &variables);
         let data = prometheus.ask(&range, &query).await;
         let mut points = list(&data["result"]).flat_map(|series| list(&series["values"]));
-        assert!(points.any(|point| point[1] != "NaN"), "no data: {query}");
-        queried.extend(metric_names(&query));
+        let has_data = points.any(|point| point[1] != "NaN");
+        // The demo has neither replicas nor `max_waiters`.
+        let is_unused = query.contains("_reads_total") || query.contains("_rejections_total");
+        assert!(has_data || is_unused, "no data: {query}");
     }
-    assert_eq!(queried, metric_names(&page), "every metric has a panel");
 }
 
 struct Prometheus {

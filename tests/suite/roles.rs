@@ -6,7 +6,7 @@ use mendpool::PgPool;
 use mendpool::tokio_postgres::error::SqlState;
 use testkit::{Level, Logs, Proxy, Shutdown, eventually};
 
-use crate::support::{INSERT, Writers, cluster, config, on_standby, pool};
+use crate::support::{INSERT, Writers, cluster, config, on_standby, pool, scrape};
 
 async fn assert_reads_only(pool: &PgPool) {
     pool.query("TABLE numbers", &[]).await.unwrap();
@@ -19,6 +19,16 @@ async fn assert_reads_only(pool: &PgPool) {
 async fn assert_writes_resume(pool: &PgPool) {
     let write = || async { pool.execute(INSERT, &[&1_i64]).await.is_ok() };
     eventually("writes resume", write).await;
+}
+
+async fn assert_read_only_gauge(name: &str, expected: f64) {
+    eventually(&format!("the gauge is {expected}"), || async {
+        scrape()
+            .await
+            .value("mendpool_read_only", &[("pool", name)])
+            == Some(expected)
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -54,9 +64,41 @@ async fn a_server_that_stays_read_only_serves_reads_until_it_is_writable_again()
         1,
         "{warnings}"
     );
+    assert_read_only_gauge("degraded", 1.0).await;
 
     cluster.set("default_transaction_read_only", "off").await;
     assert_writes_resume(&pool).await;
+    assert_read_only_gauge("degraded", 0.0).await;
+}
+
+#[tokio::test]
+async fn a_writer_that_starts_on_a_standby_counts_as_read_only_and_no_reader_does() {
+    let primary = cluster().await;
+    let standby = primary.standby().await;
+    let on_standby = |name, options| {
+        let config = config(name).writable_timeout(Duration::ZERO);
+        pool(&format!("{}{options}", standby.url()), config)
+    };
+    let writer = on_standby("read_only_writer", "");
+    let stray = on_standby("stray_write", "");
+    let declared = on_standby("declared_reader", "?target_session_attrs=standby");
+    let replicas = on_standby("replicas_reader", "");
+    let reads = (pool(&primary.url(), config("their_primary")).scope()).replicas(&replicas);
+    reads.query("TABLE numbers", &[]).await.unwrap();
+    for pool in [
+        &stray, &writer, &writer, &declared, &declared, &replicas, &replicas,
+    ] {
+        assert_reads_only(pool).await;
+    }
+    let read_only = [&writer, &stray, &declared, &replicas].map(|pool| pool.status().read_only);
+    assert_eq!(read_only, [true, false, false, false]);
+    assert_read_only_gauge("read_only_writer", 1.0).await;
+
+    writer.reset();
+    assert!(writer.status().read_only, "it outlasts the connections");
+    standby.promote().await;
+    assert_writes_resume(&writer).await;
+    assert_read_only_gauge("read_only_writer", 0.0).await;
 }
 
 #[tokio::test]

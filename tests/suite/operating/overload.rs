@@ -1,0 +1,76 @@
+//! `max_waiters` and `wait_until_ready`, on a real server.
+
+use futures_util::FutureExt;
+use mendpool::{Error, ErrorKind, Outcome, Pool, Postgres};
+use testkit::eventually;
+
+use crate::route::Route;
+use crate::support::{INSERT, cluster, config, ends, pool, told};
+
+#[tokio::test]
+async fn a_settling_is_not_turned_away() {
+    let route = Route::direct("settles_past_max_waiters").await;
+    let pool = pool(&route.link.url(), route.config().max_size(1).max_waiters(1));
+    pool.wait_until_ready().await.unwrap();
+    route.link.drop_reply_to(b"Q\0\0\0\x0bCOMMIT\0");
+    let db = pool.scope().exactly_once();
+    let write = db.execute(INSERT, &[&1_i64]);
+    // The rival waits behind the write, so the queue is full when the settling comes to it.
+    let rivals = async {
+        let mut first = Box::pin(pool.get());
+        assert!((&mut first).now_or_never().is_none());
+        let held = first.await.unwrap();
+        eventually("the settling waits", || async {
+            pool.status().waiting == 1
+        })
+        .await;
+        assert_eq!(
+            told(pool.get().await),
+            (ErrorKind::Busy, Outcome::NotApplied)
+        );
+        drop(held);
+    };
+    let (written, ()) = ends(async { tokio::join!(biased; write, rivals) }).await;
+    assert_eq!(written.unwrap(), 1);
+    assert_eq!(route.numbers().await, [1]);
+    assert_eq!(route.settlings().await, [1, 0, 0]);
+}
+
+#[tokio::test]
+async fn a_connection_that_is_being_cleaned_turns_nobody_away() {
+    let cluster = cluster().await;
+    let postgres = Postgres::new(&cluster.url()).unwrap().clean_on_return(true);
+    let config = config("no_waiters").max_size(1).max_waiters(0);
+    let pool = Pool::with_backend(postgres, config).unwrap();
+    for n in 0..20_i64 {
+        pool.execute(INSERT, &[&n]).await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn a_ready_pool_has_its_connections_and_a_wrong_database_fails_at_once() {
+    let cluster = cluster().await;
+    let ready = pool(&cluster.url(), config("ready").min_idle(8));
+    let waited =
+        tokio::spawn(async move { ready.wait_until_ready().await.map(|()| ready.status()) });
+    assert_eq!(waited.await.unwrap().unwrap().size, 8);
+
+    let wrong = pool(&format!("{}_missing", cluster.url()), config("never_ready"));
+    assert_eq!(
+        told(wrong.wait_until_ready().await).0,
+        ErrorKind::LoginRefused
+    );
+}
+
+#[test]
+fn an_app_can_make_an_error_of_each_kind() {
+    use ErrorKind::*;
+    for kind in [Config, Busy, Unreachable, LoginRefused, Closed, TimedOut] {
+        assert_eq!(told(Err::<(), _>(kind.into())), (kind, Outcome::NotApplied));
+    }
+    for kind in [Statement, OutcomeUnknown] {
+        assert_eq!(told(Err::<(), _>(kind.into())), (kind, Outcome::Unknown));
+    }
+    let applied = Error::from(Statement).with_outcome(Outcome::Applied);
+    assert_eq!(applied.outcome(), Outcome::Applied);
+}
