@@ -1,6 +1,5 @@
 //! `max_waiters` and `wait_until_ready`, on a real server.
 
-use futures_util::FutureExt;
 use mendpool::{Error, ErrorKind, Outcome, Pool, Postgres};
 use testkit::eventually;
 
@@ -10,16 +9,16 @@ use crate::support::{INSERT, cluster, config, ends, pool, told};
 #[tokio::test]
 async fn a_settling_is_not_turned_away() {
     let route = Route::direct("settles_past_max_waiters").await;
-    let pool = pool(&route.link.url(), route.config().max_size(1).max_waiters(1));
-    pool.wait_until_ready().await.unwrap();
-    route.link.drop_reply_to(b"Q\0\0\0\x0bCOMMIT\0");
+    let pool = pool(&route.link.url(), route.config().max_size(2).max_waiters(0));
+    let held = pool.get().await.unwrap();
     let db = pool.scope().exactly_once();
-    let write = db.execute(INSERT, &[&1_i64]);
-    // The rival waits behind the write, so the queue is full when the settling comes to it.
-    let rivals = async {
-        let mut first = Box::pin(pool.get());
-        assert!((&mut first).now_or_never().is_none());
-        let held = first.await.unwrap();
+    let write = db.transaction(async |tx| {
+        // The settling then finds no slot that is not borrowed.
+        pool.resize(1)?;
+        route.link.drop_reply_to(b"Q\0\0\0\x0bCOMMIT\0");
+        tx.execute(INSERT, &[&1_i64]).await
+    });
+    let rival = async {
         eventually("the settling waits", || async {
             pool.status().waiting == 1
         })
@@ -30,7 +29,8 @@ async fn a_settling_is_not_turned_away() {
         );
         drop(held);
     };
-    let (written, ()) = ends(async { tokio::join!(biased; write, rivals) }).await;
+    let (written, ()) = ends(async { tokio::join!(write, rival) }).await;
+    assert_eq!(pool.status().acquire_rejections, 1);
     assert_eq!(written.unwrap(), 1);
     assert_eq!(route.numbers().await, [1]);
     assert_eq!(route.settlings().await, [1, 0, 0]);
