@@ -13,7 +13,7 @@ pub(super) const STALE_RETRIES: usize = 4;
 /// What the failed attempts of one call add up to.
 #[derive(Default)]
 pub(super) struct Failures {
-    retries: usize,
+    pub(super) retries: usize,
     pub(super) stale: usize,
     /// Failures whose verdict limits the reruns.
     limited: usize,

@@ -10,6 +10,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::call::{Call, Clock, Failure};
+use super::state::Entrance;
 use super::trace::Trace;
 use super::{Pool, Pooled};
 use crate::backend::Backend;
@@ -92,8 +93,8 @@ impl<B: Backend> Underway<'_, B> {
         E: From<Error>,
     {
         let (shared, caller) = (self.pool.shared(), self.call.caller);
-        let waiting = self.trace.waiting();
-        let mut connection = match shared.get(self.clock.left(), caller).await {
+        let (entrance, waiting) = (Entrance::after(self.failures.retries), self.trace.waiting());
+        let mut connection = match shared.enter(self.clock.left(), caller, entrance).await {
             Ok(connection) => connection,
             Err(error) => return Err(self.give_up(Failure::<T, E>::new(Verdict::failed(), error))),
         };
@@ -142,7 +143,8 @@ impl<B: Backend> Underway<'_, B> {
 
             shared.until_closed(sleep(delay)).await;
             let _waiting = self.trace.waiting();
-            connection = match shared.get(self.clock.left(), caller).await {
+            let again = shared.enter(self.clock.left(), caller, Entrance::Again);
+            connection = match again.await {
                 Ok(connection) => connection,
                 // An error with no source says less than the one that started the retries.
                 Err(error) if error.kind() != ErrorKind::Closed && !error.has_source() => {
