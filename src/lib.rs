@@ -83,7 +83,6 @@ mod manual {
 
     pages! {
         Readme: "../README.md",
-        Cdc: "../docs/cdc.md",
         Configuration: "../docs/configuration.md",
         Connecting: "../docs/connecting.md",
         Diesel: "../docs/diesel.md",
@@ -92,7 +91,6 @@ mod manual {
         Hosted: "../docs/hosted.md",
         Listening: "../docs/listening.md",
         Locks: "../docs/locks.md",
-        Metrics: "../docs/metrics.md",
         Recipes: "../docs/recipes.md",
         Replicas: "../docs/replicas.md",
         Retries: "../docs/retries.md",

@@ -5,7 +5,6 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use metrics::{Histogram, Label, describe_gauge, describe_histogram, gauge, histogram};
 use parking_lot::Mutex;
@@ -17,9 +16,6 @@ use crate::error::Outcome;
 use crate::status::{Status, mean};
 use crate::verdict::reason;
 
-/// `mendpool_up` remembers a failure this long, so it covers any shorter outage.
-const LASTING_OUTAGE: Duration = Duration::from_secs(10);
-
 type Labels = (Arc<str>, Arc<str>);
 
 static ALL: Mutex<BTreeMap<Labels, Arc<Mutex<Series>>>> = Mutex::new(BTreeMap::new());
@@ -29,9 +25,6 @@ struct Series {
     totals: BTreeMap<Count, Total>,
     pools: BTreeMap<u64, Status>,
     joined: u64,
-    /// These two gauges are published from their first trouble on, so a healthy pool has neither.
-    had_outage: bool,
-    was_read_only: bool,
 }
 
 pub(super) struct Membership {
@@ -63,8 +56,6 @@ impl Membership {
         let mut series = self.series.lock();
         if let Some(latest) = series.pools.get_mut(&self.id) {
             *latest = status;
-            series.had_outage |= status.outage >= LASTING_OUTAGE;
-            series.was_read_only |= status.read_only;
             self.publish_all(&mut series);
         }
     }
@@ -211,21 +202,17 @@ impl Membership {
             "0 while dials fail and no connection works.",
             f64::from(up),
         );
-        if series.had_outage {
-            let outage = pools().map(|pool| pool.outage).max().unwrap_or_default();
-            set(
-                "mendpool_outage_seconds",
-                "Time from the first to the latest failed dial; 0 once a dial succeeds.",
-                outage.as_secs_f64(),
-            );
-        }
-        if series.was_read_only {
-            set(
-                "mendpool_read_only",
-                "1 while a pool that is used for writing has only read-only connections.",
-                f64::from(pools().any(|pool| pool.read_only)),
-            );
-        }
+        let outage = pools().map(|pool| pool.outage).max().unwrap_or_default();
+        set(
+            "mendpool_outage_seconds",
+            "Time from the first to the latest failed dial; 0 once a dial succeeds.",
+            outage.as_secs_f64(),
+        );
+        set(
+            "mendpool_read_only",
+            "1 while a pool that is used for writing has only read-only connections.",
+            f64::from(pools().any(|pool| pool.read_only)),
+        );
     }
 
     fn labels_with(&self, key: &'static str, value: Option<&'static str>) -> Vec<Label> {

@@ -1,6 +1,8 @@
 //! A counter that works in any recorder, whenever that is installed.
 
-use metrics::{Label, counter, describe_counter, with_recorder};
+use metrics::{Key, Label, Level, Metadata, with_recorder};
+
+static METADATA: Metadata = Metadata::new(module_path!(), Level::INFO, Some(module_path!()));
 
 /// Recorders are sent increments, because statsd's ignores `Counter::absolute`.
 #[derive(Default)]
@@ -17,11 +19,15 @@ impl Total {
 
     /// An increment of 0 is sent too, so that the series exists before its first event.
     pub(crate) fn publish(&mut self, name: &'static str, help: &'static str, labels: Vec<Label>) {
-        let recorder = with_recorder(|recorder| std::ptr::from_ref(recorder).addr());
-        let known = self.sent.iter().position(|&(to, _)| to == recorder);
-        let sent = known.map_or(0, |at| self.sent.swap_remove(at).1);
-        self.sent.push((recorder, self.value));
-        describe_counter!(name, help);
-        counter!(name, labels).increment(self.value - sent);
+        // One look at the recorder, or one that is installed meanwhile would be sent a count twice.
+        with_recorder(|recorder| {
+            let address = std::ptr::from_ref(recorder).addr();
+            let known = self.sent.iter().position(|&(to, _)| to == address);
+            let sent = known.map_or(0, |at| self.sent.swap_remove(at).1);
+            self.sent.push((address, self.value));
+            recorder.describe_counter(name.into(), None, help.into());
+            let counter = recorder.register_counter(&Key::from_parts(name, labels), &METADATA);
+            counter.increment(self.value - sent);
+        });
     }
 }

@@ -46,7 +46,7 @@ async fn every_alert_passes_its_tests_and_is_documented() {
 async fn the_rules_and_the_manual_name_the_real_metrics() {
     let cluster = cluster().await;
     let config = config("operators").max_waiters(10);
-    let pool = pool(&cluster.url(), config.writable_timeout(Duration::ZERO));
+    let pool = pool(&cluster.url(), config);
     let _heartbeat = Heartbeat::start(&pool, HeartbeatConfig::default()).unwrap();
     let _watch = SlotWatch::start(&pool, SlotWatchConfig::default().slots(["cdc"])).unwrap();
     let client = pool.get().await.unwrap();
@@ -59,11 +59,6 @@ async fn the_rules_and_the_manual_name_the_real_metrics() {
     retried.await.unwrap();
     let reads = pool.scope().after(pool.position().await.unwrap());
     reads.query("SELECT", &[]).await.unwrap();
-    cluster.set("default_transaction_read_only", "on").await;
-    pool.reset();
-    pool.query("SELECT", &[]).await.unwrap();
-    let nowhere = format!("postgres://app@{}", loopback());
-    let _down = crate::support::pool(&nowhere, crate::support::config("operators").min_idle(1));
 
     let exported = async || {
         let names = scrape().await.names(&[("pool", "operators")]);
@@ -72,8 +67,6 @@ async fn the_rules_and_the_manual_name_the_real_metrics() {
     eventually("all parts have published", || async {
         let last = [
             "size",
-            "read_only",
-            "outage_seconds",
             "connections_closed_total",
             "slot_watch_up",
             "heartbeat_beats_total",

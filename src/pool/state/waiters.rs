@@ -169,7 +169,10 @@ impl<C: 'static> State<C> {
                 }
                 _ => error.to_error(ErrorKind::Unreachable, &unreachable),
             },
-            None if working => Error::new(ErrorKind::Busy, busy),
+            None if working => Error::new(
+                ErrorKind::Busy,
+                format!("{busy}, and no more were ready in time"),
+            ),
             None => Error::new(
                 ErrorKind::Unreachable,
                 format!("{unreachable}: still connecting"),

@@ -35,11 +35,14 @@ async fn an_outage_outlasts_sparse_and_impatient_callers() {
         let _installed = set_default_local_recorder(&recorder);
         let (pool, fake) = fake_pool(PoolConfig::default().name(format!("sparse_{step:?}")));
         fake.server().connect = step;
-        for expected in [None, Some(5.0), Some(10.0)] {
+        for expected in [0.0, 5.0, 10.0] {
             pool.get_timeout(millis(100)).await.unwrap_err();
             sleep(secs(300)).await;
             let outage = value(&recorder, "mendpool_outage_seconds");
-            assert_eq!(outage.map(|seconds| (seconds / 60.0).round()), expected);
+            assert_eq!(
+                outage.map(|seconds| (seconds / 60.0).round()),
+                Some(expected)
+            );
             assert_eq!(value(&recorder, "mendpool_up"), Some(1.0));
             assert!(pool.is_ready());
         }
