@@ -215,13 +215,17 @@ async fn sql_is_cut_at_its_limit_and_before_a_password() {
     let cluster = Cluster::start().await;
     let long = format!("SELECT 1 -- {}", "x".repeat(5000));
     let role = format!("CREATE ROLE app PASSWORD '{SECRET}'");
-    let plain = "SELECT 1 AS password, 2";
+    let quoted = format!("ALTER ROLE app PASSWORD $p${SECRET}$p$");
+    let url = format!("SELECT 'postgres://app:{SECRET}@db/app'");
+    let plain = "SELECT 1 AS password, 2 -- $1";
     let config = PoolConfig::default;
     for (config, sql, shown) in [
         (config(), &*long, &long[..2048]),
         (config().max_traced_sql(11), "SELECT 'éé'", "SELECT 'é"),
         (config().max_traced_sql(0), "SELECT 1", ""),
         (config(), &role, "CREATE ROLE app PASSWORD"),
+        (config(), &quoted, "ALTER ROLE app PASSWORD"),
+        (config(), &url, "SELECT 'postgres://"),
         (config(), plain, plain),
     ] {
         let calls = calls_of(pool(&cluster.url(), config).batch_execute(sql)).await;

@@ -28,11 +28,11 @@ pub struct Pooled<B: Backend> {
 impl<B: Backend> Pooled<B> {
     pub(super) fn new(
         shared: Arc<Shared<B>>,
-        entry: Box<Entry<B::Connection>>,
+        mut entry: Box<Entry<B::Connection>>,
         now: Instant,
     ) -> Self {
         if let Some(observer) = &entry.observer {
-            observer.lend(&entry.connection);
+            observer.lend(&mut entry.connection);
         }
         Self {
             shared,

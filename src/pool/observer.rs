@@ -29,7 +29,7 @@ pub(crate) trait Observer: Any + Send + Sync {
     fn condition(&self) -> Condition;
 
     /// Called just before a borrower gets the connection.
-    fn lend(&self, connection: &dyn Any);
+    fn lend(&self, connection: &mut dyn Any);
 
     /// Called on return, and must not block. Answers whether the connection is provably tidy, and
     /// if so sends a `probe`, whose reply nobody has to wait for.

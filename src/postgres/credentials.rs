@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, timeout, timeout_at};
 use tokio_postgres::Config;
 
 use super::settings::{Finding, Settings};
@@ -78,25 +78,23 @@ pub(super) async fn look_up(
     host: usize,
     login: &mut Config,
     deadline: Instant,
-) -> Result<Option<String>, ConnectError> {
+) -> Option<String> {
     if login.get_password().is_some() {
-        return Ok(None);
+        return None;
     }
     let settings = settings.clone();
     let reading = tokio::task::spawn_blocking(move || match &settings.password_file {
         Some(file) => file.look_up(host, &settings.login),
         None => Finding::default(),
     });
-    let finding = timeout_at(deadline, reading).await.map_err(|_| {
-        ConnectError::new(
-            DialFailure::Credentials,
-            "reading the password file timed out",
-        )
-    })??;
+    // The server may need no password, so a slow disk must leave time for the login.
+    let Ok(Ok(finding)) = timeout((deadline - Instant::now()) / 2, reading).await else {
+        return Some("the password file could not be read in time".to_owned());
+    };
     if let Some(password) = finding.password {
         login.password(password);
     }
-    Ok(finding.note)
+    finding.note
 }
 
 /// Adds the note to a refusal that may be about the password.

@@ -16,6 +16,7 @@ use tokio_postgres::error::SqlState;
 
 use super::backend::Postgres;
 use super::cancel::CancelHandle;
+use super::error::is_drivers_objection;
 use super::member::Member;
 use super::session::Versions;
 use super::wire::ServerError;
@@ -73,7 +74,9 @@ impl Diesel {
 
 /// Diesel cannot be made to forget the id of a type, so only a new connection mends that.
 fn may_name_dropped_type(error: &ServerError) -> bool {
-    *error.code() == SqlState::INTERNAL_ERROR && error.is_from_server() && !error.is_fatal()
+    // The server translates no message of this code.
+    *error.code() == SqlState::INTERNAL_ERROR
+        && error.message().starts_with("cache lookup failed for type")
 }
 
 impl Backend for Diesel {
@@ -82,6 +85,15 @@ impl Backend for Diesel {
 
     async fn connect(&self) -> Result<DieselConnection, ConnectError> {
         let (mut shell, member) = self.0.open().await?;
+        // A hook that makes the session read-only raises this doubt, and only now can it be resolved.
+        if member.session.is_role_in_doubt() {
+            member.session.tidy(&mut shell).await;
+        }
+        member.session.on_lend(|connection| {
+            if let Some(connection) = connection.downcast_mut::<DieselConnection>() {
+                connection.refresh();
+            }
+        });
         let client = std::mem::replace(&mut **shell, closed_client().await?);
         let diesel = AsyncPgConnection::try_from(client).await?;
         // As for a wrapper of `Postgres`, the engine then probes through `exercise`.
@@ -102,7 +114,7 @@ impl Backend for Diesel {
             connection.batch_execute("ROLLBACK").await?;
         }
         *connection.transaction_state() = Default::default();
-        // The pool cannot ask this connection. For a doomed one, the watchdog asks the server.
+        // The role cannot be asked through Diesel. Once this one is doomed, the watchdog asks.
         if session.is_role_in_doubt() {
             session.link().doom("read_only_session");
         }
@@ -114,8 +126,10 @@ impl Backend for Diesel {
         use DatabaseErrorKind::{ClosedConnection, UnableToSendCommand};
         match (observed_verdict(), error) {
             (Some(observed), _) if observed.effect != Effect::Failed => observed,
-            // The wire knows nothing of it, so it may have come from another connection.
-            (_, DieselError::DatabaseError(ClosedConnection | UnableToSendCommand, _)) => {
+            // This session saw no such failure, so it may be another connection's.
+            (_, DieselError::DatabaseError(ClosedConnection | UnableToSendCommand, cause))
+                if !is_drivers_objection(cause.message()) =>
+            {
                 Verdict::unknown(reason::CONNECTION_LOST).at_most(0)
             }
             _ => Verdict::failed(),
@@ -141,20 +155,10 @@ impl DieselConnection {
     pub fn cancel_handle(&self) -> CancelHandle {
         CancelHandle::new(self.member.clone())
     }
-}
 
-impl Deref for DieselConnection {
-    type Target = AsyncPgConnection;
-
-    fn deref(&self) -> &AsyncPgConnection {
-        &self.diesel
-    }
-}
-
-/// Diesel keeps its own statements and its own idea of the transaction. Both are put right here,
-/// since the pool may lend a connection without exercising it.
-impl DerefMut for DieselConnection {
-    fn deref_mut(&mut self) -> &mut AsyncPgConnection {
+    /// Diesel keeps its own statements and its own idea of the transaction, which the pool's
+    /// work on the session can outdate.
+    fn refresh(&mut self) {
         let now = self.member.session.versions();
         let before = std::mem::replace(&mut self.seen, now);
         if now.loan != before.loan {
@@ -165,6 +169,20 @@ impl DerefMut for DieselConnection {
             (self.diesel).set_prepared_statement_cache_size(CacheSize::Disabled);
             (self.diesel).set_prepared_statement_cache_size(CacheSize::Unbounded);
         }
+    }
+}
+
+impl Deref for DieselConnection {
+    type Target = AsyncPgConnection;
+
+    fn deref(&self) -> &AsyncPgConnection {
+        &self.diesel
+    }
+}
+
+impl DerefMut for DieselConnection {
+    fn deref_mut(&mut self) -> &mut AsyncPgConnection {
+        self.refresh();
         &mut self.diesel
     }
 }

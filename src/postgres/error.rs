@@ -80,15 +80,15 @@ pub(super) fn is_refusal(error: &tokio_postgres::Error) -> bool {
     proven_fate(error) == Some(Fate::Refused)
 }
 
+/// Whether the driver has refused to send a request. It says so only in the text of its error.
+pub(super) fn is_drivers_objection(text: &str) -> bool {
+    let objections = ["error serializing parameter", "expected ", "error encoding"];
+    objections.iter().any(|start| text.starts_with(start))
+}
+
 fn proven_fate(error: &tokio_postgres::Error) -> Option<Fate> {
     let Some(refusal) = error.as_db_error() else {
-        // The driver's objections to the parameters have no accessor.
-        let text = error.to_string();
-        let objects = ["error serializing parameter", "expected ", "error encoding"];
-        return objects
-            .iter()
-            .any(|start| text.starts_with(start))
-            .then_some(Fate::NotSent);
+        return is_drivers_objection(&error.to_string()).then_some(Fate::NotSent);
     };
     // With a context it comes from inside a routine, which may be a procedure that has committed.
     let is_plain = refusal.where_().is_none() && ServerError::from_driver(refusal).is_refusal();

@@ -87,11 +87,9 @@ impl Observer for Member {
         self.session.condition()
     }
 
-    fn lend(&self, connection: &dyn Any) {
+    fn lend(&self, connection: &mut dyn Any) {
         self.session.lend();
-        if let Some(client) = connection.downcast_ref() {
-            self.session.refresh_types(client);
-        }
+        self.session.refresh(connection);
     }
 
     fn release(&self, connection: &dyn Any, probe: bool) -> bool {

@@ -2,6 +2,7 @@
 
 use std::io::Write;
 use std::task::Poll;
+use std::time::Duration;
 
 use diesel::pg::Pg;
 use diesel::prelude::{ExpressionMethods, QueryDsl, QueryResult};
@@ -285,4 +286,61 @@ async fn the_hook_runs_and_cleaning_is_refused() {
     let pool = DieselPool::with_backend(Diesel::new(hooked).unwrap(), config("diesel_hook"));
     let mut connection = pool.unwrap().get().await.unwrap();
     assert_eq!(names(&mut connection).await.unwrap(), ["Ada"]);
+}
+
+#[tokio::test]
+async fn a_hook_may_make_the_session_read_only() {
+    let cluster = cluster().await;
+    let postgres = Postgres::new(&cluster.url()).unwrap().on_connect(|client| {
+        let sql = "SET default_transaction_read_only = on";
+        Box::pin(async { Ok(client.batch_execute(sql).await?) })
+    });
+    let config = config("diesel_reader").max_size(1);
+    let pool = DieselPool::with_backend(Diesel::new(postgres).unwrap(), config).unwrap();
+    for _ in 0..3 {
+        let mut connection = pool.get().await.unwrap();
+        connection.batch_execute("TABLE numbers").await.unwrap();
+    }
+    assert_eq!(pool.status().opened, 1);
+}
+
+#[tokio::test]
+async fn the_apps_own_mistakes_cost_no_connection_and_leave_no_doubt() {
+    let route = Route::direct("diesel_mistakes").await;
+    let pool = pool_of_one(&route);
+    for sql in [
+        "INSERT INTO numbers VALUES ($1)",
+        "INSERT INTO numbers VALUES (1) -- \0",
+        "SELECT pg_temp.fails()",
+    ] {
+        let create = "CREATE OR REPLACE FUNCTION pg_temp.fails() RETURNS int LANGUAGE plpgsql \
+            AS $$BEGIN RAISE internal_error; END$$";
+        let mut connection = pool.get().await.unwrap();
+        connection.batch_execute(create).await.unwrap();
+        drop(connection);
+        let failed = pool.run("mistake", async |it| sql_query(sql).execute(it).await);
+        let told = told(failed.await);
+        assert_eq!(told, (ErrorKind::Statement, Outcome::NotApplied), "{sql}");
+    }
+    drop(pool.get().await.unwrap());
+    assert_eq!(pool.status().opened, 1);
+}
+
+#[tokio::test]
+async fn a_pipelining_borrower_gets_no_stale_statement() {
+    let cluster = cluster().await;
+    cluster.sql(CREATE_NAMES).await;
+    let config = config("diesel_pipelining").exercise_on_return(false);
+    let config = config.check_after_idle(Duration::from_secs(600));
+    let pool = pool(&cluster.url(), config);
+    let mut migrator = pool.get().await.unwrap();
+    let read = async || {
+        let connection = pool.get().await.unwrap();
+        let mut shared: &AsyncPgConnection = &connection;
+        let names = names::table.select(names::name);
+        names.load::<String>(&mut shared).await.unwrap()
+    };
+    assert_eq!(read().await, ["Ada"]);
+    migrator.batch_execute(RETYPE_NAMES).await.unwrap();
+    assert_eq!(read().await, ["Ada"]);
 }

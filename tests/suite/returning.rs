@@ -268,3 +268,14 @@ async fn random_cancellation_loses_no_slot_and_mixes_up_no_answer() {
     let status = pool.status();
     assert_eq!((status.opened, status.closed, status.waiting), (8, 0, 0));
 }
+
+#[tokio::test]
+async fn a_stream_that_outlives_its_handle_does_not_keep_the_pool_from_being_ready() {
+    let cluster = cluster().await;
+    let pool = pool(&cluster.url(), config("ready_beside_a_stream"));
+    let client = pool.get().await.unwrap();
+    let rows = client.query_raw("SELECT generate_series(1, 10000000)", [0; 0]);
+    let _unread = rows.await.unwrap();
+    drop(client);
+    pool.wait_until_ready().await.unwrap();
+}

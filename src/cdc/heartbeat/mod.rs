@@ -1,19 +1,19 @@
 //! The heartbeat: one small row per interval.
 
 mod backend;
+mod beater;
 mod config;
 mod meter;
 #[cfg(feature = "postgres")]
 mod postgres;
-mod writer;
 
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::error::Error;
 use crate::pool::{Dedicated, Needs, Pool};
 pub use backend::{HeartbeatBackend, HeartbeatFault, HeartbeatTable};
+use beater::Beater;
 pub use config::HeartbeatConfig;
-use writer::Writer;
 
 /// Writes one small row per interval, until it is dropped or its pool is closed or dropped.
 /// It keeps a serverless database awake.
@@ -47,7 +47,7 @@ impl Heartbeat {
         }
         config.validate::<B>()?;
         let task = Dedicated::new(pool, "heartbeat", Needs::Nothing)?
-            .spawn(|dedicated| Writer::new(dedicated, config).run());
+            .spawn(|dedicated| Beater::new(dedicated, config).run());
         Ok(Self { task: Some(task) })
     }
 

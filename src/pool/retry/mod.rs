@@ -120,7 +120,7 @@ impl<B: Backend> Underway<'_, B> {
                 }),
             };
             self.clock.note_failure();
-            // Staleness that only closing cures may be met once on every connection.
+            // If it costs this connection, each of the others may fail in the same way once.
             let doomed = connection.link().doomed();
             let stale_limit = STALE_RETRIES + doomed.map_or(0, |_| shared.status().max_size);
             let failure = match Box::pin(self.look_into(failure, connection)).await {

@@ -12,7 +12,7 @@ impl<C: 'static> State<C> {
         tell: oneshot::Sender<()>,
         now: Instant,
     ) -> u64 {
-        // A connection that would not be lent without a probe proves nothing without one either.
+        // Idle connections that are due a probe get it before they count as working.
         for entry in std::mem::take(&mut self.idle) {
             match self.fitness(&entry, now) {
                 Fitness::CheckBeforeUse => self.check(entry, true),
@@ -36,11 +36,12 @@ impl<C: 'static> State<C> {
             .filter(|link| link.generation == self.generation && link.doomed().is_none())
             .count();
         let missing = self.config.min_idle.max(1).saturating_sub(working);
-        // Borrowers from before a reset may hold the other slots for as long as they like.
+        // A full pool needs only one, since loans from before a reset may hold the other slots.
         let has_enough = missing == 0 || working > 0 && self.open.len() >= self.max_size;
         let all_being_checked = self.idle.len() + self.handed + self.borrowed == 0;
         if !has_enough || all_being_checked {
-            return missing;
+            // A check that is not promised can take any time, so another connection is opened.
+            return missing.max(usize::from(all_being_checked && self.promised == 0));
         }
         for tell in self.awaiting_ready.drain(..) {
             let _ = tell.send(());

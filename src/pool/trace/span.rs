@@ -123,15 +123,17 @@ impl Conclusion {
 
 /// What may be shown of `sql`.
 pub(super) fn traced_sql<'s>(config: &PoolConfig, sql: &'s str) -> Option<&'s str> {
-    const SECRET: &str = "password";
     let limit = config.max_traced_sql.unwrap_or(DEFAULT_SQL_BYTES);
     let end = (0..=limit.min(sql.len())).rfind(|&end| sql.is_char_boundary(end))?;
     let mut shown = &sql[..end];
-    // `ALTER ROLE … PASSWORD` and `CREATE SUBSCRIPTION` take no parameters, so there it is in the text.
-    if (sql.contains('\'') || sql.contains("$$"))
-        && let Some(at) = shown.to_ascii_lowercase().find(SECRET)
-    {
-        shown = &shown[..at + SECRET.len()];
+    // `ALTER ROLE … PASSWORD` and `CREATE SUBSCRIPTION` take no parameters, so a literal holds it.
+    let opens_dollar_quote = |rest: &str| !rest.starts_with(|c: char| c.is_ascii_digit());
+    if sql.contains('\'') || sql.split('$').skip(1).any(opens_dollar_quote) {
+        for sign in ["password", "://"] {
+            if let Some(at) = shown.to_ascii_lowercase().find(sign) {
+                shown = &shown[..at + sign.len()];
+            }
+        }
     }
     Some(shown).filter(|shown| !shown.is_empty())
 }

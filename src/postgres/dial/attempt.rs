@@ -29,7 +29,7 @@ impl Search<'_> {
         let deadline = own_deadline.map_or(self.deadline, |own| own.min(self.deadline));
         let reached = async {
             let mut login = login.clone();
-            let note = credentials::look_up(settings, host, &mut login, deadline).await?;
+            let note = credentials::look_up(settings, host, &mut login, deadline).await;
             let mut addresses = timeout_at(deadline, transport::resolve(&settings.hosts[host]))
                 .await
                 .map_err(|_| {
@@ -118,7 +118,7 @@ impl Search<'_> {
                 }
                 Err(error) => {
                     let tls_failed = error.reason == DialFailure::LoginRefused;
-                    // A mistake in the app's own set-up must be reported, not cost it its encryption.
+                    // After a mistake in the app's TLS set-up, do not fall back to plain text.
                     let misconfigured = error.source.is::<Error>();
                     (error, tls_failed && !misconfigured)
                 }

@@ -39,6 +39,7 @@ impl Session {
             server: OnceLock::new(),
             overseer: OnceLock::new(),
             on_notification: OnceLock::new(),
+            on_lend: OnceLock::new(),
             state: Mutex::new(State::new(options.clone())),
             driver: Mutex::default(),
             progressed: Notify::new(),

@@ -16,6 +16,7 @@ mod tidy;
 mod traffic;
 mod work;
 
+use std::any::Any;
 use std::sync::{Arc, OnceLock, Weak};
 use std::task::Waker;
 
@@ -54,6 +55,8 @@ pub(crate) struct Session {
     overseer: OnceLock<Weak<dyn Overseer>>,
     /// Set by a listener.
     on_notification: OnceLock<Box<dyn Fn(Notification) + Send + Sync>>,
+    /// Set by a backend that wraps the driver's client in a type with state of its own.
+    on_lend: OnceLock<fn(&mut dyn Any)>,
     /// May be taken under the pool's lock. No other is taken under it. Change it through `update`.
     state: Mutex<State>,
     /// Held only to take the driver's connection out, and to put it back.
@@ -112,6 +115,21 @@ impl Session {
     /// Until this is called, notifications are dropped. `receive` runs as each is read.
     pub fn on_notification(&self, receive: impl Fn(Notification) + Send + Sync + 'static) {
         let _ = self.on_notification.set(Box::new(receive));
+    }
+
+    /// `refresh` gets the pool's connection just before each borrower does.
+    #[cfg(feature = "diesel")]
+    pub fn on_lend(&self, refresh: fn(&mut dyn Any)) {
+        let _ = self.on_lend.set(refresh);
+    }
+
+    /// Brings what the borrower will get up to date with the session.
+    pub fn refresh(&self, connection: &mut dyn Any) {
+        if let Some(refresh) = self.on_lend.get() {
+            refresh(connection);
+        } else if let Some(client) = connection.downcast_ref() {
+            self.refresh_types(client);
+        }
     }
 
     fn update<R>(&self, change: impl FnOnce(&mut State) -> R) -> R {

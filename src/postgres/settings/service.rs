@@ -47,7 +47,7 @@ type Lines = Vec<(usize, Vec<u8>)>;
 /// The settings under the first `[service]`. As in libpq, mistakes in other sections do not matter.
 fn section(path: &Path, service: &str) -> Result<Option<Lines>, Error> {
     let lines = files::read_lines(path).map_err(|error| {
-        // What is no file may be a file's text, passwords and all, put in the variable by mistake.
+        // A path that does not exist is not shown: it may be the file's text, with its passwords.
         let name = match path.exists() {
             true => path.display().to_string(),
             false => "in PGSERVICEFILE".into(),

@@ -3,7 +3,7 @@
 //! Errors name the key rather than the path: people paste the private key itself there.
 
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
@@ -25,12 +25,11 @@ const KEY: &str = "`sslkey` (by default ~/.postgresql/postgresql.key)";
 /// Reads the files for each handshake, so that they can be rotated.
 ///
 /// It reads none now, unless the settings rule out a connector of the user's: `Postgres::tls` may
-/// still replace this one, and then `~/.postgresql` must not matter.
+/// still replace this one, and then a broken `~/.postgresql` must not matter.
 pub(super) fn connector(tls: &TlsSettings, home: Option<PathBuf>) -> Result<Connector, Error> {
     let sources = Arc::new(Sources {
         tls: tls.clone(),
-        home,
-        files: OnceLock::new(),
+        files: Files::locate(tls, home.as_deref()),
     });
     if tls.needs_built_in().is_some() {
         sources.load()?;
@@ -67,9 +66,8 @@ fn provider() -> Result<Arc<CryptoProvider>, Error> {
 
 struct Sources {
     tls: TlsSettings,
-    home: Option<PathBuf>,
     /// Chosen once, so that a file that goes missing is an error, and does not turn verification off.
-    files: OnceLock<Files>,
+    files: Result<Files, Error>,
 }
 
 struct Files {
@@ -128,13 +126,7 @@ impl Files {
 
 impl Sources {
     fn load(&self) -> Result<ClientConfig, Error> {
-        let files = match self.files.get() {
-            Some(files) => files,
-            None => {
-                let located = Files::locate(&self.tls, self.home.as_deref())?;
-                self.files.get_or_init(|| located)
-            }
-        };
+        let files = self.files.as_ref().map_err(Error::clone)?;
         let provider = provider()?;
         let verifier = Verifier {
             trust: files.roots.as_ref().map(Roots::load).transpose()?,

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use mendpool::tokio_postgres::error::SqlState;
 use mendpool::{Error, ErrorKind, Outcome};
-use testkit::{Mode, Shutdown, eventually};
+use testkit::{Level, Logs, Mode, Shutdown, eventually};
 
 use super::{Pair, READ, as_app, pause_replay, read, until_a_replica_serves};
 use crate::route::{Route, on_both_routes};
@@ -225,4 +225,17 @@ async fn a_read_that_is_dropped_anywhere_leaves_both_pools_fit(route: &Route) {
         .await;
         assert_eq!(pool.status().resets, 0);
     }
+}
+
+#[tokio::test]
+async fn a_read_that_max_waiters_turns_away_takes_no_replica_from_other_reads() {
+    let route = Route::direct("replica_turns_away").await;
+    let mut pair = Pair::on(&route).await;
+    let (name, logs) = ("full_replicas", Logs::of("full_replicas"));
+    pair.replicas = pool(&as_app(&pair.link), config(name).max_size(1).max_waiters(0));
+    let held = pair.replicas.get().await.unwrap();
+    assert_eq!(read(&pair.reads()).await, (0, false));
+    assert_eq!(logs.at(Level::INFO), [""; 0]);
+    drop(held);
+    until_a_replica_serves(&pair.reads(), 0).await;
 }

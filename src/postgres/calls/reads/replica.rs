@@ -13,7 +13,7 @@ use super::chore::Chore;
 use super::destination::{Destination, Reason};
 use super::screen::{Finding, Screen};
 use super::{Reads, samples};
-use crate::error::{Error, Outcome};
+use crate::error::{Error, ErrorKind, Outcome};
 use crate::pool::{Call, Failure, patiently};
 use crate::postgres::calls::terms::Terms;
 use crate::postgres::meaning::is_of;
@@ -99,6 +99,10 @@ pub(super) async fn attempt<T, E>(
         (Some(_), Some(Err(failure))) => Err(judge(failure, destination)),
         (None, Some(Err(failure))) if failure.error.outcome() != Outcome::NotApplied => {
             Err(failure)
+        }
+        // Its `max_waiters` has turned this one read away, which may be over in a moment.
+        (None, Some(Err(failure))) if failure.error.kind() == ErrorKind::Busy => {
+            pass_over(Reason::Unavailable)
         }
         (None, Some(Err(_))) | (_, None) => {
             // One scope's short timeout says little about the replica, so the trial decides.

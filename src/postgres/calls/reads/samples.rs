@@ -39,7 +39,7 @@ pub(super) async fn as_of(primary: &PgPool, lag: Duration) -> Option<Position> {
     if oldest_within(lag / SAMPLES_PER_LAG).is_none() {
         drop(sample());
     }
-    // One that was under way may have begun too early.
+    // A sample that was already under way may be too old, so a second is waited for.
     for _ in 0..2 {
         if let Some(position) = oldest_within(lag) {
             return Some(position);

@@ -17,7 +17,7 @@ use crate::shield::{debug, info, warn};
 /// Publications seldom change, and listing their tables is not cheap.
 const BEATS_PER_PUBLICATION_CHECK: u64 = 20;
 
-pub(super) struct Writer<B: HeartbeatBackend> {
+pub(super) struct Beater<B: HeartbeatBackend> {
     dedicated: Dedicated<B>,
     config: HeartbeatConfig,
     table: HeartbeatTable,
@@ -36,7 +36,7 @@ struct Warned {
     left_out: bool,
 }
 
-impl<B: HeartbeatBackend> Writer<B> {
+impl<B: HeartbeatBackend> Beater<B> {
     pub(super) fn new(dedicated: Dedicated<B>, config: HeartbeatConfig) -> Self {
         let stream = config
             .stream
