@@ -61,7 +61,12 @@ impl Home {
             Ok(answer) => assert_eq!(ours, answer, "{case}"),
             Err(words) => assert!(ours.contains(words), "{case}: {ours}"),
         }
-        let theirs = psql_with(cluster, string, WHO, &self.with(variables)).await;
+        // Before version 15, libpq ignores HOME.
+        let [passwords, services] =
+            [".pgpass", ".pg_service.conf"].map(|name| format!("{}/{name}", self.path()));
+        let defaults = [("PGPASSFILE", &*passwords), ("PGSERVICEFILE", &*services)];
+        let variables = [&defaults, variables].concat();
+        let theirs = psql_with(cluster, string, WHO, &self.with(&variables)).await;
         assert_eq!(theirs.as_deref(), expected.ok(), "psql: {case}");
     }
 }
