@@ -66,6 +66,8 @@ async fn a_server_that_stays_read_only_serves_reads_until_it_is_writable_again()
     );
     assert_read_only_gauge("degraded", 1.0).await;
 
+    // PostgreSQL 13 does not report the change. The search that follows a refusal finds it.
+    assert_reads_only(&pool).await;
     cluster.set("default_transaction_read_only", "off").await;
     assert_writes_resume(&pool).await;
     assert_read_only_gauge("degraded", 0.0).await;

@@ -10,7 +10,7 @@ use super::Watchdog;
 use super::errands::Orphan;
 use super::watch::{SECOND_LOOK, Watch};
 use crate::backend::ConnectError;
-use crate::pool::{Link, backoff};
+use crate::pool::{Link, Writes, backoff};
 use crate::postgres::dial::{Connected, Search};
 use crate::postgres::meaning::Identity;
 use crate::verdict::{Action, reason};
@@ -180,6 +180,7 @@ impl Patrol {
         }
         for Watch { session, .. } in &self.watches {
             if session.server().read_only {
+                session.link().note(Writes::Possible);
                 session.link().report(Action::Reset, reason::ROLE_CHANGE);
             }
         }
