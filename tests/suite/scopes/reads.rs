@@ -26,11 +26,15 @@ async fn a_read_whose_reply_is_lost_is_repeated(route: &Route) {
         let row = db.query_one(ECHO, &[&NEEDLE]).await.unwrap();
         assert_eq!(row.get::<_, i64>(0), NEEDLE);
 
-        route.link.drop_reply_to(b"ROLLBACK");
-        let row = db
-            .transaction(async |tx| tx.query_one(ECHO, &[&7_i64]).await)
-            .await;
-        assert_eq!(row.unwrap().get::<_, i64>(0), 7);
+        // The watchdog ends the lost backend, and the reply to its own ROLLBACK may be the one to go.
+        let retries = pool.status().retries;
+        testkit::eventually("the transaction loses its reply", || async {
+            route.link.drop_reply_to(b"ROLLBACK");
+            let row = db.transaction(async |tx| tx.query_one(ECHO, &[&7_i64]).await);
+            assert_eq!(row.await.unwrap().get::<_, i64>(0), 7);
+            pool.status().retries > retries
+        })
+        .await;
     }
     let status = pool.status();
     assert_eq!((status.retries, status.unknown_outcomes), (4, 0));
