@@ -169,7 +169,8 @@ async fn a_write_that_is_cut_before_it_is_sent_is_repeated(route: &Route) {
     route.link.drop_reply_to(b"BEGIN");
     db.execute(INSERT, &[&2_i64]).await.unwrap();
 
-    route.link.hold_reply_to(b"BEGIN");
+    // With the NUL, it does not match the watchdog's BEGIN, which ends the lost backend.
+    route.link.hold_reply_to(b"BEGIN\0");
     let db = db.timeout(Duration::from_millis(700));
     let error = db.execute(INSERT, &[&3_i64]).await.unwrap_err();
     assert_eq!(error.outcome(), Outcome::NotApplied);
