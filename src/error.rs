@@ -41,6 +41,17 @@ pub enum Outcome {
     Unknown,
 }
 
+impl Outcome {
+    /// Its name in metrics and spans.
+    pub(crate) fn label(self) -> &'static str {
+        match self {
+            Self::NotApplied => "not_applied",
+            Self::Applied => "applied",
+            Self::Unknown => "unknown",
+        }
+    }
+}
+
 /// An error from one of the pool's own calls.
 ///
 /// The message names the cause, on one line, without the server's DETAIL, which can hold users'

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use scopeguard::{ScopeGuard, guard};
+use scopeguard::ScopeGuard;
 use tokio::time::{Instant, timeout_at};
 
 use crate::backend::Backend;
@@ -37,10 +37,7 @@ impl<B: Backend> Round<B> {
         if Instant::now() >= self.deadline {
             return Err(late());
         }
-        // If the request is cut short, nobody knows what state its connection is in.
-        let in_flight = guard(self.connection.link().clone(), |link| {
-            link.doom("abandoned")
-        });
+        let in_flight = self.connection.link().clone().doom_if_dropped();
         let answer = timeout_at(self.deadline, request(&mut self.connection)).await;
         let answer = answer.map_err(|_| late())?;
         let link = ScopeGuard::into_inner(in_flight);

@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
+use scopeguard::ScopeGuard;
 use tokio::sync::SetOnce;
 
 use super::writes::Writes;
@@ -76,6 +77,12 @@ impl Link {
     /// Marks the connection never to be lent again. The first reason stands.
     pub(crate) fn doom(&self, reason: &'static str) {
         let _ = self.doom.set(reason);
+    }
+
+    /// For the length of a request, since half of one leaves a connection in a state that nobody
+    /// knows. Undo it with `ScopeGuard::into_inner`.
+    pub(crate) fn doom_if_dropped(self: Arc<Self>) -> ScopeGuard<Arc<Self>, fn(Arc<Self>)> {
+        scopeguard::guard(self, |link| link.doom("abandoned"))
     }
 
     pub(crate) fn doomed(&self) -> Option<&'static str> {

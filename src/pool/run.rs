@@ -77,8 +77,7 @@ async fn attempt<B: Backend, T>(
     connection: &mut Pooled<B>,
     request: impl AsyncFnOnce(&mut B::Connection) -> Result<T, B::Error>,
 ) -> Result<T, Failure<T, Error>> {
-    // Half a request leaves a connection in a state that nobody knows.
-    let if_dropped = scopeguard::guard(connection.link().clone(), |link| link.doom("abandoned"));
+    let if_dropped = connection.link().clone().doom_if_dropped();
     let result = request(connection).await;
     ScopeGuard::into_inner(if_dropped);
     let error = match result {

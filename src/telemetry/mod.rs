@@ -38,11 +38,7 @@ pub(crate) enum Count {
 
 impl Count {
     pub(crate) fn settling(result: Outcome) -> Self {
-        Self::Settling(match result {
-            Outcome::Applied => "applied",
-            Outcome::NotApplied => "not_applied",
-            Outcome::Unknown => "unknown",
-        })
+        Self::Settling(result.label())
     }
 }
 

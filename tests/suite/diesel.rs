@@ -15,10 +15,12 @@ use diesel_async::{
 use diesel_migrations::{FileBasedMigrations, MigrationHarness};
 use mendpool::postgres::{Diesel, DieselPool};
 use mendpool::{ErrorKind, Outcome, PoolConfig, Postgres};
-use testkit::{Proxy, Shutdown, eventually};
+use testkit::{Proxy, Shutdown};
 
 use crate::route::{Route, on_both_routes};
-use crate::support::{NEEDLE, cluster, config, drop_at, ends, told, waiting_in, within_polls};
+use crate::support::{
+    NEEDLE, cluster, config, drop_at, ends, told, waiting_in, warm, within_polls,
+};
 
 diesel::table! {
     numbers (n) { n -> BigInt }
@@ -54,19 +56,12 @@ async fn names(connection: &mut AsyncPgConnection) -> QueryResult<Vec<String>> {
     names::table.select(names::name).load(connection).await
 }
 
-async fn warm(pool: &DieselPool, count: usize) {
-    drop(futures_util::future::join_all((0..count).map(|_| pool.get())).await);
-    eventually("the connections are idle", || async {
-        pool.status().available == count
-    })
-    .await;
-}
-
 #[tokio::test]
 async fn a_restart_resets_the_pool_and_costs_no_error() {
     let route = Route::direct("diesel_restart").await;
     let pool = pool(&route.cluster.url(), route.config());
     warm(&pool, 4).await;
+    assert_eq!(pool.status().available, 4);
     for (n, shutdown) in [(1, Shutdown::Fast), (2, Shutdown::Immediate)] {
         route.cluster.stop(shutdown).await;
         let write = async { insert(&mut pool.get().await.unwrap(), n).await };
@@ -86,6 +81,7 @@ async fn a_demoted_primary_is_left_with_its_sessions_open() {
     let address = Proxy::start(old.addr()).await;
     let pool = pool(&address.url(), config("diesel_demoted"));
     warm(&pool, 4).await;
+    assert_eq!(pool.status().available, 4);
     let mut borrowed = pool.get().await.unwrap();
     new.promote().await;
     address.point_to(new.addr());

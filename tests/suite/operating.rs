@@ -15,11 +15,6 @@ use crate::support::{INSERT, Writers, cluster, config, pool, warm};
 const NEVER: Duration = Duration::from_secs(3600);
 const MOMENT: Duration = Duration::from_millis(50);
 
-async fn backends(cluster: &Cluster, count: usize) {
-    let what = format!("the server has {count} backends");
-    eventually(&what, || async { cluster.backends().await == count }).await;
-}
-
 async fn borrow(pool: &PgPool, count: usize) -> Vec<PgConnection> {
     try_join_all((0..count).map(|_| pool.get())).await.unwrap()
 }
@@ -49,7 +44,7 @@ async fn close_wakes_waiters_and_lets_borrowers_finish() {
         assert!(!closing.is_finished());
     }
     eventually("close returns", || async { closing.is_finished() }).await;
-    backends(&cluster, 0).await;
+    cluster.wait_for_backends(0).await;
     eventually("both said goodbye", || async { proxy.terminates() == 2 }).await;
     assert_eq!(
         cluster.value::<i64>("SELECT count(*) FROM numbers").await,
@@ -74,7 +69,7 @@ async fn at_its_deadline_close_cuts_the_borrowers_and_leaves_no_backend() {
         pool.close().await;
     });
     slept.unwrap_err();
-    backends(&cluster, 0).await;
+    cluster.wait_for_backends(0).await;
     idle.batch_execute("SELECT 1").await.unwrap_err();
     in_transaction.batch_execute("COMMIT").await.unwrap_err();
     assert_eq!(
@@ -103,7 +98,7 @@ async fn close_ends_a_dial_and_does_not_hang_on_a_silent_server() {
         dialing.close().await;
     });
     assert_eq!(waiter.unwrap_err().kind(), ErrorKind::Closed);
-    backends(&cluster, 0).await;
+    cluster.wait_for_backends(0).await;
 
     let proxy = Proxy::start(cluster.addr()).await;
     let settings = config("close_silent")
@@ -128,7 +123,7 @@ async fn assert_holds_exactly(cluster: &Cluster, pool: &PgPool, size: usize) {
     let error = pool.get_timeout(MOMENT).await.unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Busy);
     assert_eq!((pool.status().size, pool.status().max_size), (size, size));
-    backends(cluster, size).await;
+    cluster.wait_for_backends(size).await;
 }
 
 #[tokio::test]
@@ -151,7 +146,7 @@ async fn resize_is_exact_in_both_directions() {
     while let Some(client) = held.pop() {
         client.batch_execute("SELECT 1").await.unwrap();
         drop(client);
-        backends(&cluster, held.len().max(2)).await;
+        cluster.wait_for_backends(held.len().max(2)).await;
     }
 
     let writers = Writers::start(&pool).await;

@@ -263,7 +263,7 @@ async fn a_watch_that_cannot_read_or_has_stopped_does_not_look_healthy() {
     watched.reads("watch_up", 1.0).await;
     watched.watch = SlotWatch::start(&watched.pool, quick().enabled(false)).unwrap();
     watched.reads("watch_up", 0.0).await;
-    eventually("it leaves", || async { cluster.backends().await == 0 }).await;
+    cluster.wait_for_backends(0).await;
 }
 
 #[test]

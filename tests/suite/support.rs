@@ -62,7 +62,7 @@ pub async fn has_locks(cluster: &Cluster, count: usize) -> bool {
 }
 
 /// Leaves the pool with `count` idle connections.
-pub async fn warm(pool: &PgPool, count: usize) {
+pub async fn warm(pool: &mendpool::Pool<impl mendpool::Backend>, count: usize) {
     let mut held = Vec::new();
     for _ in 0..count {
         held.push(pool.get().await.unwrap());

@@ -11,7 +11,7 @@ use tracing::level_filters::LevelFilter;
 use tracing::{Span, info_span};
 
 use crate::config::PoolConfig;
-use crate::error::{Error, Outcome};
+use crate::error::Error;
 use crate::shield::shield;
 
 const DEFAULT_SQL_BYTES: usize = 2048;
@@ -112,11 +112,7 @@ impl Conclusion {
         match self {
             Self::Cancelled => "cancelled",
             Self::Succeeded => "ok",
-            Self::Failed(error) => match error.outcome() {
-                Outcome::Applied => "applied",
-                Outcome::NotApplied => "not_applied",
-                Outcome::Unknown => "unknown",
-            },
+            Self::Failed(error) => error.outcome().label(),
         }
     }
 }
