@@ -50,7 +50,7 @@ pub trait Backend: Send + Sync + Sized + 'static {
 /// Why [`Backend::connect`] failed.
 ///
 /// Any error converts into one with `?`, and the pool then tries again on its back-off.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct ConnectError {
     pub(crate) reason: DialFailure,
     pub(crate) message: String,
@@ -102,6 +102,16 @@ impl ConnectError {
 impl<E: StdError + Send + Sync + 'static> From<E> for ConnectError {
     fn from(error: E) -> Self {
         Self::new(DialFailure::Unreachable, error)
+    }
+}
+
+/// Without the source, which can hold the server's DETAIL.
+impl fmt::Debug for ConnectError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ConnectError")
+            .field("reason", &self.reason)
+            .field("message", &self.message)
+            .finish_non_exhaustive()
     }
 }
 

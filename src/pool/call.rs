@@ -39,6 +39,7 @@ pub(crate) struct Call<'a> {
     pub(super) database: Option<&'a dyn Database>,
     pub(super) sql: Option<&'a str>,
     pub(super) is_background: bool,
+    mistake: Option<&'static str>,
 }
 
 impl<'a> Call<'a> {
@@ -51,6 +52,7 @@ impl<'a> Call<'a> {
             database: None,
             sql: None,
             is_background: false,
+            mistake: None,
         }
     }
 
@@ -66,8 +68,16 @@ impl<'a> Call<'a> {
         self
     }
 
+    /// With a `mistake` in its terms, it fails before it begins.
+    pub(crate) fn unless(mut self, mistake: Option<&'static str>) -> Self {
+        self.mistake = mistake;
+        self
+    }
+
     pub(super) fn validate(&self) -> Result<(), Error> {
-        if self.limits.max_attempts == Some(0) {
+        if let Some(mistake) = self.mistake {
+            Err(Error::config(mistake))
+        } else if self.limits.max_attempts == Some(0) {
             Err(Error::config("max_attempts must be at least 1"))
         } else if self.limits.timeout.is_some() && Handle::try_current().is_err() {
             Err(Error::no_runtime())

@@ -82,7 +82,7 @@ async fn exercise<B: Backend>(
     suspicions: u64,
 ) {
     let steps = match entry.observer.as_ref().map(|observer| observer.condition()) {
-        Some(Condition::Untidy) => TIDYING_STEPS,
+        Some(Condition::Untidy | Condition::Uncleaned) => TIDYING_STEPS,
         _ => 1,
     };
     let exercise = shared.backend.exercise(&mut entry.connection);

@@ -77,7 +77,7 @@ impl<C: 'static> Entry<C> {
         }
         let quiet_for = now - self.exercised_at;
         match self.observer.as_ref().map(|observer| observer.condition()) {
-            Some(Condition::Untidy) => Fitness::CheckNow,
+            Some(Condition::Untidy | Condition::Uncleaned) => Fitness::CheckNow,
             Some(Condition::Probing) if quiet_for > config.overdue_after() => Fitness::CheckNow,
             _ if quiet_for > config.check_after_idle || self.cleared_of != suspicions => {
                 Fitness::CheckBeforeUse

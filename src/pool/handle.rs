@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use super::entry::{Entry, Returned};
 use super::link::Link;
-use super::observer::Observer;
+use super::observer::{Condition, Observer};
 use super::shared::Shared;
 use crate::backend::Backend;
 use crate::telemetry::Timing;
@@ -103,10 +103,11 @@ impl<B: Backend> Drop for Pooled<B> {
         let exercise = self.shared.config.exercise_on_return;
         let observer = entry.observer.as_deref();
         let probe = exercise && entry.observer_probes;
-        let returned = match observer.is_none_or(|o| o.release(&entry.connection, probe)) {
-            false => Returned::Untidy,
-            true if exercise && !probe => Returned::Unexercised,
-            true => Returned::Ready,
+        let returned = match observer.map(|o| o.release(&entry.connection, probe)) {
+            Some(Condition::Untidy) => Returned::Untidy,
+            Some(Condition::Uncleaned) => Returned::Unexercised,
+            _ if exercise && !probe => Returned::Unexercised,
+            _ => Returned::Ready,
         };
         let now = Instant::now();
         self.shared

@@ -31,9 +31,9 @@ pub(crate) trait Observer: Any + Send + Sync {
     /// Called just before a borrower gets the connection.
     fn lend(&self, connection: &mut dyn Any);
 
-    /// Called on return, and must not block. Answers whether the connection is provably tidy, and
-    /// if so sends a `probe`, whose reply nobody has to wait for.
-    fn release(&self, connection: &dyn Any, probe: bool) -> bool;
+    /// Called on return, and must not block. If the connection is provably tidy, it sends a
+    /// `probe`, whose reply nobody has to wait for.
+    fn release(&self, connection: &dyn Any, probe: bool) -> Condition;
 
     /// The first step of a check: waits for what is outstanding, or cancels it.
     fn finish_work(&self, connection: &dyn Any) -> BoxFuture<'_, ()>;
@@ -75,7 +75,9 @@ pub(crate) enum Condition {
     Quiet,
     /// The probe sent on return has no answer yet.
     Probing,
-    /// It needs a check before it is lent.
+    /// It needs a check before it is lent, which will take one round trip.
+    Uncleaned,
+    /// It needs a check before it is lent, which can take any time.
     Untidy,
 }
 

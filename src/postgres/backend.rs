@@ -27,8 +27,7 @@ use crate::verdict::Action;
 /// use mendpool::{Pool, PoolConfig, Postgres};
 ///
 /// let postgres = Postgres::from_env()?
-///     .on_connect(|client| Box::pin(async { Ok(client.batch_execute("SET TIME ZONE 'UTC'").await?) }))
-///     .clean_on_return(true);
+///     .on_connect(|client| Box::pin(async { Ok(client.batch_execute("SET TIME ZONE 'UTC'").await?) }));
 /// let pool = Pool::with_backend(postgres, PoolConfig::default())?;
 /// # Ok::<(), mendpool::Error>(())
 /// ```
@@ -104,6 +103,9 @@ impl Postgres {
 
     /// Runs `hook` on each new connection, within `connect_timeout`. The dial fails if it fails,
     /// panics or leaves a transaction open, and a statement that it leaves running is cancelled.
+    ///
+    /// It runs once. After each [cleaning](Self::clean_on_return) the pool sends again those of its
+    /// statements that can set something, which takes in any query that calls a function.
     pub fn on_connect<F>(mut self, hook: F) -> Self
     where
         F: Fn(&mut Client) -> BoxFuture<'_, Result<(), Box<dyn StdError + Send + Sync>>>,
@@ -113,10 +115,10 @@ impl Postgres {
         self
     }
 
-    /// Clears the role, settings, advisory locks, `LISTEN`s, cursors and temporary tables of each
-    /// returned connection. Prepared statements are kept, and the on-connect hook is run again to
-    /// restore its settings, so it must be safe to repeat, and end within `check_timeout`.
-    /// Default: off.
+    /// Gives each borrower the session as the on-connect hook left it. The role, settings, advisory
+    /// locks, `LISTEN`s, cursors and temporary tables of the last one are cleared, at the cost of a
+    /// round trip after the return. Behind a pooler in transaction mode, where nothing can be
+    /// cleared, SQL that would leave such state is refused. Default: on.
     pub fn clean_on_return(mut self, clean: bool) -> Self {
         self.options_mut().clean_on_return = clean;
         self
@@ -192,7 +194,7 @@ impl Postgres {
             credentials: None,
             on_connect: None,
             classify: None,
-            clean_on_return: false,
+            clean_on_return: true,
             pooler_prepares: false,
         };
         Ok(Self {

@@ -48,6 +48,15 @@ impl CancelHandle {
             Err(error) => Err(error.to_error(ErrorKind::Unreachable, "cannot cancel")),
         }
     }
+
+    /// [`cancel`](Self::cancel), as the driver's `CancelToken` calls it, also in what dropping the
+    /// future does. The request goes out under the pool's own TLS settings, so `_tls` is not used.
+    ///
+    /// # Errors
+    /// As for `cancel`.
+    pub async fn cancel_query<T>(&self, _tls: T) -> Result<(), Error> {
+        self.cancel().await
+    }
 }
 
 impl fmt::Debug for CancelHandle {

@@ -27,7 +27,7 @@ impl Backend for Postgres {
         Ok(client)
     }
 
-    /// Also rolls back an open transaction, and cleans if that is on.
+    /// Also rolls back an open transaction, and cleans the session.
     async fn exercise(&self, client: &mut Client) -> Result<(), Self::Error> {
         let watchdog = self.watchdog().clone();
         match watchdog.session_of(client) {

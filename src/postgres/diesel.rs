@@ -18,7 +18,7 @@ use super::backend::Postgres;
 use super::cancel::CancelHandle;
 use super::error::is_drivers_objection;
 use super::member::Member;
-use super::session::Versions;
+use super::session::{Connection, Versions};
 use super::wire::ServerError;
 use crate::backend::{Backend, ConnectError};
 use crate::error::Error;
@@ -58,12 +58,8 @@ impl Diesel {
     /// Connects as `postgres` says, with its TLS, credentials and hook.
     ///
     /// # Errors
-    /// [`ErrorKind::Config`](crate::ErrorKind::Config) with
-    /// [`clean_on_return`](Postgres::clean_on_return), which needs the client that Diesel keeps.
+    /// None at present.
     pub fn new(postgres: Postgres) -> Result<Self, Error> {
-        if postgres.options().clean_on_return {
-            return Err(Error::config("clean_on_return does not work with Diesel"));
-        }
         let apps_own = postgres.options().classify.clone();
         Ok(Self(postgres.override_action(move |error| {
             let action = apps_own.as_ref().and_then(|classify| classify(error));
@@ -85,10 +81,6 @@ impl Backend for Diesel {
 
     async fn connect(&self) -> Result<DieselConnection, ConnectError> {
         let (mut shell, member) = self.0.open().await?;
-        // A hook that makes the session read-only raises this doubt, and only now can it be resolved.
-        if member.session.is_role_in_doubt() {
-            member.session.tidy(&mut shell).await;
-        }
         member.session.on_lend(|connection| {
             if let Some(connection) = connection.downcast_mut::<DieselConnection>() {
                 connection.refresh();
@@ -106,18 +98,10 @@ impl Backend for Diesel {
         })
     }
 
-    /// Also rolls back an open transaction.
+    /// Also rolls back an open transaction, and cleans the session.
     async fn exercise(&self, connection: &mut DieselConnection) -> Result<(), DieselError> {
-        connection.batch_execute("").await?;
-        let session = connection.member.session.clone();
-        if session.is_in_transaction() {
-            connection.batch_execute("ROLLBACK").await?;
-        }
+        connection.member.clone().exercise(connection).await?;
         *connection.transaction_state() = Default::default();
-        // The role cannot be asked through Diesel. Once this one is doomed, the watchdog asks.
-        if session.is_role_in_doubt() {
-            session.link().doom("read_only_session");
-        }
         Ok(())
     }
 
@@ -150,10 +134,14 @@ async fn closed_client() -> Result<tokio_postgres::Client, tokio_postgres::Error
 }
 
 impl DieselConnection {
-    /// A way to cancel this borrower's running statement from another task. Use it instead of
-    /// Diesel's `cancel_token()`, which does not know the server's address.
+    /// A way to cancel this borrower's running statement from another task.
     pub fn cancel_handle(&self) -> CancelHandle {
         CancelHandle::new(self.member.clone())
+    }
+
+    /// The same, under Diesel's name. Diesel's own token does not know the server's address.
+    pub fn cancel_token(&self) -> CancelHandle {
+        self.cancel_handle()
     }
 
     /// Diesel keeps its own statements and its own idea of the transaction, which the pool's
@@ -169,6 +157,22 @@ impl DieselConnection {
             (self.diesel).set_prepared_statement_cache_size(CacheSize::Disabled);
             (self.diesel).set_prepared_statement_cache_size(CacheSize::Unbounded);
         }
+    }
+}
+
+impl Connection for DieselConnection {
+    type Error = DieselError;
+
+    async fn probe(&mut self) -> Result<(), DieselError> {
+        self.batch_execute("").await
+    }
+
+    async fn run(&mut self, sql: &str) -> Result<(), DieselError> {
+        self.batch_execute(sql).await
+    }
+
+    fn client(&self) -> Option<&Client> {
+        None
     }
 }
 

@@ -1,7 +1,5 @@
 //! The pool's error, where the driver's is behind it.
 
-use std::error::Error as _;
-
 use tokio_postgres::error::{DbError, SqlState};
 
 use super::meaning::{Decision, Facts, Work, decide};
@@ -10,16 +8,16 @@ use crate::error::{Error, ErrorKind};
 use crate::verdict::{Effect, Verdict};
 
 impl Error {
-    /// The server's error, with its DETAIL, if the driver's error is the source of this one.
+    /// The server's error, with its DETAIL, if the driver's error is the cause of this one.
     pub fn as_db_error(&self) -> Option<&DbError> {
-        self.source()?
+        self.get_ref()?
             .downcast_ref::<tokio_postgres::Error>()?
             .as_db_error()
     }
 
     /// The SQLSTATE, if the server sent an error.
     pub fn code(&self) -> Option<&SqlState> {
-        let seen_on_wire = || self.source()?.downcast_ref().map(ServerError::code);
+        let seen_on_wire = || self.get_ref()?.downcast_ref().map(ServerError::code);
         self.as_db_error().map(DbError::code).or_else(seen_on_wire)
     }
 }

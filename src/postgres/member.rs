@@ -10,7 +10,7 @@ use futures_util::future::BoxFuture;
 use tokio::time::timeout;
 
 use super::error::is_wrong_row_count;
-use super::session::Session;
+use super::session::{Connection, Session};
 use super::watchdog::Watchdog;
 use crate::error::Outcome;
 use crate::pool::{Condition, Database, Judgement, Link, Observer};
@@ -24,29 +24,31 @@ pub(super) struct Member {
 }
 
 impl Member {
-    pub(super) async fn exercise(&self, client: &mut Client) -> Result<(), tokio_postgres::Error> {
+    pub(super) async fn exercise<C: Connection>(&self, connection: &mut C) -> Result<(), C::Error> {
         if self.session.is_lent() {
-            self.check_unobserved(client).await
+            self.check_unobserved(connection).await
         } else {
-            self.probe_and_tidy(client).await
+            self.probe_and_tidy(connection).await
         }
     }
 
     /// Tidying makes round trips of its own. A probe can bring news that calls for it.
-    async fn probe_and_tidy(&self, client: &mut Client) -> Result<(), tokio_postgres::Error> {
+    async fn probe_and_tidy<C: Connection>(&self, connection: &mut C) -> Result<(), C::Error> {
         if self.session.is_tidy() {
-            client.check_connection().await?;
+            connection.probe().await?;
         }
-        self.session.tidy(client).await;
+        self.session.tidy(connection).await;
         Ok(())
     }
 
     /// A whole check, for a connection whose pool got no observer from the dial: the app's backend
     /// opened it in another task, or holds several in one.
-    async fn check_unobserved(&self, client: &mut Client) -> Result<(), tokio_postgres::Error> {
+    async fn check_unobserved<C: Connection>(&self, connection: &mut C) -> Result<(), C::Error> {
         self.session.release();
-        self.finish_work(&*client).await;
-        self.probe_and_tidy(client).await?;
+        let finished =
+            self.finish_work(connection.client().map_or(&() as &dyn Any, |client| client));
+        finished.await;
+        self.probe_and_tidy(connection).await?;
         self.end_check(true).await;
         self.session.lend();
         let Some(reason) = self.session.link().doomed() else {
@@ -54,7 +56,7 @@ impl Member {
         };
         // The caller needs an error of the driver's type, which an aborted connection gives.
         self.session.abort(reason);
-        client.check_connection().await
+        connection.probe().await
     }
 }
 
@@ -92,14 +94,14 @@ impl Observer for Member {
         self.session.refresh(connection);
     }
 
-    fn release(&self, connection: &dyn Any, probe: bool) -> bool {
+    fn release(&self, connection: &dyn Any, probe: bool) -> Condition {
         let condition = self.session.release();
         // A connection that is not quiet already has a Sync on its way, which serves as the probe.
         if condition == Condition::Quiet && probe && self.link().doomed().is_none() {
             self.session.expect_idle_probe();
             send_probe(connection);
         }
-        condition != Condition::Untidy
+        condition
     }
 
     fn finish_work(&self, connection: &dyn Any) -> BoxFuture<'_, ()> {

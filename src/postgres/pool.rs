@@ -27,10 +27,14 @@ impl PgPool {
 }
 
 impl PgConnection {
-    /// A way to cancel this borrower's running statement from another task. Use it instead of the
-    /// driver's `cancel_token()`, which does not know the server's address.
+    /// A way to cancel this borrower's running statement from another task.
     pub fn cancel_handle(&self) -> CancelHandle {
         CancelHandle::new(self.member().clone())
+    }
+
+    /// The same, under the driver's name. The driver's own token does not know the server's address.
+    pub fn cancel_token(&self) -> CancelHandle {
+        self.cancel_handle()
     }
 
     pub(super) fn member(&self) -> &Member {

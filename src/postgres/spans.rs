@@ -6,6 +6,7 @@ use tracing::Span;
 use super::backend::Postgres;
 use super::session::Session;
 use super::settings::{Host, Settings};
+use super::wire::sanitize;
 use crate::error::Error;
 use crate::pool::Database;
 
@@ -18,6 +19,10 @@ impl Database for Postgres {
     fn status_code<'e>(&self, error: &'e Error) -> Option<&'e str> {
         error.code().map(SqlState::code)
     }
+
+    fn sanitize(&self, sql: &str, limit: usize) -> String {
+        sanitize(sql, limit)
+    }
 }
 
 impl Database for Session {
@@ -27,6 +32,10 @@ impl Database for Session {
 
     fn status_code<'e>(&self, error: &'e Error) -> Option<&'e str> {
         error.code().map(SqlState::code)
+    }
+
+    fn sanitize(&self, sql: &str, limit: usize) -> String {
+        sanitize(sql, limit)
     }
 }
 

@@ -1,6 +1,5 @@
 //! The heartbeat's loop.
 
-use std::error::Error as _;
 use std::mem::{replace, take};
 
 use metrics::Label;
@@ -174,6 +173,6 @@ impl<B: HeartbeatBackend> Beater<B> {
     fn fault(&self, error: &Error) -> Option<HeartbeatFault> {
         self.dedicated
             .backend()
-            .fault(error.source()?.downcast_ref()?)
+            .fault(error.get_ref()?.downcast_ref()?)
     }
 }

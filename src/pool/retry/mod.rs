@@ -147,7 +147,7 @@ impl<B: Backend> Underway<'_, B> {
             connection = match again.await {
                 Ok(connection) => connection,
                 // An error with no source says less than the one that started the retries.
-                Err(error) if error.kind() != ErrorKind::Closed && !error.has_source() => {
+                Err(error) if error.kind() != ErrorKind::Closed && error.get_ref().is_none() => {
                     break failure;
                 }
                 Err(error) => break Failure::new(Verdict::failed(), error),

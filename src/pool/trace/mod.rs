@@ -44,7 +44,7 @@ impl Trace {
         if call.is_background {
             return Self(None);
         }
-        let span = CallSpan::new(config, call.method, call.sql);
+        let span = CallSpan::new(config, call.method, call.database.zip(call.sql));
         let is_wanted = span.is_some() || config.warn_slow_after.is_some();
         let notes = Mutex::default();
         Self(is_wanted.then(|| Arc::new(Active { span, notes })))
@@ -103,7 +103,7 @@ impl Trace {
                 ?elapsed,
                 waited = ?notes.waited,
                 attempts = notes.attempts,
-                sql = call.sql.and_then(|sql| traced_sql(config, sql)),
+                sql = (call.database.zip(call.sql)).and_then(|sql| traced_sql(config, sql)),
                 "a call was slow",
             );
         }

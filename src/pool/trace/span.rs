@@ -22,7 +22,13 @@ pub(crate) trait Database: Send + Sync {
     fn annotate(&self, span: &Span);
 
     fn status_code<'e>(&self, error: &'e Error) -> Option<&'e str>;
+
+    /// At most `limit` bytes of `sql`, without its literals.
+    fn sanitize(&self, sql: &str, limit: usize) -> String;
 }
+
+/// Some SQL, with whoever can read it.
+pub(crate) type Statement<'a> = (&'a dyn Database, &'a str);
 
 #[derive(Debug, Default)]
 pub(crate) enum Conclusion {
@@ -38,7 +44,11 @@ pub(crate) struct CallSpan(Span);
 
 impl CallSpan {
     /// A child of the current span, if a subscriber wants it.
-    pub(crate) fn new(config: &PoolConfig, method: &str, sql: Option<&str>) -> Option<Self> {
+    pub(crate) fn new(
+        config: &PoolConfig,
+        method: &str,
+        sql: Option<Statement<'_>>,
+    ) -> Option<Self> {
         // With no subscriber, `tracing` would write each span to the `log` crate.
         if LevelFilter::current() < LevelFilter::INFO {
             return None;
@@ -118,18 +128,7 @@ impl Conclusion {
 }
 
 /// What may be shown of `sql`.
-pub(super) fn traced_sql<'s>(config: &PoolConfig, sql: &'s str) -> Option<&'s str> {
+pub(super) fn traced_sql(config: &PoolConfig, (database, sql): Statement<'_>) -> Option<String> {
     let limit = config.max_traced_sql.unwrap_or(DEFAULT_SQL_BYTES);
-    let end = (0..=limit.min(sql.len())).rfind(|&end| sql.is_char_boundary(end))?;
-    let mut shown = &sql[..end];
-    // `ALTER ROLE … PASSWORD` and `CREATE SUBSCRIPTION` take no parameters, so a literal holds it.
-    let opens_dollar_quote = |rest: &str| !rest.starts_with(|c: char| c.is_ascii_digit());
-    if sql.contains('\'') || sql.split('$').skip(1).any(opens_dollar_quote) {
-        for sign in ["password", "://"] {
-            if let Some(at) = shown.to_ascii_lowercase().find(sign) {
-                shown = &shown[..at + sign.len()];
-            }
-        }
-    }
-    Some(shown).filter(|shown| !shown.is_empty())
+    Some(database.sanitize(sql, limit)).filter(|shown| !shown.is_empty())
 }

@@ -88,6 +88,7 @@ impl Scope {
     ///
     /// Settings are made in the order given, and a name that comes again gets the later value. The
     /// value is sent as a parameter. If the server refuses it, the call fails and names the setting.
+    /// The role `none`, which means the login's own, fails with [`Config`](crate::ErrorKind::Config).
     pub fn set(mut self, name: impl Into<String>, value: impl ToString) -> Self {
         let (name, value) = (name.into(), value.to_string());
         if name.eq_ignore_ascii_case("synchronous_commit") && !FLUSHING.contains(&&*value) {

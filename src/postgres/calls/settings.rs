@@ -44,6 +44,13 @@ impl LocalSettings {
         Some(&self.list[self.position(name)?].1)
     }
 
+    /// A role's name often comes from a request, and to the server this one is no name.
+    pub fn mistake(&self) -> Option<&'static str> {
+        (self.get("role") == Some("none")).then_some(
+            "a scope cannot set role to \"none\", which would give it the login's own rights",
+        )
+    }
+
     pub fn is_empty(&self) -> bool {
         self.list.is_empty()
     }

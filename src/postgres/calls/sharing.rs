@@ -64,7 +64,7 @@ pub(super) async fn attempt<T: Output>(
     sql: &str,
     params: Params<'_>,
 ) -> Result<Option<T>, Failure<T, Error>> {
-    let (pool, text) = (terms.pool, Sql::skim(sql.as_bytes(), T::IS_BATCH));
+    let (pool, text) = (terms.pool, Sql::read(sql.as_bytes()));
     if !text.looks_like_read || text.may_end_transaction() || terms.ending() != Ending::Rollback {
         return Ok(None);
     }

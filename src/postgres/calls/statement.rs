@@ -37,7 +37,7 @@ pub(super) async fn attempt<T: Output>(
     sql: &str,
     params: Params<'_>,
 ) -> Result<T, Failure<T, Error>> {
-    let text = (terms.need_transaction()).then(|| Sql::skim(sql.as_bytes(), T::IS_BATCH));
+    let text = (terms.need_transaction()).then(|| Sql::read(sql.as_bytes()));
     // These wait for the statement's reply before they end the transaction: a settling returns
     // that reply, and SQL such as `COMMIT` must be caught.
     if terms.need_mark() || text.is_some_and(Sql::may_end_transaction) {

@@ -63,7 +63,8 @@ impl<'a> Terms<'a> {
 
     #[track_caller]
     pub fn call(&self, method: &'static str, sql: Option<&'a str>) -> Call<'a> {
-        Call::new(method, self.options.limits).on(self.pool.backend(), sql)
+        let call = Call::new(method, self.options.limits).on(self.pool.backend(), sql);
+        call.unless(self.settings.mistake())
     }
 
     /// Whether even a single statement needs a transaction around it.

@@ -121,7 +121,7 @@ impl<'a> Tx<'a> {
         sql: &str,
         params: Params<'_>,
     ) -> Result<T, Error> {
-        let span = CallSpan::new(self.session.config(), method, Some(sql));
+        let span = CallSpan::new(self.session.config(), method, Some((self.session, sql)));
         let mut conclusion = span.map(|span| {
             let record = move |conclusion| span.record_end(Some(self.session), &conclusion);
             scopeguard::guard(Conclusion::Cancelled, record)

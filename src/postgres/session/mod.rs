@@ -3,6 +3,7 @@
 
 mod attempt;
 mod cache;
+mod cleaning;
 mod driver;
 mod line;
 mod login;
@@ -39,7 +40,7 @@ pub(crate) use signal::Signalled;
 use state::State;
 #[cfg(feature = "diesel")]
 pub(crate) use state::Versions;
-pub(crate) use tidy::READ_ONLY;
+pub(crate) use tidy::{Connection, READ_ONLY};
 use traffic::Pulse;
 
 pub(crate) struct Session {

@@ -4,16 +4,16 @@
 pub(super) enum Phase {
     /// It is the dial's, which reports its errors. The watchdog's own connection stays here.
     LoggingIn,
-    /// The hook, or cleaning and then the hook, has begun and not succeeded.
+    /// The hook or a cleaning has begun and not succeeded.
     SettingUp,
-    /// Set up, and not used since.
+    /// Set up, and with nothing to clean.
     Fresh,
     Lent,
     /// Lent to an attempt of one of the pool's own calls, which has not succeeded.
     Calling,
     /// Returned in that phase. Nobody will read the replies that are outstanding.
     Abandoned,
-    /// Returned. Cleaning is due, if that is on.
+    /// Returned. Once its work has ended, cleaning is due.
     Used,
 }
 
@@ -27,7 +27,9 @@ pub(super) enum Step {
     AttemptBegins,
     AttemptSucceeds,
     Return,
-    WorkEnds,
+    WorkEnds {
+        needs_cleaning: bool,
+    },
 }
 
 impl Phase {
@@ -35,12 +37,17 @@ impl Phase {
         match (self, step) {
             (_, Step::SetUpBegins) => Self::SettingUp,
             (Self::SettingUp, Step::SetUpSucceeds) | (Self::Lent, Step::Adopted) => Self::Fresh,
-            (Self::Fresh | Self::Used, Step::Lend) | (Self::Calling, Step::AttemptSucceeds) => {
-                Self::Lent
-            }
+            (Self::Fresh, Step::Lend) | (Self::Calling, Step::AttemptSucceeds) => Self::Lent,
             (Self::Lent, Step::AttemptBegins) => Self::Calling,
             (Self::Calling, Step::Return) => Self::Abandoned,
-            (Self::Lent, Step::Return) | (Self::Abandoned, Step::WorkEnds) => Self::Used,
+            (Self::Lent, Step::Return) => Self::Used,
+            (Self::Abandoned | Self::Used, Step::WorkEnds { needs_cleaning }) => {
+                if needs_cleaning {
+                    Self::Used
+                } else {
+                    Self::Fresh
+                }
+            }
             (unchanged, _) => unchanged,
         }
     }

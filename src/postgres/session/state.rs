@@ -7,6 +7,7 @@ use std::sync::Arc;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
+use super::cleaning::Cleaning;
 use super::phase::{Phase, Step};
 use super::traffic::Traffic;
 use crate::postgres::options::Options;
@@ -20,6 +21,7 @@ pub(super) struct State {
     pub(super) scanner: Scanner,
     /// Behind a pooler. The scanner sees the driver's side of it.
     pub(super) adapter: Option<Box<Adapter>>,
+    pub(super) cleaning: Cleaning,
     pub(super) traffic: Traffic,
     /// Once set, nothing more is sent.
     pub(super) end: Option<End>,
@@ -89,6 +91,7 @@ impl State {
             versions: Versions::default(),
             scanner: Scanner::new(),
             adapter: None,
+            cleaning: Cleaning::Off,
             traffic: Traffic::default(),
             end: None,
             attempt: Attempt::default(),
@@ -105,7 +108,13 @@ impl State {
 
     pub(super) fn advance(&mut self, step: Step) {
         match step {
+            Step::Adopted => {
+                self.cleaning.keep_recorded(&self.scanner);
+                self.cleaning.stop_recording();
+            }
+            Step::Lend => self.cleaning.loan_begins(),
             Step::Return => {
+                self.cleaning.stop_recording();
                 self.versions.loan += 1;
                 if let Some(adapter) = &mut self.adapter {
                     adapter.hold_changed_rows(false);
@@ -117,6 +126,11 @@ impl State {
         self.phase = self.phase.after(step);
     }
 
+    pub(super) fn end_work(&mut self) {
+        let needs_cleaning = self.cleaning.is_due(&self.scanner);
+        self.advance(Step::WorkEnds { needs_cleaning });
+    }
+
     /// Nothing but probes is in flight, provided that the driver has just been polled.
     pub(super) fn is_at_rest(&self) -> bool {
         self.traffic.reading && !self.traffic.write_blocked && !self.scanner.is_working()
@@ -124,10 +138,12 @@ impl State {
 
     /// Whether it can be lent as it is, once it is at rest.
     pub(super) fn is_tidy(&self) -> bool {
-        let is_set_up = self.phase == Phase::Fresh
-            || self.phase == Phase::Used && !self.options.clean_on_return;
-        is_set_up
-            && self.end.is_none()
+        self.phase == Phase::Fresh && self.is_sound()
+    }
+
+    /// Whether it lacks nothing, except perhaps a cleaning.
+    pub(super) fn is_sound(&self) -> bool {
+        self.end.is_none()
             && !self.scanner.in_transaction()
             && matches!(self.role, Writability::Unchanged)
     }
@@ -166,7 +182,14 @@ impl State {
                     FollowUp::Respond(trouble)
                 }
                 Seen::Prepared => FollowUp::WeighCache,
-                Seen::Deallocated => FollowUp::ForgetStatements,
+                Seen::SqlPrepare => {
+                    self.cleaning.note_sql_prepare();
+                    continue;
+                }
+                Seen::Deallocated => {
+                    self.cleaning.note_all_deallocated();
+                    FollowUp::ForgetStatements
+                }
                 Seen::CommitModeSet => FollowUp::CommitModeSet,
                 Seen::ReadOnly(true) => FollowUp::ReadOnlyChanged(true),
                 // The hook itself may cause what follows, which would then hit every new connection.
@@ -175,7 +198,7 @@ impl State {
                 Seen::SchemaChanged { committed } => FollowUp::SchemaChanged { committed },
                 // Statements that it cached meanwhile may be garbled, so no setting mends it.
                 Seen::WrongEncoding => FollowUp::Doom("settings_lost"),
-                Seen::SettingsReset if self.relies_on_first_hook() => {
+                Seen::SettingsReset if self.cannot_restore_hook() => {
                     FollowUp::Doom("settings_lost")
                 }
                 Seen::SettingsReset => continue,
@@ -186,8 +209,7 @@ impl State {
         }
     }
 
-    /// Only with `clean_on_return` must the hook be safe to run twice on a connection.
-    fn relies_on_first_hook(&self) -> bool {
+    fn cannot_restore_hook(&self) -> bool {
         self.options.on_connect.is_some() && !self.options.clean_on_return
     }
 

@@ -1,11 +1,13 @@
 //! Setting a connection up, and bringing a returned one back to that state.
 
+use std::error::Error as StdError;
 use std::panic::AssertUnwindSafe;
 use std::sync::Weak;
 
 use deadpool_postgres::Client;
 use futures_util::FutureExt;
 
+use super::cleaning::{Cleaning, Uncleanable};
 use super::phase::{Phase, Step};
 use super::state::State;
 use super::{Overseer, Session};
@@ -14,15 +16,39 @@ use crate::pool::patiently;
 use crate::shield::warn;
 use crate::verdict::{Action, reason};
 
-/// `DISCARD ALL`, less the prepared statements and their plans.
-const CLEAN: &str = "CLOSE ALL; SET SESSION AUTHORIZATION DEFAULT; RESET ALL; UNLISTEN *; \
-    SELECT pg_catalog.pg_advisory_unlock_all(); DISCARD TEMP; DISCARD SEQUENCES";
-
 /// Whether the server is read-only, and whether this session is.
 const ROLE: &str = "SELECT pg_catalog.pg_is_in_recovery() OR reset_val = 'on', setting = 'on' \
     FROM pg_catalog.pg_settings WHERE name = 'default_transaction_read_only'";
 /// Whether either of them is read-only. It needs no grant.
 pub(crate) const READ_ONLY: &str = "SHOW transaction_read_only";
+
+/// What a pool lends, as far as tidying needs it.
+pub(crate) trait Connection: Send {
+    type Error: StdError + Send + Sync + 'static;
+
+    fn probe(&mut self) -> impl Future<Output = Result<(), Self::Error>> + Send;
+
+    fn run(&mut self, sql: &str) -> impl Future<Output = Result<(), Self::Error>> + Send;
+
+    /// `None` where another library keeps the driver's client to itself.
+    fn client(&self) -> Option<&Client>;
+}
+
+impl Connection for Client {
+    type Error = tokio_postgres::Error;
+
+    async fn probe(&mut self) -> Result<(), Self::Error> {
+        self.check_connection().await
+    }
+
+    async fn run(&mut self, sql: &str) -> Result<(), Self::Error> {
+        self.batch_execute(sql).await
+    }
+
+    fn client(&self) -> Option<&Client> {
+        Some(self)
+    }
+}
 
 impl Session {
     /// Makes a logged-in connection one for borrowers. The caller sets the deadline.
@@ -32,14 +58,29 @@ impl Session {
         client: &mut Client,
     ) -> Result<(), BoxError> {
         let _ = self.overseer.set(overseer);
-        self.update(|state| state.advance(Step::SetUpBegins));
+        let cleaning = Cleaning::new(self.options.clean_on_return, self.server().shares_backend());
+        if matches!(cleaning, Cleaning::Restore(_)) {
+            self.adapt(|adapter| adapter.refuse_session_state());
+        }
+        self.update(|state| {
+            state.cleaning = cleaning;
+            state.advance(Step::SetUpBegins);
+        });
         self.run_hook(client).await?;
+        self.update(|state| {
+            state.cleaning.keep_recorded(&state.scanner);
+            state.advance(Step::SetUpSucceeds);
+        });
         // Only at the login can a read-only session be put down to the hook. After a cleaning it
         // may be the server's doing.
         if self.options.on_connect.is_some() {
             let read_only = self.ask_row(client, READ_ONLY).await?.flag(0);
             self.update(|state| state.read_only_by_hook = read_only == Some(true));
         }
+        if self.is_role_in_doubt() {
+            self.ask_role(client).await?;
+        }
+        self.update(|state| state.cleaning.discard_recorded());
         Ok(())
     }
 
@@ -47,23 +88,28 @@ impl Session {
         self.state.lock().is_tidy()
     }
 
-    pub fn is_in_transaction(&self) -> bool {
+    fn is_in_transaction(&self) -> bool {
         self.state.lock().scanner.in_transaction()
     }
 
     /// Leaves a connection that is at rest either tidy or doomed.
-    pub async fn tidy(&self, client: &mut Client) {
+    pub async fn tidy(&self, connection: &mut impl Connection) {
         if self.is_in_transaction() {
-            let rollback = async { Ok(client.batch_execute("ROLLBACK").await?) };
+            let rollback = async { Ok(connection.run("ROLLBACK").await?) };
             self.step("rollback_failed", rollback).await;
         }
-        if self.options.clean_on_return && self.state.lock().phase() == Phase::Used {
-            self.step("cleaning_failed", self.clean(client)).await;
+        if self.state.lock().phase() == Phase::Used {
+            self.step("cleaning_failed", self.clean(connection)).await;
         }
-        if self.is_role_in_doubt() {
-            self.step("probe_failed", self.ask_role(client)).await;
+        match (connection.client(), self.is_role_in_doubt()) {
+            (Some(client), true) => self.step("probe_failed", self.ask_role(client)).await,
+            // Once it is doomed, the watchdog asks.
+            (None, true) => self.link.doom("read_only_session"),
+            (_, false) => {}
         }
-        self.refresh_types(client);
+        if let Some(client) = connection.client() {
+            self.refresh_types(client);
+        }
     }
 
     pub fn is_role_in_doubt(&self) -> bool {
@@ -92,24 +138,33 @@ impl Session {
         }
     }
 
-    async fn clean(&self, client: &mut Client) -> Result<(), BoxError> {
-        self.update(|state| state.advance(Step::SetUpBegins));
-        client.batch_execute(CLEAN).await?;
-        let hooked = self.run_hook(client).await;
-        hooked.map_err(|error| format!("the on-connect hook failed: {}", describe(&*error)).into())
-    }
-
-    async fn run_hook(&self, client: &mut Client) -> Result<(), BoxError> {
-        if let Some(hook) = &self.options.on_connect {
-            let hooked = AssertUnwindSafe(async { hook(client).await }).catch_unwind();
-            hooked.await.map_err(|_| "it panicked")??;
-            self.wait_until(State::is_at_rest).await;
-            if self.is_in_transaction() {
-                return Err("it left a transaction open".into());
+    async fn clean(&self, connection: &mut impl Connection) -> Result<(), BoxError> {
+        let sql = self.update(|state| {
+            state.advance(Step::SetUpBegins);
+            state.cleaning.sql(&state.scanner)
+        });
+        match sql {
+            Ok(sql) => connection.run(&sql).await?,
+            Err(Uncleanable::SqlPrepare) => self.link.doom("sql_prepare"),
+            Err(Uncleanable::NoReplay(cause)) => {
+                return Err(format!("the on-connect hook cannot be replayed: {cause}").into());
             }
         }
         self.update(|state| state.advance(Step::SetUpSucceeds));
         Ok(())
+    }
+
+    async fn run_hook(&self, client: &mut Client) -> Result<(), BoxError> {
+        let Some(hook) = &self.options.on_connect else {
+            return Ok(());
+        };
+        let hooked = AssertUnwindSafe(async { hook(client).await }).catch_unwind();
+        hooked.await.map_err(|_| "it panicked")??;
+        self.wait_until(State::is_at_rest).await;
+        match self.is_in_transaction() {
+            true => Err("it left a transaction open".into()),
+            false => Ok(()),
+        }
     }
 
     async fn ask_role(&self, client: &Client) -> Result<(), BoxError> {

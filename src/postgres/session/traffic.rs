@@ -48,6 +48,7 @@ impl State {
         traffic.writes +=
             u64::from(self.scanner.outstanding() == 0 || traffic.unanswered_bytes > BULK);
         self.scanner.sent(bytes);
+        self.cleaning.sent(bytes, &self.scanner);
         self.absorb("");
     }
 
@@ -60,6 +61,7 @@ impl State {
         self.traffic.reading = false;
         self.traffic.reads += 1;
         self.scanner.received(bytes);
+        self.cleaning.received(bytes);
         self.absorb("");
         if !self.scanner.is_working() {
             self.traffic.unanswered_bytes = 0;

@@ -45,7 +45,7 @@ impl Session {
             if turn != Turn::Had || !state.is_at_rest() {
                 return Condition::Untidy;
             }
-            state.advance(Step::WorkEnds);
+            state.end_work();
             state.condition()
         })
     }
@@ -101,19 +101,19 @@ impl Session {
                 break;
             }
         }
-        self.update(|state| state.advance(Step::WorkEnds));
+        self.update(State::end_work);
         true
     }
 }
 
 impl State {
     fn condition(&self) -> Condition {
-        if !self.is_tidy() || self.scanner.is_working() {
-            Condition::Untidy
-        } else if self.scanner.outstanding() > 0 {
-            Condition::Probing
-        } else {
-            Condition::Quiet
+        match self.phase() {
+            _ if !self.is_sound() || self.scanner.is_working() => Condition::Untidy,
+            Phase::Fresh if self.scanner.outstanding() > 0 => Condition::Probing,
+            Phase::Fresh => Condition::Quiet,
+            Phase::Used => Condition::Uncleaned,
+            _ => Condition::Untidy,
         }
     }
 

@@ -2,25 +2,21 @@
 
 /// A tag, and a length that counts itself.
 pub(super) const HEADER: usize = 5;
-/// The most that is kept of a frame's start.
-pub(super) const KEPT: usize = 4096;
+/// How much of a frame's body to keep: its start, all of it, or none.
+pub(super) const START: usize = 4096;
+pub(super) const WHOLE: usize = usize::MAX;
+pub(super) const NOTHING: usize = 0;
 /// How much is kept of a longer frame's end. An error names its file, line and routine last.
 const TAIL: usize = 256;
 
 pub(super) struct Frame<'a> {
     pub(super) tag: u8,
-    /// The start of the body; only meaningful if it was asked for.
+    /// As much of the body as was asked for.
     pub(super) body: &'a [u8],
     /// The end of a truncated body, and otherwise empty.
     pub(super) tail: &'a [u8],
     /// Of the whole body.
     pub(super) length: usize,
-}
-
-impl Frame<'_> {
-    pub(super) fn is_truncated(&self) -> bool {
-        self.length > KEPT
-    }
 }
 
 #[derive(Debug, Default, PartialEq)]
@@ -50,25 +46,26 @@ impl Frames {
     pub(super) fn feed(
         &mut self,
         mut bytes: &[u8],
-        wants_body: impl Fn(u8) -> bool,
+        keep: impl Fn(u8) -> usize,
         mut complete: impl FnMut(Frame<'_>),
     ) {
         if !self.is_between_frames() {
-            bytes = self.feed_partial(bytes, &wants_body, &mut complete);
+            bytes = self.feed_partial(bytes, &keep, &mut complete);
         }
         while let Some((header, rest)) = bytes.split_first_chunk()
             && let Some((body, rest)) = rest.split_at_checked(body_len(header))
         {
+            let kept = keep(header[0]);
             complete(Frame {
                 tag: header[0],
-                body: &body[..body.len().min(KEPT)],
-                tail: &body[tail_start(body.len())..],
+                body: &body[..body.len().min(kept)],
+                tail: &body[tail_start(body.len(), kept)..],
                 length: body.len(),
             });
             bytes = rest;
         }
         if !bytes.is_empty() {
-            self.feed_partial(bytes, &wants_body, &mut complete);
+            self.feed_partial(bytes, &keep, &mut complete);
         }
     }
 
@@ -76,7 +73,7 @@ impl Frames {
     fn feed_partial<'a>(
         &mut self,
         bytes: &'a [u8],
-        wants_body: &impl Fn(u8) -> bool,
+        keep: &impl Fn(u8) -> usize,
         complete: &mut impl FnMut(Frame<'_>),
     ) -> &'a [u8] {
         let (header, bytes) = bytes.split_at(bytes.len().min(HEADER - self.header_len));
@@ -87,13 +84,12 @@ impl Frames {
         }
         let (tag, len) = (self.header[0], body_len(&self.header));
         let (body, rest) = bytes.split_at(bytes.len().min(len - self.body_seen));
-        if wants_body(tag) {
-            self.kept
-                .extend_from_slice(&body[..body.len().min(KEPT - self.kept.len())]);
-            let before_tail = tail_start(len).saturating_sub(self.body_seen);
-            self.tail
-                .extend_from_slice(&body[body.len().min(before_tail)..]);
-        }
+        let kept = keep(tag);
+        self.kept
+            .extend_from_slice(&body[..body.len().min(kept - self.kept.len())]);
+        let before_tail = tail_start(len, kept).saturating_sub(self.body_seen);
+        self.tail
+            .extend_from_slice(&body[body.len().min(before_tail)..]);
         self.body_seen += body.len();
         if self.body_seen == len {
             let Self { kept, tail, .. } = std::mem::take(self);
@@ -113,8 +109,11 @@ impl Frames {
     }
 }
 
-fn tail_start(length: usize) -> usize {
-    if length > KEPT { length - TAIL } else { length }
+fn tail_start(length: usize, kept: usize) -> usize {
+    match kept == START && length > START {
+        true => length - TAIL,
+        false => length,
+    }
 }
 
 fn body_len(&[_, length @ ..]: &[u8; HEADER]) -> usize {

@@ -5,6 +5,7 @@ mod adapter;
 mod conversation;
 mod fate;
 mod frames;
+mod recording;
 mod request;
 mod scanner;
 mod seen;
@@ -15,9 +16,13 @@ mod statements;
 mod tests;
 
 pub(crate) use adapter::{Adapter, HELD_ROWS_TEXT};
+pub(crate) use conversation::TrackedSettings;
 pub(crate) use fate::{Fate, Fates, Stake};
+pub(crate) use recording::Recording;
 pub(crate) use scanner::Scanner;
 pub(crate) use seen::{Seen, Trouble};
 pub use server_error::ServerError;
-pub(crate) use server_error::{COLUMNS_CHANGED, COLUMNS_MISCOUNTED, PLAN_IS_STALE};
-pub(crate) use sql::{BEGIN_AFRESH, Sql};
+pub(crate) use server_error::{
+    COLUMNS_CHANGED, COLUMNS_MISCOUNTED, PLAN_IS_STALE, SESSION_STATE_REFUSED,
+};
+pub(crate) use sql::{BEGIN_AFRESH, Sql, sanitize};

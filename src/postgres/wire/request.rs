@@ -1,7 +1,7 @@
 //! One request, what has arrived of its reply, and the fate that follows from the two.
 
 use super::fate::{Fate, Stake};
-use super::server_error::ServerError;
+use super::server_error::{SESSION_STATE_REFUSED, ServerError};
 use super::sql::{Control, Sql};
 use super::statements::Name;
 
@@ -45,7 +45,8 @@ pub(super) enum Proof {
 /// `in_block` says throughout that a transaction block is sure to be open.
 impl Request {
     pub(super) fn failure(&self, error: &ServerError, reply: Reply, in_block: bool) -> Proof {
-        let was_running = self.executes && (reply.bound || !self.binds);
+        let was_sent = error.routine() != SESSION_STATE_REFUSED;
+        let was_running = was_sent && self.executes && (reply.bound || !self.binds);
         let midway = was_running && self.sql.commits_midway && !in_block;
         match error.is_from_server() {
             false => Proof::Hearsay,

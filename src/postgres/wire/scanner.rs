@@ -1,8 +1,8 @@
 //! Takes in the bytes of both directions, and answers the session's questions about them.
 
-use super::conversation::Conversation;
+use super::conversation::{Conversation, TrackedSettings};
 use super::fate::{Fate, Stake};
-use super::frames::Frames;
+use super::frames::{Frames, NOTHING, START, WHOLE};
 use super::seen::{Seen, Trouble};
 
 #[derive(Debug, PartialEq)]
@@ -22,14 +22,20 @@ impl Scanner {
     }
 
     pub fn sent(&mut self, bytes: &[u8]) {
-        let wanted = |tag| matches!(tag, b'Q' | b'P' | b'B' | b'C');
-        self.sent
-            .feed(bytes, wanted, |frame| self.talk.sent(&frame));
+        let keep = |tag| match tag {
+            b'Q' | b'P' => WHOLE,
+            b'B' | b'C' => START,
+            _ => NOTHING,
+        };
+        self.sent.feed(bytes, keep, |frame| self.talk.sent(&frame));
     }
 
     pub fn received(&mut self, bytes: &[u8]) {
-        let wanted = |tag| matches!(tag, b'Z' | b'C' | b'E' | b'N' | b'S' | b'K');
-        self.received.feed(bytes, wanted, |frame| match frame.tag {
+        let keep = |tag| match tag {
+            b'Z' | b'C' | b'E' | b'N' | b'S' | b'K' => START,
+            _ => NOTHING,
+        };
+        self.received.feed(bytes, keep, |frame| match frame.tag {
             b'D' | b'd' => self.talk.reply.has_rows = true,
             _ => self.talk.received(&frame),
         });
@@ -121,6 +127,10 @@ impl Scanner {
 
     pub fn is_between_replies(&self) -> bool {
         self.received.is_between_frames()
+    }
+
+    pub fn tracked_settings(&self) -> &TrackedSettings {
+        &self.talk.tracked_settings
     }
 
     pub fn sent_password(&self) -> bool {

@@ -19,6 +19,8 @@ pub(crate) enum Seen {
     SettingsReset,
     /// A statement that sets `synchronous_commit` ran.
     CommitModeSet,
+    /// SQL's `PREPARE` ran, or its `DEALLOCATE` of one statement.
+    SqlPrepare,
     /// `DEALLOCATE ALL` or `DISCARD ALL` ran.
     Deallocated,
     /// DDL ran or was undone. Other connections see it only once it is `committed`.

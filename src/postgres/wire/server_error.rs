@@ -12,6 +12,8 @@ pub(crate) const PLAN_IS_STALE: &str = "RevalidateCachedQuery";
 pub(crate) const COLUMNS_MISCOUNTED: &str = "PortalSetResultFormat";
 /// The one that the adapter names as it ends a connection over columns that have changed.
 pub(crate) const COLUMNS_CHANGED: &str = "mendpool_columns_changed";
+/// The one that it names as it refuses to send SQL that would leave state in the session.
+pub(crate) const SESSION_STATE_REFUSED: &str = "mendpool_session_state";
 
 /// An error that the server sent, as the pool read it off the wire.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -5,6 +5,7 @@
 //! so it waits a moment, and is answered here if a request comes first.
 
 mod columns;
+mod refusal;
 mod replies;
 mod statements;
 #[cfg(test)]
@@ -131,6 +132,11 @@ impl Adapter {
     /// Statements that are prepared from now on get no name on the server.
     pub fn stop_naming(&mut self) {
         self.statements.keeps_names &= !self.shares_backend;
+    }
+
+    /// SQL that would leave state on a backend that other clients share now fails, and is not sent.
+    pub fn refuse_session_state(&mut self) {
+        self.statements.refuses_session_state = true;
     }
 
     /// Whether the caller will fetch rows that no longer fit their statement. See [`HeldRows`].

@@ -10,13 +10,14 @@ use std::sync::Arc;
 use bytes::{BufMut, BytesMut};
 
 use super::columns::{self, HELD_ROWS_TEXT, HeldRows};
-use super::{SYNC, frame, put_frame};
+use super::{SYNC, frame, put_frame, refusal};
 use crate::postgres::wire::frames::{HEADER, strings, whole_frames};
-use crate::postgres::wire::sql::Sql;
+use crate::postgres::wire::sql::{Sql, keeps_session_state};
 use crate::postgres::wire::statements::Name;
 
 pub(super) struct Translator {
     pub(super) keeps_names: bool,
+    pub(super) refuses_session_state: bool,
     by_name: HashMap<Name, Statement>,
     /// `Some` during a call that will ask for its rows if their columns have changed.
     pub(super) held: Option<HeldRows>,
@@ -50,6 +51,8 @@ pub(super) enum Edit {
     Holds,
     /// Nothing of it is passed on but an error.
     Discards,
+    /// Its error becomes the adapter's own.
+    Refuses,
 }
 
 pub(super) enum Translated {
@@ -66,6 +69,7 @@ impl Translator {
     pub(super) fn new(keeps_names: bool) -> Self {
         Self {
             keeps_names,
+            refuses_session_state: false,
             by_name: HashMap::new(),
             held: None,
         }
@@ -85,8 +89,13 @@ impl Translator {
         let mut fields = strings(body);
         let mut field = || fields.next().unwrap_or_default();
         let sql = match (first[0], field(), field()) {
-            (b'Q', text, _) => Sql::skim(text, true),
-            (b'P', [], text) => Sql::skim(text, false),
+            (b'Q', text, _) | (b'P', _, text)
+                if self.refuses_session_state && keeps_session_state(text) =>
+            {
+                refusal::put_failing_request(out);
+                return Translated::Sent(Sql::default(), Edit::Refuses);
+            }
+            (b'Q', text, _) | (b'P', [], text) => Sql::read(text),
             (b'P', name, text) if text == HELD_ROWS_TEXT.as_bytes() && self.holds_rows() => {
                 self.by_name.insert(name.into(), Statement::HeldRows);
                 return Translated::Answered(
@@ -95,7 +104,7 @@ impl Translator {
             }
             (b'P', name, text) if self.keeps_names => {
                 out.put_slice(request);
-                let edit = Edit::Names(name.into(), Sql::skim(text, false));
+                let edit = Edit::Names(name.into(), Sql::read(text));
                 return Translated::Sent(Sql::default(), edit);
             }
             (b'P', name, text) => {
@@ -104,7 +113,7 @@ impl Translator {
                 out.put_slice(SYNC);
                 let statement = Unnamed {
                     text: text.into(),
-                    sql: Sql::skim(text, false),
+                    sql: Sql::read(text),
                     ..Unnamed::default()
                 };
                 return Translated::Sent(Sql::default(), Edit::Describes(name.into(), statement));
@@ -157,6 +166,10 @@ impl Translator {
             (b'1' | b'T' | b'n', Edit::Runs(_)) | (b'C' | b'Z', Edit::Discards) => return Ok(()),
             (b'E', Edit::Runs(_)) if columns::is_miscount(body) => {
                 put_frame(out, b'E', &[&columns::as_stale_plan(body)]);
+                return Ok(());
+            }
+            (b'E', Edit::Refuses) if refusal::is_expected(body) => {
+                refusal::put_error(out);
                 return Ok(());
             }
             (b'C', Edit::Holds) => self.hold(frame),

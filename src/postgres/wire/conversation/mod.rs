@@ -3,12 +3,15 @@
 mod received;
 mod sent;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 use super::fate::{Fate, Stake};
 use super::request::{Reply, Request};
 use super::seen::{Seen, Trouble};
 use super::statements::Statements;
+
+/// The values of the settings that a pooler tracks, as they were last reported.
+pub(crate) type TrackedSettings = BTreeMap<&'static str, String>;
 
 #[derive(Debug, Default, PartialEq)]
 pub(super) struct Conversation {
@@ -39,6 +42,7 @@ pub(super) struct Conversation {
     /// The client has answered a request for its password.
     pub(super) sent_password: bool,
     pub(super) key: Option<(i32, i32)>,
+    pub(super) tracked_settings: TrackedSettings,
     pub(super) seen: VecDeque<Seen>,
 }
 

@@ -8,7 +8,7 @@ use crate::postgres::wire::frames::{Frame, strings};
 use crate::postgres::wire::request::Proof;
 use crate::postgres::wire::seen::{Seen, Trouble};
 use crate::postgres::wire::server_error::{PLAN_IS_STALE, ServerError};
-use crate::postgres::wire::sql::Ddl;
+use crate::postgres::wire::sql::{Ddl, TRACKED_SETTINGS};
 
 impl Conversation {
     pub(in crate::postgres::wire) fn received(&mut self, frame: &Frame<'_>) {
@@ -55,6 +55,7 @@ impl Conversation {
             // `ROLLBACK TO` has the same tag, so only the request can tell them apart.
             b"ROLLBACK" if sql.may_end_transaction() => ending = Some(Fate::RolledBack),
             b"BEGIN" | b"START TRANSACTION" => self.in_block |= !self.out_of_step,
+            b"PREPARE" | b"DEALLOCATE" => self.seen.push_back(Seen::SqlPrepare),
             b"DEALLOCATE ALL" => self.seen.push_back(Seen::Deallocated),
             b"DISCARD ALL" => self.seen.extend([Seen::Deallocated, Seen::SettingsReset]),
             b"RESET" if sql.resets_all => self.seen.push_back(Seen::SettingsReset),
@@ -159,6 +160,10 @@ impl Conversation {
     }
 
     fn parameter(&mut self, name: &[u8], value: &[u8]) {
+        if let Some(name) = (TRACKED_SETTINGS.iter()).find(|tracked| tracked.as_bytes() == name) {
+            let value = String::from_utf8_lossy(value).into_owned();
+            self.tracked_settings.insert(name, value);
+        }
         match name {
             b"in_hot_standby" | b"default_transaction_read_only" => {
                 self.seen.push_back(Seen::ReadOnly(value == b"on"));

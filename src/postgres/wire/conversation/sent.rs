@@ -15,7 +15,7 @@ impl Conversation {
         match frame.tag {
             b'P' => {
                 let name = field();
-                let sql = Sql::of_statement(field(), frame.is_truncated());
+                let sql = Sql::read(field());
                 self.statements.parse(name, sql, frame.length);
                 request.parses = Some(name.into());
             }
@@ -44,7 +44,7 @@ impl Conversation {
             }
             b'Q' => {
                 request.executes = true;
-                request.sql = Sql::of_batch(field(), frame.is_truncated());
+                request.sql = Sql::read(field());
                 self.finish_request();
             }
             b'p' => self.sent_password = true,

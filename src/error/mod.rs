@@ -1,8 +1,13 @@
 //! The error of the pool's own calls.
 
+mod detail;
+
 use std::error::Error as StdError;
 use std::fmt;
 use std::sync::Arc;
+
+pub(crate) use detail::describe;
+use detail::{one_line, printable};
 
 pub(crate) type BoxError = Box<dyn StdError + Send + Sync>;
 /// Shared, because one failed dial is the cause for every caller who waited for it.
@@ -54,14 +59,16 @@ impl Outcome {
 
 /// An error from one of the pool's own calls.
 ///
-/// The message names the cause, on one line, without the server's DETAIL, which can hold users'
-/// values. [`source`](StdError::source) is the last real error, unchanged, so it can be downcast
-/// to the driver's type.
-#[derive(Clone, Debug)]
+/// The message names the cause, on one line. [`source`](StdError::source) is the last real error,
+/// and can be downcast to the driver's type. The server's DETAIL can hold users' values, so it is
+/// in neither of them, nor in `Debug`: [`get_ref`](Self::get_ref) has it.
+#[derive(Clone)]
 pub struct Error {
     kind: ErrorKind,
     outcome: Outcome,
     message: String,
+    cause: Option<Source>,
+    /// The cause, as far as it may be printed.
     source: Option<Source>,
 }
 
@@ -77,6 +84,14 @@ impl Error {
     /// Earlier ones on that connection, or in the same batch, may have been committed.
     pub fn outcome(&self) -> Outcome {
         self.outcome
+    }
+
+    /// The last real error, unchanged. Printing it can show the server's DETAIL.
+    ///
+    /// [`source`](StdError::source) differs only where it would: there it is the driver's error
+    /// without the DETAIL, or `None` if the error is of another type.
+    pub fn get_ref(&self) -> Option<&(dyn StdError + Send + Sync + 'static)> {
+        self.cause.as_deref()
     }
 
     /// The same error with another outcome, for an app's tests. Make the error from its kind:
@@ -101,6 +116,7 @@ impl Error {
                 _ => Outcome::NotApplied,
             },
             message: message.into(),
+            cause: None,
             source: None,
         }
     }
@@ -124,7 +140,8 @@ impl Error {
     }
 
     pub(crate) fn with_source(mut self, source: Source) -> Self {
-        self.source = Some(source);
+        self.source = printable(&source);
+        self.cause = Some(source);
         self
     }
 
@@ -135,10 +152,6 @@ impl Error {
             self.message = format!("{}: {detail}", self.message);
         }
         self
-    }
-
-    pub(crate) fn has_source(&self) -> bool {
-        self.source.is_some()
     }
 
     /// The same source and outcome, as the cause of something else.
@@ -178,26 +191,18 @@ impl fmt::Display for Error {
     }
 }
 
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Error")
+            .field("kind", &self.kind)
+            .field("outcome", &self.outcome)
+            .field("message", &self.message)
+            .finish_non_exhaustive()
+    }
+}
+
 impl StdError for Error {
     fn source(&self) -> Option<&(dyn StdError + 'static)> {
         self.source.as_deref().map(|source| source as _)
     }
-}
-
-/// An error and its causes on one line: a driver's own message may be no more than "db error".
-pub(crate) fn describe(error: &(dyn StdError + 'static)) -> String {
-    let mut text = one_line(&error.to_string());
-    for cause in std::iter::successors(error.source(), |&cause| cause.source()) {
-        let cause = one_line(&cause.to_string());
-        if !text.contains(&cause) {
-            text = format!("{text}: {cause}");
-        }
-    }
-    text
-}
-
-/// Cuts the text off at a server's DETAIL. It goes by the text, since any error may quote a server's.
-fn one_line(text: &str) -> String {
-    let shown = text.split("\nDETAIL: ").next().unwrap_or_default();
-    shown.replace(char::is_control, " ")
 }

@@ -1,0 +1,222 @@
+use super::*;
+
+fn read(sql: &str) -> Sql {
+    Sql::read(sql.as_bytes())
+}
+
+#[test]
+fn procedures_are_found_behind_comments() {
+    let long_comment = format!("/* {} */ CALL p()", "x".repeat(5000));
+    for sql in [
+        "CALL p()",
+        "\n do $$ $$",
+        ";call p()",
+        "-- why\r\nCALL p()",
+        "/* a /* nested */ SELECT */ Call\"p\"()",
+        "CREATE INDEX CONCURRENTLY i ON t (a)",
+        &long_comment,
+    ] {
+        assert!(read(sql).commits_midway, "{sql}");
+    }
+    for sql in [
+        "SELECT 'call'",
+        "/* call */ INSERT INTO t VALUES ('concurrently')",
+        "/* do",
+        "",
+    ] {
+        assert!(!read(sql).commits_midway, "{sql}");
+    }
+}
+
+#[test]
+fn a_commit_is_found_anywhere_in_a_batch() {
+    let long = "INSERT INTO t VALUES (1);".repeat(1000);
+    for (sql, control) in [
+        ("commit;", Control::Commit),
+        ("/* a;b */ COMMIT", Control::Commit),
+        ("PREPARE TRANSACTION 'x'", Control::Commit),
+        ("INSERT INTO t VALUES (1); END", Control::Unclear),
+        ("ROLLBACK; SELECT 1", Control::Unclear),
+        ("abort and chain", Control::Rollback),
+        ("START TRANSACTION READ ONLY", Control::Begin),
+        ("BEGIN; INSERT INTO t VALUES (1)", Control::None),
+        ("ROLLBACK WORK TO s", Control::None),
+        ("PREPARE p AS SELECT 1", Control::None),
+        ("SELECT CASE WHEN a THEN 1 END; SELECT 2", Control::None),
+        (&long, Control::None),
+        (&format!("{long} COMMIT; {long}"), Control::Unclear),
+    ] {
+        assert_eq!(read(sql).control, control, "{sql}");
+    }
+}
+
+/// Statements with a `; end` in them that ends nothing.
+const ONE_STATEMENT: [&str; 12] = [
+    "SELECT 'a; end'",
+    "SELECT 'it''s; end'",
+    "SELECT E'it\\'s; end'",
+    "SELECT e'a' -- why\n 'it\\'s; end'",
+    "SELECT 1 AS \"a\"\"; end\"",
+    "SELECT $$; end$$",
+    "SELECT $é$ $$; end $e$ $é$",
+    "SELECT 1 /* /* */ ; end */",
+    "SELECT 1 +-- ; end\n 2",
+    "DO $$BEGIN PERFORM 1; END$$",
+    "CREATE FUNCTION f() RETURNS int BEGIN ATOMIC SELECT CASE WHEN a THEN 1 END; END",
+    "CREATE RULE r AS ON INSERT TO t DO (SELECT 1; SELECT 2)",
+];
+
+#[test]
+fn a_semicolon_in_a_string_a_comment_or_a_body_ends_nothing() {
+    for sql in ONE_STATEMENT {
+        assert_eq!(Lexer::new(sql.as_bytes()).statements().count(), 1, "{sql}");
+        assert_eq!(read(sql).control, Control::None, "{sql}");
+        assert!(read(&format!("{sql}; end")).may_end_transaction(), "{sql}");
+    }
+}
+
+#[test]
+fn what_only_looks_like_a_quote_or_a_body_hides_no_commit() {
+    for sql in [
+        "SELECT 1 AS a$b$; COMMIT; SELECT 1 AS a$b$",
+        "SELECT name'a\\'; COMMIT; SELECT ''",
+        "SELECT '--'; COMMIT",
+        "SELECT 1 -- '\n; COMMIT",
+        "CREATE VIEW v AS SELECT begin atomic FROM t; COMMIT",
+        "CREATE PROCEDURE p() BEGIN ATOMIC END; COMMIT",
+        // With `standard_conforming_strings = off`.
+        "SELECT 'it\\'s'; COMMIT",
+    ] {
+        assert!(read(sql).may_end_transaction(), "{sql}");
+    }
+}
+
+#[test]
+fn temporary_tables_are_no_change_of_schema() {
+    for (sql, ddl) in [
+        ("SELECT 1; alter table t ADD c int", Ddl::Lasting),
+        ("DO $$BEGIN DROP TABLE t; END$$", Ddl::Lasting),
+        ("DROP TABLE t", Ddl::MaybeTemporary),
+        ("CREATE TEMP TABLE t ()", Ddl::None),
+        (
+            "DO $$BEGIN UPDATE t SET create_time = now(); END$$",
+            Ddl::None,
+        ),
+    ] {
+        assert_eq!(read(sql).ddl, ddl, "{sql}");
+    }
+}
+
+#[test]
+fn state_that_outlasts_the_transaction_is_found() {
+    for sql in [
+        "set app.tenant = 1",
+        "SELECT 1; /* */ SET SESSION search_path TO a",
+        "SET ROLE a",
+        "SET SESSION AUTHORIZATION a",
+        "SET SESSION CHARACTERISTICS AS TRANSACTION READ ONLY",
+        "SET time.limit = 1",
+        "SELECT pg_catalog.set_config('a.b', f(1, true), false)",
+        "SELECT set_config($1, $2, $3)",
+        "SELECT set_config('a.b', 'c', true AND false)",
+        "SELECT set_config('TimeZone' || '.x', 'c', false)",
+        "SELECT set_config('a.b', set_config('a.c', '', false), true)",
+        "UPDATE t SET a = 1 WHERE \"pg_try_advisory_lock\" (id)",
+        "DO $$BEGIN SET ROLE a; END$$",
+        "DO LANGUAGE plpgsql $x$BEGIN IF a THEN PERFORM pg_advisory_lock(1); END IF; END$x$",
+        "LISTEN a",
+        "PREPARE p AS SELECT 1",
+        "DECLARE c CURSOR WITH HOLD FOR SELECT",
+        "CREATE LOCAL TEMPORARY TABLE t () ON COMMIT DELETE ROWS",
+        "CREATE TABLE pg_temp.t ()",
+        "CREATE OR REPLACE TEMP VIEW v AS SELECT",
+        "SELECT 1 INTO TEMP t",
+    ] {
+        assert!(keeps_session_state(sql.as_bytes()), "{sql}");
+    }
+    for sql in [
+        "SET LOCAL ROLE a",
+        "SET TRANSACTION READ ONLY",
+        "SET CONSTRAINTS ALL IMMEDIATE",
+        "SET TIME ZONE 'UTC'; SET CLIENT_ENCODING TO 'UTF8'; SET SESSION \"DateStyle\" = ISO",
+        "RESET ALL",
+        "SELECT set_config($1, f($2, false), true), set_config('a.b', '', 't'::bool)",
+        "SELECT set_config('application_name', $1, false)",
+        "SELECT pg_advisory_xact_lock(1), pg_advisory_unlock(1), 'pg_advisory_lock(1)'",
+        "UPDATE t SET role = 'a; SET ROLE b'",
+        "ALTER ROLE a SET search_path = b",
+        "GRANT EXECUTE ON FUNCTION pg_advisory_lock(bigint) TO a",
+        "CREATE FUNCTION f() RETURNS void AS $$ SET ROLE a $$ LANGUAGE sql",
+        "DO $$DECLARE temp int; BEGIN UPDATE t SET a = 1; SELECT 1 INTO temp FROM t; END$$",
+        "WITH a AS (SELECT) INSERT INTO temp SELECT 1",
+        "PREPARE TRANSACTION 'a'",
+        "DECLARE c CURSOR FOR SELECT",
+        "CREATE TEMP TABLE t ON COMMIT DROP AS SELECT",
+    ] {
+        assert!(!keeps_session_state(sql.as_bytes()), "{sql}");
+    }
+}
+
+#[test]
+fn literals_and_comments_are_not_shown() {
+    for (sql, shown) in [
+        ("SELECT f($1, 'key')", "SELECT f($1, ?)"),
+        ("SELECT 'a''b', E'a\\'b', $x$a$$b$x$", "SELECT ?, ?, ?"),
+        ("SELECT 'a'\n'b', x'1F', U&'a'", "SELECT ?, x?, U&?"),
+        ("SELECT 1.5e-3, .5, -0x1F, TRUE", "SELECT ?, ?, -?, ?"),
+        (
+            "SELECT a1, \"it's\"\n  FROM t2",
+            "SELECT a1, \"it's\"\n  FROM t2",
+        ),
+        ("/* key */ SELECT/* /* a */ b */a -- key", "SELECT a"),
+        ("DO $$BEGIN PERFORM 'key'; END$$", "DO ?"),
+        ("SELECT 'never closed", "SELECT ?"),
+        ("SELECT 'a\\', key, ', b", "SELECT ?"),
+    ] {
+        assert_eq!(sanitize(sql, 100), shown);
+    }
+    assert_eq!(sanitize("SELECT né", 9), "SELECT n");
+    assert_eq!(sanitize("SELECT 1", 0), "");
+}
+
+#[test]
+fn any_text_is_read_to_its_end() {
+    let pieces = [
+        "'",
+        "\"",
+        "$",
+        "$a$",
+        "$1",
+        "\\",
+        "/*",
+        "*/",
+        "--",
+        "\n",
+        ";",
+        "(",
+        ")",
+        "e",
+        "1",
+        ".",
+        "é",
+        " ",
+        "do ",
+        "set ",
+        "set_config(",
+        ",",
+        "+",
+    ];
+    let mut random = fastrand::Rng::with_seed(22);
+    for _ in 0..20_000 {
+        let sql: String = (0..random.usize(..12))
+            .map(|_| pieces[random.usize(..pieces.len())])
+            .collect();
+        let mut lexer = Lexer::new(sql.as_bytes());
+        let tokens = lexer.by_ref().flat_map(|token| [token.gap, token.text]);
+        let read = tokens.collect::<Vec<_>>().concat();
+        assert_eq!([&read, lexer.rest()].concat(), sql.as_bytes());
+        Sql::read(sql.as_bytes());
+        keeps_session_state(sql.as_bytes());
+        assert!(!sanitize(&sql, 100).contains('\'') || sql.contains('"'));
+    }
+}
