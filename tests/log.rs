@@ -39,14 +39,19 @@ async fn it_gets_the_warnings_and_no_line_for_a_healthy_call() {
     pool.execute("SELECT 1", &[]).await.unwrap();
     assert_eq!(take_lines(), []);
 
-    let slow = "SELECT pg_sleep(3), $1::text";
+    let slow = "SELECT pg_sleep(3), $1::text, 's3cret'";
     let (call, line) = (pool.execute(slow, &[&"s3cret"]), line!());
     call.await.unwrap();
     let [(Level::Warn, warning)] = &take_lines()[..] else {
         panic!("not one warning");
     };
     let caller = format!("caller={}:{line}:", file!());
-    for part in ["a call was slow", "attempts=1", slow, &caller] {
+    for part in [
+        "a call was slow",
+        "attempts=1",
+        "SELECT pg_sleep(?), $1::text, ?",
+        &caller,
+    ] {
         assert!(warning.contains(part), "{warning}");
     }
     assert!(warning.starts_with("mendpool") && !warning.contains("s3cret"));

@@ -176,8 +176,8 @@ async fn a_transactions_statements_are_its_children() {
     let statements = children(&calls[0]);
     let statements: Vec<_> = statements.iter().map(|it| fields(it, keys)).collect();
     let expected = [
-        ["SELECT 1/0", "22012", "postgresql"],
-        ["SELECT 2", "", "postgresql"],
+        ["SELECT ?/?", "22012", "postgresql"],
+        ["SELECT ?", "", "postgresql"],
     ];
     assert_eq!(statements, expected);
     assert!(children(&calls[1]).is_empty());
@@ -211,22 +211,24 @@ async fn a_read_names_its_replica_and_the_pools_own_chores_have_no_span() {
 }
 
 #[tokio::test]
-async fn sql_is_cut_at_its_limit_and_before_a_password() {
+async fn sql_is_shown_without_its_literals_and_up_to_its_limit() {
     let cluster = Cluster::start().await;
-    let long = format!("SELECT 1 -- {}", "x".repeat(5000));
+    let long = format!("SELECT{}", " current_user,".repeat(500)) + " 1";
     let role = format!("CREATE ROLE app PASSWORD '{SECRET}'");
     let quoted = format!("ALTER ROLE app PASSWORD $p${SECRET}$p$");
-    let url = format!("SELECT 'postgres://app:{SECRET}@db/app'");
-    let plain = "SELECT 1 AS password, 2 -- $1";
+    let hidden = format!("SELECT md5(E'\\'{SECRET}'), 1 /* {SECRET} */ AS password");
     let config = PoolConfig::default;
     for (config, sql, shown) in [
         (config(), &*long, &long[..2048]),
-        (config().max_traced_sql(11), "SELECT 'éé'", "SELECT 'é"),
+        (
+            config().max_traced_sql(15),
+            "SELECT 1 AS éé",
+            "SELECT ? AS é",
+        ),
         (config().max_traced_sql(0), "SELECT 1", ""),
-        (config(), &role, "CREATE ROLE app PASSWORD"),
-        (config(), &quoted, "ALTER ROLE app PASSWORD"),
-        (config(), &url, "SELECT 'postgres://"),
-        (config(), plain, plain),
+        (config(), &role, "CREATE ROLE app PASSWORD ?"),
+        (config(), &quoted, "ALTER ROLE app PASSWORD ?"),
+        (config(), &hidden, "SELECT md5(?), ? AS password"),
     ] {
         let calls = calls_of(pool(&cluster.url(), config).batch_execute(sql)).await;
         let keys = ["db.query.text", "mendpool.outcome"];

@@ -11,6 +11,7 @@ use deadpool_postgres::Client;
 use diesel::connection::CacheSize;
 use diesel::result::{DatabaseErrorKind, Error as DieselError};
 use diesel_async::{AsyncConnection, AsyncPgConnection, SimpleAsyncConnection};
+use futures_util::future::try_join_all;
 use tokio_postgres::NoTls;
 use tokio_postgres::error::SqlState;
 
@@ -18,7 +19,7 @@ use super::backend::Postgres;
 use super::cancel::CancelHandle;
 use super::error::is_drivers_objection;
 use super::member::Member;
-use super::session::{Connection, Versions};
+use super::session::{Connection, Requests, Versions};
 use super::wire::ServerError;
 use crate::backend::{Backend, ConnectError};
 use crate::error::Error;
@@ -167,8 +168,12 @@ impl Connection for DieselConnection {
         self.batch_execute("").await
     }
 
-    async fn run(&mut self, sql: &str) -> Result<(), DieselError> {
-        self.batch_execute(sql).await
+    async fn run(&mut self, requests: Requests) -> Result<(), DieselError> {
+        let replies = requests.iter().map(|sql| {
+            let mut shared = &self.diesel;
+            async move { shared.batch_execute(sql).await }
+        });
+        try_join_all(replies).await.map(drop)
     }
 
     fn client(&self) -> Option<&Client> {

@@ -2,7 +2,7 @@
 
 use mendpool::{Error, PgPool};
 
-use crate::support::{backend_pid, cluster, config, pool};
+use crate::support::{backend_pid, cluster, config, pool, pool_without_cleaning};
 
 /// About 17 kB of SQL, and over a megabyte once it is prepared.
 fn bulk_insert(batch: usize) -> String {
@@ -104,7 +104,7 @@ async fn statements_that_are_not_cached_do_not_count() {
 #[tokio::test]
 async fn a_temporary_table_for_each_request_clears_no_cache() {
     let cluster = cluster().await;
-    let pool = pool(&cluster.url(), config("temporary").max_size(2));
+    let pool = pool_without_cleaning(&cluster.url(), config("temporary").max_size(2));
     let other = pool.get().await.unwrap();
     for (sql, clears) in [
         ("DROP TABLE numbers", true),

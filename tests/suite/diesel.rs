@@ -4,20 +4,25 @@ use std::io::Write;
 use std::task::Poll;
 use std::time::Duration;
 
+use diesel::dsl::sql;
 use diesel::pg::Pg;
 use diesel::prelude::{ExpressionMethods, QueryDsl, QueryResult};
 use diesel::result::{DatabaseErrorKind, Error as DieselError};
 use diesel::serialize::{self, IsNull, Output, ToSql};
 use diesel::sql_query;
+use diesel::sql_types::Text;
 use diesel_async::{
     AsyncConnection, AsyncMigrationHarness, AsyncPgConnection, RunQueryDsl, SimpleAsyncConnection,
 };
 use diesel_migrations::{FileBasedMigrations, MigrationHarness};
 use mendpool::postgres::{Diesel, DieselPool};
+use mendpool::tokio_postgres::NoTls;
 use mendpool::{ErrorKind, Outcome, PoolConfig, Postgres};
-use testkit::{Proxy, Shutdown};
+use testkit::{Cluster, Proxy, Shutdown};
 
+use crate::cleaning::{HOOK, LEFTOVERS, SCHEMA};
 use crate::route::{Route, on_both_routes};
+use crate::sessions::{SLEEP, hooked, sleeps};
 use crate::support::{
     NEEDLE, cluster, config, drop_at, ends, told, waiting_in, warm, within_polls,
 };
@@ -269,19 +274,49 @@ async fn a_connection_that_knows_a_dropped_type_is_replaced() {
 }
 
 #[tokio::test]
-async fn the_hook_runs_and_cleaning_is_refused() {
-    let cluster = cluster().await;
-    let postgres = || Postgres::new(&cluster.url()).unwrap();
-    let refusal = Diesel::new(postgres().clean_on_return(true)).unwrap_err();
-    assert!(refusal.to_string().contains("clean_on_return"), "{refusal}");
+async fn each_borrower_finds_the_session_as_the_hook_and_diesel_left_it() {
+    let cluster = Cluster::builder()
+        .setting("timezone", "Asia/Tokyo")
+        .start()
+        .await;
+    cluster.sql(SCHEMA).await;
+    let postgres = hooked(&(cluster.url() + "?application_name=given"), HOOK);
+    let backend = Diesel::new(postgres).unwrap();
+    let pool = DieselPool::with_backend(backend, config("diesel_hook").max_size(1)).unwrap();
+    let zone = (
+        "SET TIME ZONE 'Europe/Rome'",
+        "current_setting('TimeZone')",
+        "UTC",
+    );
+    for (deed, expression, when_clean) in [zone].into_iter().chain(LEFTOVERS) {
+        assert!(pool.status().opened <= 1, "{deed}");
+        pool.get().await.unwrap().batch_execute(deed).await.unwrap();
+        let seen = diesel::select(sql::<Text>(&format!("({expression})::text")));
+        let seen = seen
+            .get_result::<String>(&mut pool.get().await.unwrap())
+            .await;
+        assert_eq!(seen.unwrap(), when_clean, "{deed}");
+    }
+}
 
-    let hooked = postgres().on_connect(|client| {
-        let sql = "CREATE TEMP TABLE names AS SELECT 'Ada' AS name";
-        Box::pin(async { Ok(client.batch_execute(sql).await?) })
+#[tokio::test]
+async fn diesels_cancel_token_cancels() {
+    let cluster = cluster().await;
+    let mut connection = pool(&cluster.url(), config("diesel_token"))
+        .get()
+        .await
+        .unwrap();
+    let token = connection.cancel_token();
+    let (slept, ()) = tokio::join!(connection.batch_execute(SLEEP), async {
+        sleeps(&cluster, 1).await;
+        token.cancel_query(NoTls).await.unwrap();
     });
-    let pool = DieselPool::with_backend(Diesel::new(hooked).unwrap(), config("diesel_hook"));
-    let mut connection = pool.unwrap().get().await.unwrap();
-    assert_eq!(names(&mut connection).await.unwrap(), ["Ada"]);
+    assert!(
+        slept
+            .unwrap_err()
+            .to_string()
+            .contains("canceling statement")
+    );
 }
 
 #[tokio::test]

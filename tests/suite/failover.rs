@@ -10,7 +10,9 @@ use mendpool::{Action, PgPool, Pool, Postgres};
 use testkit::{Cluster, Logs, Proxy, Shutdown, eventually};
 use tracing::Level;
 
-use crate::support::{INSERT, Outcomes, Writers, backend_pid, cluster, config, pool, warm};
+use crate::support::{
+    INSERT, Outcomes, Writers, backend_pid, cluster, config, pool, pool_without_cleaning, warm,
+};
 
 async fn assert_heals(pool: &PgPool, writers: Writers) -> Outcomes {
     eventually("the pool resets", || async { pool.status().resets > 0 }).await;
@@ -149,7 +151,7 @@ async fn a_shutdown_is_noticed_in_the_middle_of_a_stream_or_a_copy() {
 #[tokio::test]
 async fn idle_connections_that_the_server_ends_cause_no_error() {
     let cluster = cluster().await;
-    let pool = pool(&cluster.url(), config("idle_ended"));
+    let pool = pool_without_cleaning(&cluster.url(), config("idle_ended"));
     warm(&pool, 8).await;
     cluster.terminate_backends().await;
     assert_eq!(Writers::start(&pool).await.finish().await.errors.len(), 0);
@@ -215,7 +217,7 @@ async fn errors_that_only_look_like_a_failover_change_nothing() {
 #[tokio::test]
 async fn a_session_made_read_only_by_its_borrower_is_closed_alone() {
     let cluster = cluster().await;
-    let pool = pool(&cluster.url(), config("session_read_only").max_size(1));
+    let pool = pool_without_cleaning(&cluster.url(), config("session_read_only").max_size(1));
     let connection = pool.get().await.unwrap();
     connection
         .batch_execute("SET default_transaction_read_only = on")

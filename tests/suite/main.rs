@@ -3,6 +3,7 @@
 mod abandoned;
 mod caches;
 mod call_sites;
+mod cleaning;
 mod configuration;
 mod connecting;
 mod credentials;
@@ -25,6 +26,7 @@ mod operators;
 mod outcomes;
 mod panics;
 mod poolers;
+mod printing;
 mod process;
 mod promotions;
 mod recipes;

@@ -6,7 +6,8 @@ use mendpool::{Error, ErrorKind, Outcome, PgPool};
 use testkit::{Proxy, Shutdown, eventually};
 
 use crate::support::{
-    INSERT, NEEDLE, cluster, config, count_numbers, ends, pool, scrape, version, warm,
+    INSERT, NEEDLE, cluster, config, count_numbers, ends, pool, pool_without_cleaning, scrape,
+    version, warm,
 };
 
 const LOST: (ErrorKind, Outcome) = (ErrorKind::OutcomeUnknown, Outcome::Unknown);
@@ -115,7 +116,7 @@ async fn a_request_that_crosses_an_idle_timeout_on_the_wire_is_repeated() {
     let cluster = cluster().await;
     let proxy = Proxy::start(cluster.addr()).await;
     let config = config("crossing").max_size(1).exercise_on_return(false);
-    let pool = pool(
+    let pool = pool_without_cleaning(
         &proxy.url(),
         config.check_after_idle(Duration::from_secs(60)),
     );

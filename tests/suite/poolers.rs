@@ -2,6 +2,7 @@
 
 mod everywhere;
 mod faults;
+mod session_state;
 mod statements;
 
 use futures_util::future::join_all;

@@ -10,7 +10,7 @@ use testkit::{Cluster, Proxy, eventually};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-use crate::support::{INSERT, backend_pid, cluster, config, pool, warm};
+use crate::support::{INSERT, backend_pid, cluster, config, pool, pool_without_cleaning, warm};
 
 const LEAK: &str = "BEGIN; INSERT INTO numbers VALUES (-1)";
 
@@ -206,7 +206,7 @@ async fn a_copy_that_goes_wrong_never_shifts_the_next_borrowers_answers() {
 async fn the_probe_is_really_sent_and_nobody_waits_for_it() {
     let cluster = cluster().await;
     let proxy = Proxy::start(cluster.addr()).await;
-    let pool = pool(&proxy.url(), config("pipelined").max_size(1));
+    let pool = pool_without_cleaning(&proxy.url(), config("pipelined").max_size(1));
     let connection = pool.get().await.unwrap();
     connection.batch_execute("SELECT 1").await.unwrap();
     let before = proxy.bytes_to_server();

@@ -14,7 +14,7 @@ use tokio::task::JoinSet;
 use tokio::time::sleep;
 
 use crate::route::{Route, on_both_routes};
-use crate::support::{INSERT, backend_pid, config, drop_at, ends, pool, told};
+use crate::support::{CREATE_LEAK, INSERT, backend_pid, config, drop_at, ends, pool, told};
 use crate::support::{waiting_in, warm, within_polls};
 
 on_both_routes![
@@ -262,11 +262,12 @@ async fn a_migration_costs_shared_reads_no_error(route: &Route) {
 
 async fn no_shared_read_writes_or_leaves_a_setting(route: &Route) {
     const ADD: &str = "SELECT add()";
-    const LEAK: &str = "SELECT set_config('app.leak', 'leaked', false)";
+    const LEAK: &str = "SELECT leak()";
     const LOOK: &str = "SELECT coalesce(current_setting('app.leak', true), '')";
     let writer =
         "CREATE FUNCTION add() RETURNS void LANGUAGE sql AS 'INSERT INTO numbers VALUES (1)'";
     route.cluster.sql(writer).await;
+    route.cluster.sql(CREATE_LEAK).await;
     let pool = full_pool(route, 1, &[ADD, LEAK, LOOK, ECHO]).await;
     let db = pool.scope().shared();
     for db in [db.clone(), db.clone().isolation_level(Serializable)] {

@@ -7,13 +7,16 @@ use std::time::Duration;
 use futures_util::TryFutureExt;
 use mendpool::prometheus::Renderer;
 use mendpool::tokio_postgres::Client;
-use mendpool::{Error, ErrorKind, Outcome, PgPool, PoolConfig};
+use mendpool::{Error, ErrorKind, Outcome, PgPool, PoolConfig, Postgres};
 pub use testkit::CREATE_TABLE;
 use testkit::{Cluster, Ledger, Pace, Scrape, Told, eventually, told_by};
 
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 pub const INSERT: &str = "INSERT INTO numbers VALUES ($1)";
+/// A function that changes the session where the pool cannot see it.
+pub const CREATE_LEAK: &str = "CREATE FUNCTION leak() RETURNS text LANGUAGE sql \
+    AS $$ SELECT set_config('app.leak', 'leaked', false) $$";
 /// Eight bytes that the proxy can pick out of the stream.
 pub const NEEDLE: i64 = i64::from_be_bytes(*b"a needle");
 
@@ -27,6 +30,12 @@ pub fn config(name: &str) -> PoolConfig {
 
 pub fn pool(url: &str, config: PoolConfig) -> PgPool {
     PgPool::new(url, config).unwrap()
+}
+
+/// For a test that leaves something in a session, or counts what is sent.
+pub fn pool_without_cleaning(url: &str, config: PoolConfig) -> PgPool {
+    let postgres = Postgres::new(url).unwrap().clean_on_return(false);
+    PgPool::with_backend(postgres, config).unwrap()
 }
 
 /// The page holds every test's pools and can take a second, which must not stall this test's pool.

@@ -8,7 +8,7 @@ use mendpool::tokio_postgres::Error;
 use mendpool::{Backend, ConnectError, Pool, Postgres, Verdict};
 use testkit::{Proxy, Shutdown, eventually};
 
-use crate::sessions::{SLEEP, sleeps};
+use crate::sessions::{SLEEP, hooked, sleeps, text};
 use crate::support::{INSERT, cluster, config, count_numbers, drop_at, ends};
 
 struct Wrapper {
@@ -39,11 +39,12 @@ impl Backend for Wrapper {
     async fn connect(&self) -> Result<Wrapped, ConnectError> {
         let inner = self.inner.clone();
         let connect = async move { inner.connect().await };
-        let client = if self.spawns {
+        let client: Client = if self.spawns {
             tokio::spawn(connect).await??
         } else {
             connect.await?
         };
+        client.batch_execute("SET app.wrapped = yes").await?;
         Ok(Wrapped { client })
     }
 
@@ -54,6 +55,27 @@ impl Backend for Wrapper {
 
     fn classify(&self, error: &Error) -> Verdict {
         self.inner.classify(error)
+    }
+}
+
+#[tokio::test]
+async fn cleaning_keeps_what_the_wrapper_set_and_nothing_of_a_borrowers() {
+    let cluster = cluster().await;
+    // Out of the pool's sight, the wrapper's statements cannot be told from the first borrower's.
+    for (spawns, kept) in [(false, "yes"), (true, "")] {
+        let wrapper = Wrapper::new(hooked(&cluster.url(), "SET app.hooked = hooked"), spawns);
+        let pool = Pool::with_backend(wrapper, config("wrapped_cleaning").max_size(1)).unwrap();
+        let deed = "SET app.hooked = no; SET app.wrapped = no";
+        pool.get()
+            .await
+            .unwrap()
+            .client
+            .batch_execute(deed)
+            .await
+            .unwrap();
+        let settings = "current_setting('app.hooked') || current_setting('app.wrapped')";
+        let seen = text(&pool.get().await.unwrap().client, settings).await;
+        assert_eq!((seen, pool.status().opened), (format!("hooked{kept}"), 1));
     }
 }
 

@@ -8,9 +8,18 @@ use crate::postgres::wire::{Recording, Scanner, TrackedSettings};
 
 /// `DISCARD ALL`, less the prepared statements and the sequences, whose cached numbers it would
 /// burn. The isolation level is given because a standby refuses a `SERIALIZABLE` query.
-const CLEAN: &str = "/*mendpool*/ BEGIN ISOLATION LEVEL READ COMMITTED; \
-    SET SESSION AUTHORIZATION DEFAULT; RESET ALL; RESET ROLE; CLOSE ALL; UNLISTEN *; \
-    SELECT pg_catalog.pg_advisory_unlock_all(); DISCARD TEMP; END";
+const CLEAN: &str = "/*mendpool*/ begin isolation level read committed; \
+    set session authorization default; reset all; reset role; close all; unlisten *; \
+    select pg_catalog.pg_advisory_unlock_all(); discard temp; end";
+/// pgpool-II sends a lone `SET` to its standby too, and a batch to the primary alone.
+const CLEAN_EVERY_NODE: [&str; 3] = [
+    "set session authorization default",
+    "reset all",
+    "reset role",
+];
+
+/// Simple queries, which are sent together.
+pub(crate) type Requests = Vec<Arc<str>>;
 
 pub(super) enum Cleaning {
     Off,
@@ -25,8 +34,9 @@ pub(super) struct Reset {
     /// Until a pool adopts the connection: a backend that wraps ours may set things too.
     recording: Option<Box<Recording>>,
     /// The cleaning and then the set-up, or why that cannot be replayed.
-    sql: Result<Arc<str>, &'static str>,
+    requests: Result<Requests, &'static str>,
     has_worked: bool,
+    has_set: bool,
     /// `RESET ALL` leaves what SQL's `PREPARE` has made, and `DEALLOCATE ALL` would break the driver.
     has_prepared: bool,
     set_up_has_prepared: bool,
@@ -44,8 +54,9 @@ impl Cleaning {
             (true, true) => Self::Restore(TrackedSettings::new()),
             (true, false) => Self::Reset(Reset {
                 recording: Some(Box::default()),
-                sql: Ok(CLEAN.into()),
+                requests: Ok(vec![CLEAN.into()]),
                 has_worked: false,
+                has_set: false,
                 has_prepared: false,
                 set_up_has_prepared: false,
             }),
@@ -65,6 +76,12 @@ impl Cleaning {
     pub(super) fn received(&mut self, bytes: &[u8]) {
         if let Some(recording) = self.recording() {
             recording.received(bytes);
+        }
+    }
+
+    pub(super) fn note_set(&mut self) {
+        if let Self::Reset(reset) = self {
+            reset.has_set = true;
         }
     }
 
@@ -89,8 +106,11 @@ impl Cleaning {
                 let Some(more) = reset.recording.as_mut().map(|recording| recording.take()) else {
                     return;
                 };
-                reset.sql =
-                    (reset.sql.clone()).and_then(|sql| Ok(format!("{sql}{}", more?).into()));
+                match (&mut reset.requests, more) {
+                    (Ok(requests), Ok(more)) => requests.extend(more.into_iter().map(Arc::from)),
+                    (requests, Err(obstacle)) => *requests = Err(obstacle),
+                    (Err(_), Ok(_)) => {}
+                }
                 reset.set_up_has_prepared |= std::mem::take(&mut reset.has_prepared);
             }
         }
@@ -110,7 +130,7 @@ impl Cleaning {
 
     pub(super) fn loan_begins(&mut self) {
         if let Self::Reset(reset) = self {
-            reset.has_worked = false;
+            (reset.has_worked, reset.has_set) = (false, false);
         }
     }
 
@@ -122,17 +142,21 @@ impl Cleaning {
         }
     }
 
-    pub(super) fn sql(&self, scanner: &Scanner) -> Result<Arc<str>, Uncleanable> {
+    pub(super) fn requests(&self, scanner: &Scanner) -> Result<Requests, Uncleanable> {
         match self {
-            Self::Off => Ok("".into()),
+            Self::Off => Ok(Vec::new()),
             Self::Reset(reset) if reset.has_prepared => Err(Uncleanable::SqlPrepare),
-            Self::Reset(reset) => reset.sql.clone().map_err(Uncleanable::NoReplay),
+            Self::Reset(reset) => {
+                let rest = reset.requests.clone().map_err(Uncleanable::NoReplay)?;
+                let first = CLEAN_EVERY_NODE.into_iter().filter(|_| reset.has_set);
+                Ok(first.map(Arc::from).chain(rest).collect())
+            }
             Self::Restore(settings) => {
                 let now = scanner.tracked_settings();
                 let sets = (settings.iter())
                     .filter(|&(name, value)| now.get(name) != Some(value))
                     .map(|(name, value)| format!("SET {name} = {};", escape_literal(value)));
-                Ok(sets.collect::<String>().into())
+                Ok(vec![sets.collect::<String>().into()])
             }
         }
     }

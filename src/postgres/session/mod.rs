@@ -34,6 +34,8 @@ use super::transport::SocketControl;
 use crate::config::PoolConfig;
 use crate::pool::Link;
 pub(crate) use attempt::Account;
+#[cfg(feature = "diesel")]
+pub(crate) use cleaning::Requests;
 use driver::Driver;
 pub(crate) use questions::{FILLER, Refused, TO_THE_PRIMARY};
 pub(crate) use signal::Signalled;

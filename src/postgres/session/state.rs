@@ -182,6 +182,10 @@ impl State {
                     FollowUp::Respond(trouble)
                 }
                 Seen::Prepared => FollowUp::WeighCache,
+                Seen::Set => {
+                    self.cleaning.note_set();
+                    continue;
+                }
                 Seen::SqlPrepare => {
                     self.cleaning.note_sql_prepare();
                     continue;

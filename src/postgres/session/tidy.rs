@@ -6,16 +6,23 @@ use std::sync::Weak;
 
 use deadpool_postgres::Client;
 use futures_util::FutureExt;
+use futures_util::future::try_join_all;
 
-use super::cleaning::{Cleaning, Uncleanable};
+use super::cleaning::{Cleaning, Requests, Uncleanable};
 use super::phase::{Phase, Step};
 use super::state::State;
 use super::{Overseer, Session};
 use crate::error::{BoxError, describe};
 use crate::pool::patiently;
+use crate::postgres::meaning::Pooler;
 use crate::shield::warn;
 use crate::verdict::{Action, reason};
 
+/// A pooler makes the login's settings with `SET`, so `RESET ALL` would undo them. This writes SQL
+/// that makes them again, to be recorded ahead of the hook.
+const SET_BY_POOLER: &str = "SELECT pg_catalog.string_agg(pg_catalog.format( \
+    'SELECT pg_catalog.set_config(%L, %L, false)', name, pg_catalog.current_setting(name)), ';') \
+    FROM pg_catalog.pg_settings WHERE source = 'session' AND name NOT LIKE 'transaction%'";
 /// Whether the server is read-only, and whether this session is.
 const ROLE: &str = "SELECT pg_catalog.pg_is_in_recovery() OR reset_val = 'on', setting = 'on' \
     FROM pg_catalog.pg_settings WHERE name = 'default_transaction_read_only'";
@@ -28,7 +35,8 @@ pub(crate) trait Connection: Send {
 
     fn probe(&mut self) -> impl Future<Output = Result<(), Self::Error>> + Send;
 
-    fn run(&mut self, sql: &str) -> impl Future<Output = Result<(), Self::Error>> + Send;
+    /// Sends them all without waiting for a reply in between.
+    fn run(&mut self, requests: Requests) -> impl Future<Output = Result<(), Self::Error>> + Send;
 
     /// `None` where another library keeps the driver's client to itself.
     fn client(&self) -> Option<&Client>;
@@ -41,8 +49,9 @@ impl Connection for Client {
         self.check_connection().await
     }
 
-    async fn run(&mut self, sql: &str) -> Result<(), Self::Error> {
-        self.batch_execute(sql).await
+    async fn run(&mut self, requests: Requests) -> Result<(), Self::Error> {
+        let replies = requests.iter().map(|sql| self.batch_execute(sql));
+        try_join_all(replies).await.map(drop)
     }
 
     fn client(&self) -> Option<&Client> {
@@ -62,10 +71,17 @@ impl Session {
         if matches!(cleaning, Cleaning::Restore(_)) {
             self.adapt(|adapter| adapter.refuse_session_state());
         }
+        let poolers_settings = match (&cleaning, self.server().pooler) {
+            (Cleaning::Reset(_), Pooler::Session) => self.ask_row(client, SET_BY_POOLER).await?,
+            _ => Default::default(),
+        };
         self.update(|state| {
             state.cleaning = cleaning;
             state.advance(Step::SetUpBegins);
         });
+        if let Some(sql) = poolers_settings.text(0) {
+            client.batch_execute(sql).await?;
+        }
         self.run_hook(client).await?;
         self.update(|state| {
             state.cleaning.keep_recorded(&state.scanner);
@@ -95,7 +111,7 @@ impl Session {
     /// Leaves a connection that is at rest either tidy or doomed.
     pub async fn tidy(&self, connection: &mut impl Connection) {
         if self.is_in_transaction() {
-            let rollback = async { Ok(connection.run("ROLLBACK").await?) };
+            let rollback = async { Ok(connection.run(vec!["ROLLBACK".into()]).await?) };
             self.step("rollback_failed", rollback).await;
         }
         if self.state.lock().phase() == Phase::Used {
@@ -139,12 +155,12 @@ impl Session {
     }
 
     async fn clean(&self, connection: &mut impl Connection) -> Result<(), BoxError> {
-        let sql = self.update(|state| {
+        let requests = self.update(|state| {
             state.advance(Step::SetUpBegins);
-            state.cleaning.sql(&state.scanner)
+            state.cleaning.requests(&state.scanner)
         });
-        match sql {
-            Ok(sql) => connection.run(&sql).await?,
+        match requests {
+            Ok(requests) => connection.run(requests).await?,
             Err(Uncleanable::SqlPrepare) => self.link.doom("sql_prepare"),
             Err(Uncleanable::NoReplay(cause)) => {
                 return Err(format!("the on-connect hook cannot be replayed: {cause}").into());

@@ -35,7 +35,7 @@ struct Requests {
     bytes: usize,
     /// From here on a write may be to a temporary table, which cleaning drops.
     has_temporary: bool,
-    replay: String,
+    replay: Vec<String>,
     obstacle: Option<Obstacle>,
 }
 
@@ -74,8 +74,8 @@ impl Recording {
         (self.received).feed(bytes, keep, |frame| self.requests.received(&frame));
     }
 
-    /// The SQL for the requests that have been answered since the last call.
-    pub fn take(&mut self) -> Result<String, Obstacle> {
+    /// A simple query for each request that has been answered since the last call, and needs one.
+    pub fn take(&mut self) -> Result<Vec<String>, Obstacle> {
         let replay = std::mem::take(&mut self.requests.replay);
         self.requests.obstacle.map_or(Ok(replay), Err)
     }
@@ -133,13 +133,16 @@ impl Requests {
             (None, Some(_)) => return Ok(()),
             (None, None) => (&request.statement, &[][..]),
         };
+        let mut batch = Vec::new();
         for sql in Lexer::new(&statement.text).statements() {
             self.has_temporary |= mentions(&sql, &["temp", "temporary", "pg_temp"]);
             if may_be_undone_by_cleaning(&sql, self.has_temporary) {
                 let literals = literals(bind, &statement.types).unwrap_or_default();
-                let sql = inline(sql, &literals).ok_or(UNKNOWN_TYPE)?;
-                self.replay.extend([";", &sql]);
+                batch.push(inline(sql, &literals).ok_or(UNKNOWN_TYPE)?);
             }
+        }
+        if !batch.is_empty() {
+            self.replay.push(batch.join(";"));
         }
         Ok(())
     }

@@ -15,6 +15,8 @@ pub(crate) enum Seen {
     ReadOnly(bool),
     /// `client_encoding` is no longer the UTF-8 that the driver speaks.
     WrongEncoding,
+    /// Some `SET` or `RESET` ran.
+    Set,
     /// `RESET ALL` or `DISCARD ALL` ran.
     SettingsReset,
     /// A statement that sets `synchronous_commit` ran.

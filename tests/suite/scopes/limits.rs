@@ -68,7 +68,6 @@ async fn a_timeout_covers_waiting_and_retries(route: &Route) {
     assert_eq!(told(ends(db.execute(INSERT, &[&1_i64])).await), NEVER_RAN);
     drop(held);
 
-    // Not a batch: its `; END` might be a commit, were the time to run out while it is under way.
     let conflicts = db.transaction(async |tx| tx.execute(CONFLICT, &[]).await);
     assert_eq!(told(ends(conflicts).await), NEVER_RAN);
 

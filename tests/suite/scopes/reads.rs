@@ -5,7 +5,7 @@ use mendpool::tokio_postgres::error::SqlState;
 use mendpool::{Error, ErrorKind, Outcome};
 
 use crate::route::{Route, on_both_routes};
-use crate::support::{INSERT, NEEDLE, told};
+use crate::support::{CREATE_LEAK, INSERT, NEEDLE, told};
 
 on_both_routes![
     a_read_whose_reply_is_lost_is_repeated,
@@ -97,13 +97,14 @@ async fn no_rows_come_from_outside_the_transaction(route: &Route) {
 }
 
 async fn what_a_read_sets_does_not_outlive_it(route: &Route) {
-    const LEAK: &str = "SELECT set_config('app.leak', 'leaked', false)";
+    const LEAK: &str = "SELECT leak()";
     const LOOK: &str = "SELECT coalesce(current_setting('app.leak', true), '')";
+    route.cluster.sql(CREATE_LEAK).await;
     let pool = route.pool(1);
     let reads = pool.scope().read_only();
     for db in [reads.clone(), reads.isolation_level(Serializable)] {
         db.query(LEAK, &[]).await.unwrap();
-        db.batch_execute("SET app.leak = 'leaked'").await.unwrap();
+        db.batch_execute(LEAK).await.unwrap();
         db.transaction(async |tx| tx.query(LEAK, &[]).await)
             .await
             .unwrap();

@@ -4,7 +4,7 @@ use mendpool::postgres::Scope;
 use mendpool::tokio_postgres::IsolationLevel::Serializable;
 
 use crate::route::{Route, on_both_routes};
-use crate::support::{INSERT, pool};
+use crate::support::{INSERT, pool_without_cleaning};
 
 on_both_routes![each_call_takes_the_round_trips_of_the_manual,];
 
@@ -21,9 +21,9 @@ async fn each_call_takes_the_round_trips_of_the_manual(route: &Route) {
         .cluster
         .sql("CREATE ROLE tenant; GRANT ALL ON numbers TO tenant")
         .await;
-    // The probe on return delays no caller, but would be counted as a round trip.
+    // What is sent after the return is no part of the call.
     let config = route.config().max_size(1).exercise_on_return(false);
-    let plain = pool(&route.link.url(), config).scope();
+    let plain = pool_without_cleaning(&route.link.url(), config).scope();
     let tenant = (plain.clone().set("app.tenant", 7))
         .set("role", "tenant")
         .set("search_path", "public");

@@ -14,6 +14,7 @@ use crate::support::{CREATE_TABLE, INSERT, ends, told};
 on_both_routes![
     a_lost_reply_is_settled_and_the_work_not_run_again,
     a_commit_that_failed_unheard_is_run_again,
+    a_cut_batch_is_run_again_whatever_its_text,
     a_commit_that_arrives_late_is_applied_once,
     a_settling_outlasts_cuts_and_waits_for_the_standby,
     the_reply_to_a_fence_may_be_lost_too,
@@ -34,6 +35,18 @@ async fn a_lost_reply_is_settled_and_the_work_not_run_again(route: &Route) {
     assert_eq!((result.unwrap(), runs), (1, 1));
     assert_eq!(route.numbers().await, [1]);
     assert_eq!(route.settlings().await, [1, 0, 0]);
+}
+
+async fn a_cut_batch_is_run_again_whatever_its_text(route: &Route) {
+    let db = route.pool(1).scope().exactly_once();
+    let long = "SELECT 1;".repeat(20_000);
+    let rests = [&*long, "SELECT 'the; end'", "DO $$BEGIN NULL; END$$"];
+    for (n, rest) in (1..).zip(rests) {
+        route.link.drop_reply_to(b"INSERT INTO numbers");
+        let batch = format!("INSERT INTO numbers VALUES ({n}); {rest}");
+        ends(db.batch_execute(&batch)).await.unwrap();
+    }
+    assert_eq!(route.numbers().await, [1, 2, 3]);
 }
 
 async fn a_commit_that_failed_unheard_is_run_again(route: &Route) {

@@ -119,11 +119,13 @@ fn a_reply_is_edited_alike_however_it_is_split() {
 
 /// Reading all of a script would take time in proportion to its square.
 #[test]
-fn a_long_script_is_not_read_and_so_may_end_its_transaction() {
+fn a_long_script_is_read_to_its_end() {
     let now = Instant::now();
-    let script = query(&"DROP TABLE t; ".repeat(1000));
-    let bytes = [query("BEGIN"), script, query("COMMIT")].concat();
-    let mut adapter = Adapter::new(true, false, now);
-    adapter.take_requests(&bytes, now);
-    assert_eq!(sent(&mut adapter, now), "QQ");
+    for (end, at_once) in [("", "QQQ"), ("COMMIT", "QQ")] {
+        let script = query(&("DROP TABLE t; ".repeat(1000) + end));
+        let bytes = [query("BEGIN"), script, query("COMMIT")].concat();
+        let mut adapter = Adapter::new(true, false, now);
+        adapter.take_requests(&bytes, now);
+        assert_eq!(sent(&mut adapter, now), at_once);
+    }
 }

@@ -49,6 +49,9 @@ impl Conversation {
             Ddl::MaybeTemporary => !self.made_temporary,
             Ddl::Lasting => true,
         };
+        if matches!(tag, b"SET" | b"RESET" | b"DISCARD ALL") {
+            self.seen.push_back(Seen::Set);
+        }
         let mut ending = None;
         match tag {
             b"COMMIT" | b"PREPARE TRANSACTION" => ending = Some(Fate::Committed),
