@@ -2,6 +2,10 @@
 
 #[cfg(feature = "serde")]
 pub(crate) mod duration_text;
+#[cfg(feature = "serde")]
+pub(crate) mod list;
+#[cfg(feature = "serde")]
+pub(crate) mod scalar;
 
 use std::time::Duration;
 
@@ -34,8 +38,11 @@ const MAX_BACKOFF_STEPS: usize = 1_000;
 )]
 #[must_use]
 pub struct PoolConfig {
+    #[cfg_attr(feature = "serde", serde(deserialize_with = "scalar::name"))]
     pub(crate) name: String,
+    #[cfg_attr(feature = "serde", serde(deserialize_with = "scalar::deserialize"))]
     pub(crate) max_size: usize,
+    #[cfg_attr(feature = "serde", serde(deserialize_with = "scalar::deserialize"))]
     pub(crate) min_idle: usize,
     #[cfg_attr(feature = "serde", serde(with = "duration_text"))]
     pub(crate) idle_timeout: Duration,
@@ -47,6 +54,7 @@ pub struct PoolConfig {
     pub(crate) acquire_timeout: Duration,
     #[cfg_attr(feature = "serde", serde(with = "duration_text"))]
     pub(crate) connect_timeout: Duration,
+    #[cfg_attr(feature = "serde", serde(deserialize_with = "scalar::deserialize"))]
     pub(crate) exercise_on_return: bool,
     #[cfg_attr(feature = "serde", serde(with = "duration_text"))]
     pub(crate) check_after_idle: Duration,
@@ -54,17 +62,14 @@ pub struct PoolConfig {
     pub(crate) check_timeout: Duration,
     #[cfg_attr(
         feature = "serde",
-        serde(with = "duration_text::list", skip_serializing_if = "Option::is_none")
+        serde(with = "list::delays", skip_serializing_if = "Option::is_none")
     )]
     pub(crate) backoff: Option<Vec<Duration>>,
     #[cfg_attr(feature = "serde", serde(with = "duration_text"))]
     pub(crate) close_timeout: Duration,
     #[cfg_attr(
         feature = "serde",
-        serde(
-            with = "duration_text::optional",
-            skip_serializing_if = "Option::is_none"
-        )
+        serde(with = "duration_text", skip_serializing_if = "Option::is_none")
     )]
     pub(crate) warn_held_after: Option<Duration>,
     #[cfg_attr(feature = "serde", serde(with = "duration_text"))]
@@ -75,19 +80,19 @@ pub struct PoolConfig {
     pub(crate) check_after_silence: Duration,
     #[cfg_attr(feature = "serde", serde(with = "duration_text"))]
     pub(crate) silence_timeout: Duration,
+    #[cfg_attr(feature = "serde", serde(deserialize_with = "scalar::deserialize"))]
     pub(crate) statement_cache_size: usize,
     // An earlier release refuses a key that it does not know, so these are written only when set.
     #[cfg_attr(feature = "serde", serde(skip_serializing_if = "Option::is_none"))]
+    #[cfg_attr(feature = "serde", serde(deserialize_with = "scalar::deserialize"))]
     pub(crate) max_waiters: Option<usize>,
     #[cfg_attr(
         feature = "serde",
-        serde(
-            with = "duration_text::optional",
-            skip_serializing_if = "Option::is_none"
-        )
+        serde(with = "duration_text", skip_serializing_if = "Option::is_none")
     )]
     pub(crate) warn_slow_after: Option<Duration>,
     #[cfg_attr(feature = "serde", serde(skip_serializing_if = "Option::is_none"))]
+    #[cfg_attr(feature = "serde", serde(deserialize_with = "scalar::deserialize"))]
     pub(crate) max_traced_sql: Option<usize>,
 }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use config::FileFormat::{Json, Toml, Yaml};
 use config::{Config, ConfigError, Environment, File, FileFormat};
+use mendpool::cdc::{HeartbeatConfig, SlotWatchConfig};
 use mendpool::{ErrorKind, PgPool, PoolConfig};
 use testkit::Cluster;
 
@@ -28,6 +29,10 @@ fn load(format: FileFormat, text: &str) -> Result<PoolConfig, ConfigError> {
 struct Settings {
     #[serde(default)]
     pool: PoolConfig,
+    #[serde(default)]
+    heartbeat: HeartbeatConfig,
+    #[serde(default)]
+    watch: SlotWatchConfig,
 }
 
 fn environment(variables: &[(&str, &str)]) -> Environment {
@@ -150,6 +155,70 @@ fn every_source_gives_the_same_settings() {
         assert_eq!(loaded.unwrap().get::<PoolConfig>("pool").unwrap(), expected);
     }
     assert_eq!(load(Toml, "").unwrap(), PoolConfig::default());
+}
+
+#[test]
+fn a_number_is_never_made_of_a_word_or_a_fraction() {
+    for key in [
+        "max_size",
+        "min_idle",
+        "max_waiters",
+        "max_traced_sql",
+        "statement_cache_size",
+    ] {
+        for value in ["off", "no", "false", "on", "true", "2.6", "-0.4"] {
+            let line = format!("{key}: {value}");
+            let error = load(Yaml, &line).expect_err(&line).to_string();
+            assert!(error.contains(key), "{line}: {error}");
+        }
+    }
+    let whole = load(Yaml, "max_size: 16.0").unwrap();
+    assert_eq!(whole, PoolConfig::default().max_size(16));
+}
+
+#[test]
+fn what_an_env_file_leaves_around_a_value_is_dropped() {
+    let pool = PoolConfig::default().name("orders").max_size(32);
+    let pool = pool.exercise_on_return(false).close_timeout(ms(0));
+    let heartbeat = HeartbeatConfig::default().enabled(false).table("beats");
+    let watch = SlotWatchConfig::default().enabled(false);
+    let expected = (
+        pool.max_age(ms(600_000)).min_idle(1),
+        heartbeat.stream("orders"),
+        watch.slots(["a", "b"]),
+    );
+    for (end, parsing) in [("", true), ("\r", false), ("\r", true), (" ", false)] {
+        let variables = [
+            ("APP__POOL__NAME", "orders"),
+            ("APP__POOL__MAX_SIZE", "32"),
+            ("APP__POOL__MIN_IDLE", "1"),
+            ("APP__POOL__EXERCISE_ON_RETURN", "false"),
+            ("APP__POOL__CLOSE_TIMEOUT", "0"),
+            ("APP__POOL__MAX_AGE", "10m"),
+            ("APP__POOL__MAX_WAITERS", ""),
+            ("APP__POOL__MAX_TRACED_SQL", ""),
+            ("APP__POOL__WARN_HELD_AFTER", ""),
+            ("APP__POOL__WARN_SLOW_AFTER", ""),
+            ("APP__POOL__BACKOFF", ""),
+            ("APP__HEARTBEAT__ENABLED", "Off"),
+            ("APP__HEARTBEAT__TABLE", "beats"),
+            ("APP__HEARTBEAT__STREAM", "orders"),
+            ("APP__HEARTBEAT__SCHEMA", ""),
+            ("APP__WATCH__ENABLED", "0"),
+            ("APP__WATCH__SLOTS", "a, b"),
+        ];
+        let variables = variables.map(|(name, value)| (name, format!("{value}{end}")));
+        let variables = variables.each_ref().map(|(name, value)| (*name, &**value));
+        let whole = environment(&variables).try_parsing(parsing);
+        let split = (whole.clone().list_separator(","))
+            .with_list_parse_key("pool.backoff")
+            .with_list_parse_key("watch.slots");
+        for source in [whole, split] {
+            let loaded = Config::builder().add_source(source).build().unwrap();
+            let found: Settings = loaded.try_deserialize().unwrap();
+            assert_eq!((found.pool, found.heartbeat, found.watch), expected);
+        }
+    }
 }
 
 #[tokio::test]

@@ -3,6 +3,8 @@
 use std::time::Duration;
 
 use super::HeartbeatBackend;
+#[cfg(feature = "serde")]
+use crate::config::{duration_text, scalar};
 use crate::config::{setters, validate_duration};
 use crate::error::Error;
 
@@ -19,17 +21,21 @@ const MAX_STREAM_BYTES: usize = 255;
 )]
 #[must_use]
 pub struct HeartbeatConfig {
+    #[cfg_attr(feature = "serde", serde(deserialize_with = "scalar::deserialize"))]
     enabled: bool,
-    #[cfg_attr(feature = "serde", serde(with = "crate::config::duration_text"))]
+    #[cfg_attr(feature = "serde", serde(with = "duration_text"))]
     pub(super) interval: Duration,
-    #[cfg_attr(feature = "serde", serde(with = "crate::config::duration_text"))]
+    #[cfg_attr(feature = "serde", serde(with = "duration_text"))]
     pub(super) timeout: Duration,
     #[cfg_attr(feature = "serde", serde(skip_serializing_if = "Option::is_none"))]
+    #[cfg_attr(feature = "serde", serde(deserialize_with = "scalar::optional_name"))]
     pub(super) schema: Option<String>,
+    #[cfg_attr(feature = "serde", serde(deserialize_with = "scalar::name"))]
     pub(super) table: String,
     #[cfg_attr(feature = "serde", serde(skip_serializing_if = "Option::is_none"))]
+    #[cfg_attr(feature = "serde", serde(deserialize_with = "scalar::optional_name"))]
     pub(super) stream: Option<String>,
-    #[cfg_attr(feature = "serde", serde(with = "crate::config::duration_text"))]
+    #[cfg_attr(feature = "serde", serde(with = "duration_text"))]
     pub(super) prune_after: Duration,
 }
 

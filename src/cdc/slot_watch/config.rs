@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+#[cfg(feature = "serde")]
+use crate::config::{duration_text, list, scalar};
 use crate::config::{setters, validate_duration};
 use crate::error::Error;
 
@@ -19,13 +21,15 @@ const MAX_NAME_BYTES: usize = 63;
 )]
 #[must_use]
 pub struct SlotWatchConfig {
+    #[cfg_attr(feature = "serde", serde(deserialize_with = "scalar::deserialize"))]
     enabled: bool,
-    #[cfg_attr(feature = "serde", serde(with = "crate::config::duration_text"))]
+    #[cfg_attr(feature = "serde", serde(with = "duration_text"))]
     pub(super) interval: Duration,
-    #[cfg_attr(feature = "serde", serde(with = "crate::config::duration_text"))]
+    #[cfg_attr(feature = "serde", serde(with = "duration_text"))]
     pub(super) timeout: Duration,
-    #[cfg_attr(feature = "serde", serde(with = "crate::config::duration_text"))]
+    #[cfg_attr(feature = "serde", serde(with = "duration_text"))]
     pub(super) warn_inactive_after: Duration,
+    #[cfg_attr(feature = "serde", serde(deserialize_with = "list::names"))]
     pub(super) slots: Vec<String>,
 }
 
