@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use futures_util::future::join_all;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, timeout, timeout_at};
 
 use super::shared::Shared;
 use super::state::State;
@@ -22,7 +22,17 @@ impl<B: Backend> Shared<B> {
     pub(super) async fn close(self: &Arc<Self>) {
         self.begin_close();
         let dedicated = self.dedicated();
-        join_all(dedicated.iter().chain([self]).map(|pool| pool.drain())).await;
+        let deadline = Instant::now() + self.config.close_timeout;
+        self.drain(deadline).await;
+        // A lock is held until now, and still needs time to unlock.
+        let deadline = deadline.max(Instant::now() + self.config.check_timeout * 2);
+        join_all(dedicated.iter().map(|own| own.drain(deadline))).await;
+    }
+
+    /// Resolves once the pool is closed, and no borrower can send anything more.
+    pub(super) async fn until_borrowers_end(&self) {
+        let drained = self.wait_until(State::is_drained);
+        self.evicted.run_until_cancelled(drained).await;
     }
 
     /// Runs `future`, unless the pool is closed first.
@@ -34,9 +44,9 @@ impl<B: Backend> Shared<B> {
         }
     }
 
-    async fn drain(&self) {
+    async fn drain(&self, deadline: Instant) {
         let drained = self.wait_until(State::is_drained);
-        if timeout(self.config.close_timeout, drained).await.is_ok() {
+        if timeout_at(deadline, drained).await.is_ok() {
             return;
         }
         let (pool, borrowed) = (self.config.name.as_str(), self.status().size);
@@ -46,6 +56,7 @@ impl<B: Backend> Shared<B> {
         let observers = self.state.lock().observers();
         let evictions = join_all(observers.iter().map(|observer| observer.evict()));
         let _ = timeout(self.config.check_timeout * 2, evictions).await;
+        self.evicted.cancel();
     }
 
     pub(super) async fn wait_until(&self, condition: impl Fn(&State<B::Connection>) -> bool) {

@@ -18,7 +18,7 @@ use crate::telemetry::Telemetry;
 /// reset and closed with the app's pool. It neither resets that pool nor keeps it open.
 pub(crate) struct Dedicated<B: Backend> {
     own: Pool<B>,
-    parent: Arc<PoolConfig>,
+    parent: Arc<Shared<B>>,
 }
 
 impl<B: Backend> Dedicated<B> {
@@ -50,7 +50,7 @@ impl<B: Backend> Dedicated<B> {
         parent.update(|state| state.ensure_reaper());
         Ok(Self {
             own: Pool::owning(own),
-            parent: parent.config.clone(),
+            parent: parent.clone(),
         })
     }
 
@@ -68,6 +68,11 @@ impl<B: Backend> Dedicated<B> {
     /// Runs `future`, unless the app's pool is closed first.
     pub(crate) async fn until_closed<T>(&self, future: impl Future<Output = T>) -> Option<T> {
         self.own.until_closed(future).await
+    }
+
+    /// Resolves once the app's pool is closed, and its borrowers have returned or been cut off.
+    pub(crate) async fn until_borrowers_end(&self) {
+        self.parent.until_borrowers_end().await;
     }
 
     pub(crate) async fn get(&self, timeout: Duration) -> Result<Pooled<B>, Error> {
@@ -88,7 +93,7 @@ impl<B: Backend> Dedicated<B> {
 
     /// The settings of the app's pool.
     pub(crate) fn config(&self) -> &PoolConfig {
-        &self.parent
+        &self.parent.config
     }
 }
 

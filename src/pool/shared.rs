@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
 use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
 
 use super::link::{Link, Needs, Sink};
 use super::state::{Event, Job, Queue, State};
@@ -26,6 +27,8 @@ pub(super) struct Shared<B: Backend> {
     pub(super) state: Mutex<State<B::Connection>>,
     pub(super) queue: Queue<B::Connection>,
     pub(super) woken: Notify,
+    /// Cancelled once `close()` has cut off the borrowers that were left.
+    pub(super) evicted: CancellationToken,
     pub(super) telemetry: Telemetry,
     pub(super) last_retry: Mutex<Option<Instant>>,
     pub(super) dedicated: Mutex<Vec<Weak<Self>>>,
@@ -52,6 +55,7 @@ impl<B: Backend> Shared<B> {
             queue: state.queue(),
             state: Mutex::new(state),
             woken: Notify::new(),
+            evicted: CancellationToken::new(),
             telemetry,
             last_retry: Mutex::default(),
             dedicated: Mutex::default(),

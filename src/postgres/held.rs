@@ -1,5 +1,7 @@
 //! A dedicated connection that is held for its session's sake, by a listener or a lock.
 
+use std::ops::Range;
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep, sleep_until};
@@ -19,6 +21,8 @@ use crate::verdict::{Action, reason};
 pub(super) const PROBE_INTERVAL: Duration = Duration::from_secs(2);
 /// For a silence about which the watchdog finds no evidence.
 const SILENT_SECONDS: u32 = 10;
+/// Between two checks of where the address leads. It varies, so that the logins are spread out.
+const ADDRESS_CHECK_MILLIS: Range<u64> = 20_000..40_000;
 /// A session that the hook has made read-only would hide its server's role. `DEFAULT` keeps the
 /// server's own setting, by which a former primary may be fenced off.
 const UNDO_READ_ONLY_HOOK: &str = "BEGIN; SET default_transaction_read_only TO DEFAULT; END;";
@@ -129,8 +133,8 @@ impl Held {
         Ok(rows.into_iter().next().unwrap_or_default())
     }
 
-    /// Resolves, with the reason, when the connection is doomed. It dooms it if the pool is reset,
-    /// and has moved to another server.
+    /// Resolves, with the reason, when the connection is doomed. It dooms it if the pool has moved
+    /// to another server, after a reset or because the address now leads there.
     pub(super) async fn until_outdated(&self, dedicated: &Dedicated<Postgres>) -> &'static str {
         let link = self.0.link();
         let mut generation = link.generation;
@@ -145,6 +149,7 @@ impl Held {
                 biased;
                 reason = link.until_doomed() => return reason,
                 () = look_after_reset => {}
+                () = self.until_address_moves() => link.doom("address_moved"),
             }
         }
     }
@@ -152,17 +157,38 @@ impl Held {
     /// Whether a new connection goes to another server. This one is kept until that is known: a
     /// server that is full or overloaded is no reason to give up a working session.
     async fn is_left_behind(&self) -> bool {
-        let Member { session, watchdog } = self.0.member();
         loop {
-            let link = session.link().renewed();
-            let deadline = Instant::now() + link.config.connect_timeout;
-            if let Ok(found) = watchdog.dialer.find_server(&link, deadline).await {
-                let is_another = found.session.server().differs_from(session.server());
-                found.close().await;
-                return is_another;
+            if let Some(new) = self.log_in_again().await {
+                return new.server().differs_from(self.session().server());
             }
             sleep(PROBE_INTERVAL).await;
         }
+    }
+
+    /// Resolves when this connection's host leads to another server. No fault shows that, if the
+    /// old server stays writable and the new one is not its standby.
+    async fn until_address_moves(&self) {
+        let own = self.session();
+        loop {
+            sleep(Duration::from_millis(fastrand::u64(ADDRESS_CHECK_MILLIS))).await;
+            if let Some(new) = self.log_in_again().await
+                && new.host() == own.host()
+                && new.server().differs_from(own.server())
+            {
+                return;
+            }
+        }
+    }
+
+    /// Opens a connection only to see where it goes, and closes it.
+    async fn log_in_again(&self) -> Option<Arc<Session>> {
+        let Member { session, watchdog } = self.0.member();
+        let link = session.link().renewed();
+        let deadline = Instant::now() + link.config.connect_timeout;
+        let found = watchdog.dialer.find_server(&link, deadline).await.ok()?;
+        let session = found.session.clone();
+        found.close().await;
+        Some(session)
     }
 
     /// A reply can be far behind in a flood of notifications, so any byte is a sign of life.

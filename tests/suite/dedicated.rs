@@ -91,6 +91,19 @@ async fn a_pool_that_was_built_only_for_one_of_them_lasts_as_long() {
 }
 
 #[tokio::test]
+async fn both_follow_their_address_to_another_cluster_with_no_reset() {
+    let old = Cluster::start().await;
+    let new = Cluster::builder().unrelated().start().await;
+    let address = Proxy::start(old.addr()).await;
+    let pool = pool(&address.url(), config("address_moved"));
+    let (mut listener, lock) = tokio::try_join!(pool.listen(["a"]), pool.advisory_lock(7)).unwrap();
+    address.point_to(new.addr());
+    ends(lock.lost()).await;
+    assert_eq!(next(&mut listener).await, GAP);
+    assert_hears(&mut listener, &new, "a").await;
+}
+
+#[tokio::test]
 async fn both_say_so_when_their_runtime_has_ended() {
     let cluster = Cluster::start().await;
     let pool = pool(&cluster.url(), config("ended_runtime"));

@@ -1,5 +1,6 @@
 //! An advisory lock on a healthy server.
 
+mod closing;
 mod faults;
 
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};

@@ -34,11 +34,14 @@ impl Claim {
         let version = held.ask("SHOW server_version_num;").await?.parse(0);
         let rests_in_transaction = version < Some(FIRST_WITH_IDLE_SESSION_TIMEOUT);
         let millis = ON_THE_SERVER.as_millis();
+        // The server's TCP settings must not end the session sooner than its idle timeout does.
+        let tcp =
+            format!("SET tcp_keepalives_idle = '{millis}ms'; SET tcp_user_timeout = {millis};");
         let start = match rests_in_transaction {
-            true => {
-                format!("BEGIN; SET idle_in_transaction_session_timeout = {millis}; END; BEGIN;")
-            }
-            false => format!("SET idle_session_timeout = {millis};"),
+            true => format!(
+                "BEGIN; {tcp} SET idle_in_transaction_session_timeout = {millis}; END; BEGIN;"
+            ),
+            false => format!("{tcp} SET idle_session_timeout = {millis};"),
         };
         held.ask(&start).await?;
         let mut claim = Self {
@@ -87,7 +90,8 @@ impl Claim {
         };
         let (config, key) = (dedicated.config(), self.key);
         match dedicated.until_closed(kept).await {
-            None | Some(GIVEN_UP) => self.lease.give_up(),
+            None => self.outlast_borrowers(&dedicated).await,
+            Some(GIVEN_UP) => {}
             Some(reason) => warn!(pool = config.name, key, reason, "lost an advisory lock"),
         }
         // Closing the connection would free the lock too, but the server would not confirm it.
@@ -96,6 +100,24 @@ impl Claim {
             Ok(Ok(_)) => Ok(()),
             Ok(Err(error)) => Err(unconfirmed().adding(Some(error.to_string()))),
             Err(_) => Err(unconfirmed()),
+        }
+    }
+
+    /// Tells the holder that the pool has closed, but keeps the lock on the server while a borrower
+    /// could still commit the holder's work.
+    async fn outlast_borrowers(&self, dedicated: &Dedicated<Postgres>) {
+        let link = self.held.session().link();
+        // It may have been dropped first, which closes a pool that has no other clone.
+        if link.doomed().is_some() {
+            return;
+        }
+        link.doom("pool_closed");
+        tokio::select! {
+            biased;
+            () = dedicated.until_borrowers_end() => {}
+            () = self.lease.released.cancelled() => {}
+            () = self.held.session().ended() => {}
+            never = self.keep_renewing() => match never {},
         }
     }
 

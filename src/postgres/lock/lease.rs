@@ -10,6 +10,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::time::{Instant, timeout_at};
+use tokio_util::sync::CancellationToken;
 
 use crate::pool::Link;
 
@@ -21,6 +22,8 @@ pub(super) const GIVEN_UP: &str = "released";
 pub(super) struct Lease {
     link: Arc<Link>,
     renewed_at: Mutex<Instant>,
+    /// Cancelled by `release()`, by which the holder says that its work is done.
+    pub(super) released: CancellationToken,
 }
 
 impl Lease {
@@ -28,6 +31,7 @@ impl Lease {
         Self {
             link,
             renewed_at: Mutex::new(Instant::now()),
+            released: CancellationToken::new(),
         }
     }
 

@@ -87,6 +87,9 @@ impl AdvisoryLock {
     /// 12 s, or the pool is closed. The lock is never taken again, so from then on this resolves
     /// at once.
     ///
+    /// When the pool is closed, the server frees the lock only after the pool's borrowers have
+    /// ended, or on [`release`](Self::release).
+    ///
     /// Cancelling it does nothing. The lock is kept up whether or not anyone waits here.
     pub async fn lost(&self) {
         self.lease.ended().await;
@@ -101,6 +104,7 @@ impl AdvisoryLock {
     /// lock, it frees it within 20 s.
     pub async fn release(mut self) -> Result<(), Error> {
         self.lease.give_up();
+        self.lease.released.cancel();
         Handle::try_current().map_err(|_| Error::no_runtime())?;
         let unlocked = patiently(self.pool.config().check_timeout, &mut self.keeper).await;
         (unlocked.and_then(Result::ok)).unwrap_or_else(|| Err(claim::unconfirmed()))

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use mendpool::postgres::AdvisoryLock;
 use mendpool::{ErrorKind, Outcome, Pool, Postgres};
-use testkit::{Cluster, Level, Logs, Mode, Proxy, Shutdown, eventually};
+use testkit::{Cluster, Level, Logs, Mode, Namespace, Proxy, Shutdown, eventually};
 use tokio::runtime::Builder;
 use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::{Instant, sleep};
@@ -137,6 +137,58 @@ async fn a_black_holed_holder_gives_up_before_its_pool_frees_the_lock() {
 #[tokio::test]
 async fn a_holder_that_is_cut_off_gives_up_before_the_server_frees_the_lock() {
     black_hole(Mode::Hold, "timeout").await;
+}
+
+/// The server's own TCP settings would end the holder's session within 6 s.
+async fn lose_packets(settings: &[(&str, u32)], on_connect: &'static str) {
+    let namespace = Namespace::new().await;
+    let mut builder = Cluster::builder().namespace(&namespace);
+    for (name, value) in settings {
+        builder = builder.setting(name, value);
+    }
+    let cluster = builder.start().await;
+    let postgres = Postgres::new(&cluster.url())
+        .unwrap()
+        .on_connect(move |client| {
+            Box::pin(async move { Ok(client.batch_execute(on_connect).await?) })
+        });
+    let cut_off = Pool::with_backend(postgres, config("lock_packet_loss")).unwrap();
+    let (socket, port) = (cluster.socket_dir().display(), cluster.port());
+    let local = format!("host={socket} port={port} user=postgres");
+    let other = pool(&local, config("lock_packet_loss"));
+    let lock = cut_off.advisory_lock(7).await.unwrap();
+    namespace.drop_packets().await;
+    let began = Instant::now();
+    other.execute("NOTIFY unacknowledged", &[]).await.unwrap();
+    let lost = async {
+        lock.lost().await;
+        began.elapsed()
+    };
+    let taken = async {
+        let _successor = other.advisory_lock(7).await.unwrap();
+        began.elapsed()
+    };
+    let (lost, taken) = ends(async { tokio::join!(lost, taken) }).await;
+    println!("lost after {lost:?}, and taken after {taken:?}");
+    assert!(lost < taken);
+}
+
+#[tokio::test]
+#[ignore = "needs root: a network namespace"]
+async fn the_servers_keepalives_do_not_free_it_before_its_holder_gives_up() {
+    let keepalives = [
+        ("tcp_keepalives_idle", 3),
+        ("tcp_keepalives_interval", 1),
+        ("tcp_keepalives_count", 3),
+    ];
+    lose_packets(&keepalives, "SELECT").await;
+}
+
+#[tokio::test]
+#[ignore = "needs root: a network namespace"]
+async fn the_servers_tcp_user_timeout_does_not_free_it_before_its_holder_gives_up() {
+    // The notification stands for a reply that is lost on its way.
+    lose_packets(&[("tcp_user_timeout", 2000)], "LISTEN unacknowledged").await;
 }
 
 #[tokio::test]
