@@ -31,8 +31,8 @@
 //! | Feature | Default | |
 //! |---|---|---|
 //! | `postgres` | on | the PostgreSQL backend |
-//! | `rustls` | on | built-in TLS for it, with `ring` |
-//! | `rustls-no-provider` | off | the same without `ring`, for an app whose rustls has `aws_lc_rs` |
+//! | `rustls` | on | built-in TLS for it |
+//! | `rustls-no-provider` | off | the same without a provider, for an app that installs its own |
 //! | `prometheus` | on | an exporter for the metrics |
 //! | `diesel` | off | diesel-async's connection on this pool |
 //! | `serde` | off | settings from files and the environment |

@@ -1,4 +1,4 @@
-//! An app whose rustls has `aws_lc_rs`, beside mendpool's `rustls-no-provider`.
+//! An app whose rustls has `aws_lc_rs`, beside mendpool's default features or `rustls-no-provider`.
 
 use std::process::Command;
 
@@ -14,7 +14,7 @@ async fn is_encrypted(pool: &PgPool) -> Result<bool, Error> {
 
 /// One test, because a process's provider cannot be taken back.
 #[tokio::test]
-async fn the_pool_asks_for_a_provider_and_then_shares_the_apps() {
+async fn the_apps_own_rustls_works_and_the_pool_shares_its_provider() {
     let certificates = Certificates::new();
     let cluster = Cluster::builder()
         .tls(&certificates)
@@ -38,16 +38,20 @@ async fn the_pool_asks_for_a_provider_and_then_shares_the_apps() {
         certificates.ca().display()
     );
 
-    for keys in ["sslmode=require", &verify] {
-        let error = pool(keys).unwrap_err();
-        assert_eq!(error.kind(), ErrorKind::Config);
+    if cfg!(feature = "defaults") {
+        assert!(is_encrypted(&pool(&verify).unwrap()).await.unwrap());
+    } else {
+        for keys in ["sslmode=require", &verify] {
+            let error = pool(keys).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::Config);
+            assert!(error.to_string().contains("install_default"), "{error}");
+        }
+        let plain = pool("sslmode=disable").unwrap();
+        assert!(!is_encrypted(&plain).await.unwrap());
+        let early = pool("sslmode=prefer").unwrap();
+        let error = is_encrypted(&early).await.unwrap_err();
         assert!(error.to_string().contains("install_default"), "{error}");
     }
-    let plain = pool("sslmode=disable").unwrap();
-    assert!(!is_encrypted(&plain).await.unwrap());
-    let early = pool("sslmode=prefer").unwrap();
-    let error = is_encrypted(&early).await.unwrap_err();
-    assert!(error.to_string().contains("install_default"), "{error}");
     assert!(CryptoProvider::get_default().is_none());
 
     // This panics if `ring` is compiled in too. Otherwise it installs `aws_lc_rs`.
@@ -71,16 +75,33 @@ async fn the_pool_asks_for_a_provider_and_then_shares_the_apps() {
     assert!(error.to_string().contains("UnknownIssuer"), "{error}");
 }
 
-#[test]
-fn the_feature_brings_no_provider() {
+/// Which of its own providers rustls has in a build of mendpool.
+fn providers(features: &str, target: &str) -> Vec<&'static str> {
     let output = Command::new(env!("CARGO"))
         .args("tree --locked -p mendpool --edges no-dev --prefix none".split(' '))
-        .args(["--no-default-features", "--features"])
-        .arg("rustls-no-provider,prometheus,serde")
+        .args(["--format", "{p} {f}", "--target", target])
+        .args(["--no-default-features", "--features", features])
         .output()
         .unwrap();
     assert!(output.status.success(), "{output:?}");
     let tree = String::from_utf8(output.stdout).unwrap();
-    let has = |name| tree.lines().any(|line| line.starts_with(name));
-    assert!(has("rustls ") && !has("ring ") && !has("aws-lc"), "{tree}");
+    let rustls = tree.lines().find(|line| line.starts_with("rustls "));
+    let is_on = |name: &&str| rustls.unwrap().split([' ', ',']).any(|word| word == *name);
+    ["ring", "aws_lc_rs"].into_iter().filter(is_on).collect()
+}
+
+/// So an app that has either of them keeps just that one.
+#[test]
+fn mendpool_turns_on_no_provider_of_rustls_where_it_has_its_own() {
+    let (default, bare) = (
+        "default,diesel,serde",
+        "rustls-no-provider,prometheus,serde",
+    );
+    for target in ["x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"] {
+        assert_eq!(providers(default, target), [""; 0]);
+        assert_eq!(providers(bare, target), [""; 0]);
+    }
+    let other = "riscv64gc-unknown-linux-gnu";
+    assert_eq!(providers(default, other), ["aws_lc_rs"]);
+    assert_eq!(providers(bare, other), [""; 0]);
 }

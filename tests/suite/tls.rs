@@ -1,5 +1,6 @@
 //! TLS against real servers. Where libpq has an opinion, psql is asked too.
 
+mod files;
 mod in_use;
 mod process_wide;
 
@@ -91,7 +92,6 @@ async fn every_sslmode_encrypts_and_verifies_as_in_libpq() {
         ("sslmode=allow user=only_tls", Tls),
         ("sslmode=prefer", Tls),
         ("sslmode=prefer user=only_plain", Plain),
-        (&format!("sslmode=prefer {wrong_ca}"), Plain),
         ("sslmode=require host=127.0.0.1", Tls),
         ("sslmode=require user=only_plain", Refused("pg_hba.conf")),
         (
@@ -135,6 +135,22 @@ async fn every_sslmode_encrypts_and_verifies_as_in_libpq() {
         ("channel_binding=require", Refused("channel binding")),
     ];
     assert_like_psql(&cluster, &cases).await;
+}
+
+/// Here psql goes on in plain text.
+#[tokio::test]
+async fn prefer_sends_nothing_in_the_clear_to_a_server_that_fails_a_check() {
+    let certificates = Certificates::new();
+    let cluster = cluster(&certificates).await;
+    cluster.set("ssl_max_protocol_version", "TLSv1.2").await;
+    let wrong_ca = format!("sslrootcert={}", certificates.other_ca().display());
+    for (keys, cause) in [
+        (&*wrong_ca, "UnknownIssuer"),
+        ("ssl_min_protocol_version=TLSv1.3", "ProtocolVersion"),
+    ] {
+        let pool = pool(&string(cluster.port(), keys), config("tls"));
+        assert_outcome(&pool, Refused(cause), keys).await;
+    }
 }
 
 #[tokio::test]
@@ -243,10 +259,6 @@ async fn a_client_certificate_is_accepted_or_rejected_and_can_be_replaced_in_pla
         (
             &format!("{foreign} user=app sslmode=prefer"),
             Refused("alert"),
-        ),
-        (
-            &format!("{foreign} user=app sslmode=prefer ssl_max_protocol_version=TLSv1.2"),
-            Plain,
         ),
         (
             "user=certified sslmode=require",

@@ -11,18 +11,12 @@ pub(crate) fn home() -> Option<PathBuf> {
     }
 }
 
-/// The file's bytes, without the byte order mark that some editors write.
-pub(crate) fn read(path: &Path) -> io::Result<Vec<u8>> {
-    let bytes = std::fs::read(path)?;
-    let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-    Ok(text.to_vec())
-}
-
-/// The lines that are not empty, with their numbers and without their ends.
+/// The lines that are not empty, with their numbers and without their ends. A byte order mark is
+/// dropped from any line, since files that have one may have been joined.
 ///
 /// They stay bytes, so that a comment in Latin-1 does not spoil the file.
 pub(super) fn read_lines(path: &Path) -> io::Result<Vec<(usize, Vec<u8>)>> {
-    let bytes = read(path)?;
+    let bytes = std::fs::read(path)?;
     if bytes.contains(&0) {
         return Err(io::Error::other(
             "it has a NUL byte; was it saved as UTF-16?",
@@ -32,7 +26,8 @@ pub(super) fn read_lines(path: &Path) -> io::Result<Vec<(usize, Vec<u8>)>> {
         while let [rest @ .., b'\r'] = line {
             line = rest;
         }
-        line.to_vec()
+        let mark = "\u{feff}".as_bytes();
+        line.strip_prefix(mark).unwrap_or(line).to_vec()
     });
     Ok((1..)
         .zip(lines)

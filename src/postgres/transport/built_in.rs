@@ -2,21 +2,22 @@
 //!
 //! Errors name the key rather than the path: people paste the private key itself there.
 
+use std::io::ErrorKind::{NotADirectory, NotFound};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use rustls::crypto::CryptoProvider;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::version::{TLS12, TLS13};
 use rustls::{ClientConfig, InconsistentKeys, RootCertStore};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
 use super::connector::{self, Connector};
+use super::pem::{self, Entry};
+use super::provider::provider;
 use super::verifier::{Trust, Verifier};
 use crate::Error;
-use crate::postgres::settings::{RootCert, SslMode, TlsSettings, files};
+use crate::postgres::settings::{RootCert, SslMode, TlsSettings};
 
 const ROOT: &str = "`sslrootcert` (by default ~/.postgresql/root.crt)";
 const CERT: &str = "`sslcert` (by default ~/.postgresql/postgresql.crt)";
@@ -45,34 +46,16 @@ pub(super) fn connector(tls: &TlsSettings, home: Option<PathBuf>) -> Result<Conn
     }))
 }
 
-/// The process's provider, or else `ring` if the `rustls` feature has brought it in.
-///
-/// `ClientConfig::builder()` would find one too, but it panics if rustls has none, or two.
-fn provider() -> Result<Arc<CryptoProvider>, Error> {
-    let provider = CryptoProvider::get_default().cloned();
-    #[cfg(feature = "rustls")]
-    #[allow(
-        deprecated,
-        reason = "ring has no post-quantum key exchange, but builds anywhere"
-    )]
-    let provider = provider.or_else(|| Some(rustls::crypto::ring::default_provider().into()));
-    provider.ok_or_else(|| {
-        Error::config(
-            "TLS needs a rustls CryptoProvider: call its install_default() before making the \
-             pool, or turn on mendpool's `rustls` feature",
-        )
-    })
-}
-
 struct Sources {
     tls: TlsSettings,
-    /// Chosen once, so that a file that goes missing is an error, and does not turn verification off.
+    /// Chosen once, so that a root file that goes missing is an error, and does not turn verification off.
     files: Result<Files, Error>,
 }
 
 struct Files {
     roots: Option<Roots>,
-    cert_and_key: Option<(PathBuf, PathBuf)>,
+    cert: Option<PathBuf>,
+    key: Option<PathBuf>,
 }
 
 enum Roots {
@@ -107,19 +90,10 @@ impl Files {
         };
 
         let cert = tls.cert.clone().or_else(|| default("postgresql.crt"));
-        let key = tls.key.clone().or_else(|| default("postgresql.key"));
-        let cert_and_key = match (cert, key) {
-            _ if !tls.send_cert => None,
-            (Some(cert), Some(key)) => Some((cert, key)),
-            (Some(_), None) => return Err(Error::config(format!("{CERT} needs {KEY}"))),
-            (None, _) if tls.key.is_some() => {
-                return Err(Error::config(format!("{KEY} needs {CERT}")));
-            }
-            (None, _) => None,
-        };
         Ok(Self {
             roots,
-            cert_and_key,
+            cert: cert.filter(|_| tls.send_cert),
+            key: tls.key.clone().or_else(|| default("postgresql.key")),
         })
     }
 }
@@ -142,8 +116,11 @@ impl Sources {
             .map_err(Error::config)?
             .dangerous()
             .with_custom_certificate_verifier(Arc::new(verifier));
-        let mut config = match &files.cert_and_key {
-            Some((cert, key)) => {
+        // As in libpq, a client certificate that is absent is no error. The server may not need it.
+        let mut config = match files.cert.as_ref().filter(|cert| !is_absent(cert)) {
+            Some(cert) => {
+                let key = (files.key.as_ref())
+                    .ok_or_else(|| Error::config(format!("{CERT} needs {KEY}")))?;
                 builder.with_client_cert_resolver(Arc::new(identity(cert, key, &provider)?))
             }
             None => builder.with_no_client_auth(),
@@ -161,11 +138,18 @@ impl Roots {
                 return Ok(Trust {
                     roots: roots.clone(),
                     own: Vec::new(),
+                    rejected: Vec::new(),
                 });
             }
             Self::File(path) => path,
         };
-        let own = certificates(ROOT, path)?;
+        let (mut own, mut rejected) = (Vec::new(), Vec::new());
+        for entry in certificates(ROOT, path)? {
+            match entry.is_trusted {
+                true => own.push(entry.certificate),
+                false => rejected.push(entry.certificate),
+            }
+        }
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(own.iter().cloned());
         if roots.is_empty() {
@@ -174,6 +158,7 @@ impl Roots {
         Ok(Trust {
             roots: Arc::new(roots),
             own,
+            rejected,
         })
     }
 }
@@ -190,9 +175,9 @@ fn system_roots() -> Result<Roots, Error> {
 }
 
 fn identity(cert: &Path, key: &Path, provider: &CryptoProvider) -> Result<SingleCertAndKey, Error> {
-    let chain = certificates(CERT, cert)?;
-    let key = PrivateKeyDer::from_pem_slice(&read(KEY, key)?)
-        .ok()
+    let chain = certificates(CERT, cert)?.into_iter();
+    let chain = chain.map(|entry| entry.certificate).collect();
+    let key = pem::private_key(&read(KEY, key)?)
         .and_then(|key| provider.key_provider.load_private_key(key).ok())
         .ok_or_else(|| {
             Error::config(format!(
@@ -207,15 +192,16 @@ fn identity(cert: &Path, key: &Path, provider: &CryptoProvider) -> Result<Single
     Ok(identity.into())
 }
 
-fn certificates(what: &str, path: &Path) -> Result<Vec<CertificateDer<'static>>, Error> {
-    CertificateDer::pem_slice_iter(&read(what, path)?)
-        .collect::<Result<Vec<_>, _>>()
-        .ok()
-        .filter(|certificates| !certificates.is_empty())
+fn is_absent(path: &Path) -> bool {
+    (path.metadata()).is_err_and(|error| matches!(error.kind(), NotFound | NotADirectory))
+}
+
+fn certificates(what: &str, path: &Path) -> Result<Vec<Entry>, Error> {
+    pem::certificates(&read(what, path)?)
         .ok_or_else(|| Error::config(format!("{what} is not a file of PEM certificates")))
 }
 
 fn read(what: &str, path: &Path) -> Result<Vec<u8>, Error> {
-    files::read(path)
+    std::fs::read(path)
         .map_err(|error| Error::config(format!("cannot read the file of {what}: {error}")))
 }

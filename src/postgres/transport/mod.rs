@@ -3,6 +3,10 @@
 #[cfg(feature = "rustls-no-provider")]
 mod built_in;
 mod connector;
+#[cfg(feature = "rustls-no-provider")]
+mod pem;
+#[cfg(feature = "rustls-no-provider")]
+mod provider;
 mod socket;
 mod stream;
 #[cfg(test)]
@@ -26,8 +30,7 @@ pub(crate) use socket::SocketControl;
 pub(crate) use stream::Stream;
 
 use super::settings::{Host, Settings, SslMode, TcpSettings, TlsSettings};
-use crate::Error;
-use crate::error::BoxError;
+use crate::error::{BoxError, Error, ErrorKind};
 
 #[derive(Clone, Debug)]
 pub(crate) enum Address {
@@ -170,6 +173,14 @@ impl Transport {
                 let message = format!("connection lost in the TLS handshake{hint}: {error}");
                 Err(io::Error::new(io::ErrorKind::ConnectionAborted, message).into())
             }
+            // Plain text would go round what the settings ask of TLS. `prefer` does not fall back
+            // to it after an error of this type.
+            Err(error)
+                if self.tls.mode == SslMode::Prefer && self.tls.needs_built_in().is_some() =>
+            {
+                let error = Error::caused(ErrorKind::Config, "the TLS handshake failed", error);
+                Err(OpenError::Tls(error.into()))
+            }
             Err(error) => Err(OpenError::Tls(error)),
         }
     }
@@ -189,7 +200,8 @@ impl Transport {
         if let Some(setting) = self.conflict {
             let message = format!(
                 "`{setting}` cannot be applied to a custom TLS connector; configure the \
-                 connector to that effect, and leave only sslmode=require in the settings"
+                 connector to that effect, and leave only sslmode=require in the settings and \
+                 the PGSSL* variables"
             );
             return Err(OpenError::Tls(message.into()));
         }

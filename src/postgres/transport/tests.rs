@@ -70,8 +70,7 @@ fn unusable_certificate_files_are_refused_at_construction() {
         ("sslmode=require sslrootcert=missing.pem", "cannot read"),
         ("sslrootcert=Cargo.toml", "PEM"),
         ("sslmode=verify-ca", "needs `sslrootcert`"),
-        ("sslcert=a.pem", "needs `sslkey`"),
-        ("sslkey=a.pem", "needs `sslcert`"),
+        ("sslcert=Cargo.toml", "needs `sslkey`"),
     ] {
         let error = built_in::connector(&Settings::parse(keys).unwrap().tls, None).err();
         assert!(error.unwrap().to_string().contains(cause), "{keys}");

@@ -18,6 +18,8 @@ pub(super) struct Trust {
     pub roots: Arc<RootCertStore>,
     /// The certificates in the user's own file; none for the system's roots.
     pub own: Vec<CertificateDer<'static>>,
+    /// Those that the file marks as not for servers. No chain may use them.
+    pub rejected: Vec<CertificateDer<'static>>,
 }
 
 #[derive(Debug)]
@@ -40,7 +42,11 @@ impl ServerCertVerifier for Verifier {
         let Some(trust) = &self.trust else {
             return Ok(ServerCertVerified::assertion());
         };
-        if trust.own.iter().any(|own| own == cert) {
+        if trust.rejected.contains(cert) {
+            return Err(Error::General(
+                "the `sslrootcert` file marks the server's certificate as not trusted".into(),
+            ));
+        } else if trust.own.iter().any(|own| own == cert) {
             check_dates(&fields(cert)?, now)?;
         } else if is_unknown_and_self_signed(cert, trust) {
             // rustls would say only "CaUsedAsEndEntity".
@@ -54,11 +60,13 @@ impl ServerCertVerifier for Verifier {
                     .into(),
             ));
         } else {
+            let mut intermediates = intermediates.to_vec();
+            intermediates.retain(|it| !trust.rejected.contains(it));
             let (cert, all) = (cert.try_into()?, self.algorithms.all);
             verify_server_cert_signed_by_trust_anchor(
                 &cert,
                 &trust.roots,
-                intermediates,
+                &intermediates,
                 now,
                 all,
             )?;

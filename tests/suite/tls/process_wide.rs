@@ -13,10 +13,10 @@ use crate::process::Process;
 use crate::support::{config, pool};
 
 #[tokio::test]
-async fn an_installed_provider_is_used_instead_of_ring() {
+async fn an_installed_provider_is_used_instead_of_the_built_in_one() {
     let Some(string) = Process::argument() else {
         let cluster = cluster(&Certificates::new()).await;
-        let test = "tls::process_wide::an_installed_provider_is_used_instead_of_ring";
+        let test = "tls::process_wide::an_installed_provider_is_used_instead_of_the_built_in_one";
         let string = string(cluster.port(), "sslmode=require channel_binding=require");
         return Process::start(test, &string).assert_passes().await;
     };
@@ -27,7 +27,7 @@ async fn an_installed_provider_is_used_instead_of_ring() {
     };
     assert!(cipher().await.contains("AES"));
 
-    #[allow(deprecated, reason = "the provider that the crate builds with")]
+    #[allow(deprecated, reason = "any provider but the built-in one will do")]
     let mut provider = rustls::crypto::ring::default_provider();
     let suites = &mut provider.cipher_suites;
     suites.retain(|suite| suite.suite() == CipherSuite::TLS13_CHACHA20_POLY1305_SHA256);
