@@ -4,6 +4,8 @@
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 PATH=$PATH:${CARGO_HOME:-$HOME/.cargo}/bin:/usr/local/sbin:/usr/sbin:/sbin
+# Every pool heeds these, and they are not meant for the throwaway servers.
+unset "${!PGSSL@}" "${!PGREQUIRE@}" PGCHANNELBINDING PGGSSENCMODE PGPASSFILE
 
 say() { printf '%s\n' "$*" >&2; }
 fail() { say "$*"; exit 1; }

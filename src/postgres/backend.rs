@@ -43,9 +43,9 @@ pub struct Postgres {
 }
 
 impl Postgres {
-    /// From a libpq connection string, in URL or keyword form. No setting is taken from the
-    /// environment. With no password, `~/.pgpass` is searched, and a `service` is looked up where
-    /// libpq would look: in `PGSERVICEFILE` or `~/.pg_service.conf`, then in `PGSYSCONFDIR`.
+    /// From a libpq connection string, in URL or keyword form. Where it is silent, libpq's
+    /// variables that demand security apply, such as `PGSSLMODE=verify-full`. None weakens or
+    /// redirects it. The password file and a `service` are looked up where libpq would look.
     ///
     /// # Errors
     /// [`ErrorKind::Config`](crate::ErrorKind::Config), naming the cause and never the password.
@@ -62,7 +62,7 @@ impl Postgres {
         Self::with_settings(Settings::from_env()?)
     }
 
-    /// From the driver's own configuration.
+    /// From the driver's own configuration. Variables apply as in [`new`](Self::new).
     ///
     /// # Errors
     /// As for [`new`](Self::new).

@@ -1,6 +1,7 @@
 //! Connection strings, the driver's configuration and the environment, against real servers.
 
 mod files;
+mod variables;
 
 use std::net::Ipv6Addr;
 
@@ -206,17 +207,24 @@ pub async fn from_env(variables: &[(&str, &str)]) -> String {
 const IS_CHILD: &str = "MENDPOOL_TEST_CHILD";
 /// Makes the child call `Postgres::new` with this string instead.
 const STRING: &str = "MENDPOOL_TEST_STRING";
+/// Makes the child call `Postgres::from_config` with what the driver reads from this string.
+const DRIVER_STRING: &str = "MENDPOOL_TEST_DRIVER_STRING";
+/// Makes the child run this query instead of `WHO`.
+const QUERY: &str = "MENDPOOL_TEST_QUERY";
 
 #[tokio::test]
 async fn the_environment_is_read() {
     // Threads cannot safely change their own environment, so this test runs itself as a child.
     if std::env::var_os(IS_CHILD).is_some() {
         let found = async {
-            let postgres = match std::env::var(STRING) {
-                Ok(string) => Postgres::new(&string)?,
-                Err(_) => Postgres::from_env()?,
+            let postgres = match [STRING, DRIVER_STRING].map(std::env::var) {
+                [Ok(string), _] => Postgres::new(&string)?,
+                [_, Ok(string)] => Postgres::from_config(&string.parse().unwrap())?,
+                _ => Postgres::from_env()?,
             };
-            who(&Pool::with_backend(postgres, PoolConfig::default())?).await
+            let pool = Pool::with_backend(postgres, PoolConfig::default())?;
+            let sql = std::env::var(QUERY).unwrap_or(WHO.into());
+            Ok::<String, Error>(pool.query_one(&sql, &[]).await?.get(0))
         };
         return eprint!("{}", found.await.unwrap_or_else(|error| error.to_string()));
     }

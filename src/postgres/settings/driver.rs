@@ -7,7 +7,7 @@ use tokio_postgres::config::{
     ChannelBinding, Host, LoadBalanceHosts, SslMode, SslNegotiation, TargetSessionAttrs,
 };
 
-use super::{Params, Settings};
+use super::{Params, Settings, environment, process_variables};
 use crate::Error;
 
 impl Settings {
@@ -16,7 +16,9 @@ impl Settings {
         if config.get_hosts().is_empty() && config.get_hostaddrs().is_empty() {
             return Err(Error::config("the tokio_postgres::Config has no host"));
         }
-        let mut settings = Self::from_params(&params(config)?)?;
+        let mut params = params(config)?;
+        environment::fill_security(&mut params, &process_variables())?;
+        let mut settings = Self::from_params(&params)?;
         // These two cannot go through text: the password may not be UTF-8, and the timeout may be
         // under a second.
         if let Some(password) = config.get_password() {
@@ -39,16 +41,16 @@ fn params(config: &Config) -> Result<Params, Error> {
     let random = config.get_load_balance_hosts() == LoadBalanceHosts::Random;
     // A variant that a later driver adds is refused as a bad value.
     let sslmode = match config.get_ssl_mode() {
-        SslMode::Disable => "disable",
-        SslMode::Prefer => "prefer",
-        SslMode::Require => "require",
-        _ => "unknown",
+        SslMode::Disable => Some("disable"),
+        SslMode::Prefer => None,
+        SslMode::Require => Some("require"),
+        _ => Some("unknown"),
     };
     let binding = match config.get_channel_binding() {
-        ChannelBinding::Disable => "disable",
-        ChannelBinding::Prefer => "prefer",
-        ChannelBinding::Require => "require",
-        _ => "unknown",
+        ChannelBinding::Disable => Some("disable"),
+        ChannelBinding::Prefer => None,
+        ChannelBinding::Require => Some("require"),
+        _ => Some("unknown"),
     };
     let target = match config.get_target_session_attrs() {
         TargetSessionAttrs::Any => None,
@@ -61,9 +63,9 @@ fn params(config: &Config) -> Result<Params, Error> {
         ("dbname", config.get_dbname()),
         ("options", config.get_options()),
         ("application_name", config.get_application_name()),
-        ("sslmode", Some(sslmode)),
+        ("sslmode", sslmode),
         ("sslnegotiation", direct.then_some("direct")),
-        ("channel_binding", Some(binding)),
+        ("channel_binding", binding),
         ("target_session_attrs", target),
         ("load_balance_hosts", random.then_some("random")),
         ("keepalives", (!config.get_keepalives()).then_some("0")),

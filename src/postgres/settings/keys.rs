@@ -90,6 +90,10 @@ pub(super) fn find(name: &str) -> Option<&'static str> {
     KEYS.iter().map(|&(key, _)| key).find(|&key| key == name)
 }
 
+pub(super) fn variable(key: &str) -> Option<&'static str> {
+    KEYS.iter().find(|&&(known, _)| known == key)?.1
+}
+
 /// The `PoolConfig` setting that stands for a key of Prisma's or pgx's pool.
 pub(super) fn pool_setting(name: &str) -> Option<&'static str> {
     match name {

@@ -1,6 +1,7 @@
 //! Where and how to connect, read from a libpq connection string, the environment or a driver config.
 
 mod driver;
+mod environment;
 pub(crate) mod files;
 mod hosts;
 mod keys;
@@ -16,10 +17,10 @@ mod tests;
 mod tls;
 mod url;
 
-use std::ffi::OsString;
 use std::fmt;
 use std::time::Duration;
 
+use environment::Variables;
 pub(crate) use hosts::Host;
 use params::Params;
 pub(crate) use password_file::{Finding, PasswordFile};
@@ -68,32 +69,28 @@ const TARGETS: &[(&str, Target)] = &[
 ];
 
 impl Settings {
-    /// Reads a URL or a keyword string, and the service that it names. No variable gives a setting.
+    /// Reads a URL or a keyword string, the service that it names, and then the variables that
+    /// demand security. The first value wins.
     pub fn parse(text: &str) -> Result<Self, Error> {
         let mut params = pasted::read(text)?;
-        service::fill_gaps(&mut params, variables(|name| std::env::var_os(name)))?;
+        service::fill_gaps(&mut params, &process_variables())?;
+        environment::fill_security(&mut params, &process_variables())?;
         Self::from_params(&params)
     }
 
     /// Reads `DATABASE_URL`, then the service, then the `PG*` variables. The first value wins.
     pub fn from_env() -> Result<Self, Error> {
-        Self::from_lookup(|name| std::env::var_os(name))
+        Self::from_variables(&process_variables())
     }
 
-    fn from_lookup(lookup: impl Fn(&str) -> Option<OsString>) -> Result<Self, Error> {
-        let variable = variables(lookup);
-        let mut params = match variable("DATABASE_URL")? {
+    fn from_variables(variables: &impl Variables) -> Result<Self, Error> {
+        let mut params = match variables("DATABASE_URL")? {
             Some(text) => pasted::read(&text)?,
             None => Params::default(),
         };
-        params.fill_from_variables(&[("service", Some("PGSERVICE"))], &variable)?;
-        service::fill_gaps(&mut params, &variable)?;
-        params.fill_from_variables(keys::KEYS, &variable)?;
-        if params.is_empty() {
-            return Err(Error::config(
-                "neither DATABASE_URL nor a PG* variable such as PGHOST is set",
-            ));
-        }
+        environment::fill(&mut params, "service", variables)?;
+        service::fill_gaps(&mut params, variables)?;
+        environment::fill_all(&mut params, variables)?;
         Self::from_params(&params)
     }
 
@@ -121,20 +118,8 @@ impl Settings {
     }
 }
 
-/// Reads variables as text. An empty one counts as unset, since deployment templates leave unused
-/// ones empty. A line end is dropped, since one that is filled from a file keeps it.
-fn variables(
-    lookup: impl Fn(&str) -> Option<OsString>,
-) -> impl Fn(&str) -> Result<Option<String>, Error> {
-    move |name| {
-        let Some(value) = lookup(name).filter(|value| !value.is_empty()) else {
-            return Ok(None);
-        };
-        match value.to_str() {
-            Some(text) => Ok(Some(text.trim_end_matches(['\r', '\n']).to_owned())),
-            None => Err(Error::config(format!("{name} is not valid UTF-8"))),
-        }
-    }
+fn process_variables() -> impl Variables {
+    environment::cleaned(|name| std::env::var_os(name))
 }
 
 /// Leaves out the password, and also `options` and file names, where people put tokens and keys.

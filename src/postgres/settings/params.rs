@@ -53,27 +53,16 @@ impl Params {
         value: &str,
         origin: String,
     ) -> Result<(), Error> {
-        if self.values.contains_key(key) {
+        if self.has(key) {
             return Ok(());
         }
         self.origins.insert(key, origin);
         self.set(key, value.to_owned())
     }
 
-    pub fn fill_from_variables(
-        &mut self,
-        keys: &[(&'static str, Option<&str>)],
-        variable: impl Fn(&str) -> Result<Option<String>, Error>,
-    ) -> Result<(), Error> {
-        for &(key, name) in keys {
-            if let Some(name) = name
-                && !self.values.contains_key(key)
-                && let Some(value) = variable(name)?
-            {
-                self.fill_gap(key, &value, name.to_owned())?;
-            }
-        }
-        Ok(())
+    /// An empty value counts.
+    pub fn has(&self, key: &str) -> bool {
+        self.values.contains_key(key)
     }
 
     pub fn is_empty(&self) -> bool {

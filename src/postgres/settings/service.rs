@@ -2,27 +2,24 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{Params, files, keys};
+use super::{Params, Variables, files, keys};
 use crate::Error;
 
 /// libpq's default is fixed when it is built. This is Debian's and Ubuntu's.
 const SYSTEM_DIRECTORY: &str = "/etc/postgresql-common";
 
 /// Gives `params` the service's value for each key that it lacks.
-pub(super) fn fill_gaps(
-    params: &mut Params,
-    variable: impl Fn(&str) -> Result<Option<String>, Error>,
-) -> Result<(), Error> {
+pub(super) fn fill_gaps(params: &mut Params, variables: &impl Variables) -> Result<(), Error> {
     let Some(service) = params.get("service").map(str::to_owned) else {
         return Ok(());
     };
-    let users_file = match variable("PGSERVICEFILE")? {
+    let users_file = match variables("PGSERVICEFILE")? {
         Some(path) => Some(PathBuf::from(path)),
         None => files::home()
             .map(|home| home.join(".pg_service.conf"))
             .filter(|path| path.exists()),
     };
-    let directory = variable("PGSYSCONFDIR")?.unwrap_or_else(|| SYSTEM_DIRECTORY.into());
+    let directory = variables("PGSYSCONFDIR")?.unwrap_or_else(|| SYSTEM_DIRECTORY.into());
     let systems_file = Some(Path::new(&directory).join("pg_service.conf"));
     let paths = [users_file, systems_file.filter(|path| path.exists())];
 

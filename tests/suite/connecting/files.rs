@@ -279,7 +279,9 @@ async fn what_an_editor_does_to_a_file_is_ignored_or_named() {
         let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
         let utf16 = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
         let latin1_comment = [b"# caf\xe9\n", text.as_bytes()].concat();
+        let joined = format!("\u{feff}# another file\r\n{windows}");
         for (bytes, expected) in [
+            (joined.into(), APP),
             (windows.into(), APP),
             (latin1_comment, APP),
             (utf16, "UTF-16"),
@@ -292,18 +294,17 @@ async fn what_an_editor_does_to_a_file_is_ignored_or_named() {
 }
 
 #[tokio::test]
-async fn a_string_alone_uses_the_files_but_takes_no_setting_from_a_variable() {
+async fn a_string_alone_finds_the_files_as_libpq_does() {
     let (cluster, home) = (cluster().await, Home::new());
-    home.write(".pgpass", format!("*:*:*:*:{ESCAPED}"));
+    home.write(".pgpass", "*:*:*:*:zq");
     let services = home.write("services", service(&cluster, "a", "x"));
-    let wrong = home.write("wrong", "*:*:*:*:zq");
+    let passwords = home.write("passwords", format!("*:*:*:*:{ESCAPED}"));
     for string in [&string(&cluster, ""), "service=a"] {
         let variables = [
             (STRING, string),
             ("PGSERVICEFILE", &services),
             ("PGSERVICE", "zq"),
-            ("PGPASSFILE", &wrong),
-            ("PGSSLMODE", "require"),
+            ("PGPASSFILE", &passwords),
         ];
         assert_eq!(home.ours(&variables).await, APP);
     }

@@ -4,13 +4,13 @@ use tokio_postgres::Config;
 
 use super::{Settings, assert_refused, parse, summary};
 use crate::Error;
-use crate::postgres::settings::SslMode;
+use crate::postgres::settings::{SslMode, environment};
 
 fn from_env(variables: &[(&str, &str)]) -> Result<Settings, Error> {
-    Settings::from_lookup(|wanted| {
+    Settings::from_variables(&environment::cleaned(|wanted| {
         let found = variables.iter().find(|(name, _)| *name == wanted);
         found.map(|(_, value)| value.into())
-    })
+    }))
 }
 
 #[test]
@@ -27,6 +27,12 @@ fn variables_fill_the_gaps_of_the_url() {
     let settings = from_env(&variables).unwrap();
     assert_eq!(summary(&settings), "u|p|h:7|d");
     assert_eq!(settings.tls.mode, SslMode::VerifyFull);
+}
+
+#[test]
+fn a_password_keeps_its_blanks() {
+    let settings = from_env(&[("PGHOST", " h "), ("PGPASSWORD", " p \r")]).unwrap();
+    assert_eq!(summary(&settings), "| p |h:5432|");
 }
 
 #[test]
