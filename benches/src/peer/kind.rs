@@ -7,7 +7,7 @@ use anyhow::Result;
 use bb8_postgres::PostgresConnectionManager;
 use clap::ValueEnum;
 use deadpool_postgres::{ManagerConfig, RecyclingMethod, Runtime};
-use mendpool::{PgPool, PoolConfig};
+use mendpool::{PgPool, PoolConfig, Postgres};
 use sqlx::postgres::{PgConnectOptions, PgPoolOptions};
 use sqlx::{ConnectOptions, Executor, PgConnection};
 use tokio_postgres::config::TargetSessionAttrs;
@@ -29,8 +29,8 @@ const CHECK: &str =
 pub enum Kind {
     /// Default settings.
     Mendpool,
-    /// With `exercise_on_return` off.
-    MendpoolUnexercised,
+    /// With `clean_on_return` off.
+    MendpoolUncleaned,
     /// deadpool-postgres with its defaults, which check nothing.
     Deadpool,
     /// With `RecyclingMethod::Verified`.
@@ -51,7 +51,7 @@ impl Kind {
     /// Builds a pool of at most `size` connections, and opens none.
     pub fn build(self, url: &str, size: usize) -> Result<Peer> {
         match self {
-            Self::Mendpool | Self::MendpoolUnexercised => self.mendpool(url, size),
+            Self::Mendpool | Self::MendpoolUncleaned => self.mendpool(url, size),
             Self::Deadpool | Self::DeadpoolVerified | Self::DeadpoolTuned => {
                 self.deadpool(url, size)
             }
@@ -61,11 +61,9 @@ impl Kind {
     }
 
     fn mendpool(self, url: &str, size: usize) -> Result<Peer> {
-        let mut config = PoolConfig::default().name(self.to_string()).max_size(size);
-        if self == Self::MendpoolUnexercised {
-            config = config.exercise_on_return(false);
-        }
-        Ok(Peer::Mendpool(PgPool::new(url, config)?))
+        let config = PoolConfig::default().name(self.to_string()).max_size(size);
+        let postgres = Postgres::new(url)?.clean_on_return(self != Self::MendpoolUncleaned);
+        Ok(Peer::Mendpool(PgPool::with_backend(postgres, config)?))
     }
 
     fn deadpool(self, url: &str, size: usize) -> Result<Peer> {

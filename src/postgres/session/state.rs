@@ -195,6 +195,10 @@ impl State {
                     FollowUp::ForgetStatements
                 }
                 Seen::CommitModeSet => FollowUp::CommitModeSet,
+                // Each cleaning turns it off, and the replayed hook turns it on again.
+                Seen::ReadOnly(_) if self.phase == Phase::SettingUp && self.read_only_by_hook => {
+                    continue;
+                }
                 Seen::ReadOnly(true) => FollowUp::ReadOnlyChanged(true),
                 // The hook itself may cause what follows, which would then hit every new connection.
                 _ if self.phase == Phase::SettingUp => continue,

@@ -53,7 +53,7 @@ enum Work {
 
 const ALL: &[Kind] = &[
     Mendpool,
-    MendpoolUnexercised,
+    MendpoolUncleaned,
     Deadpool,
     DeadpoolVerified,
     Bb8,
