@@ -100,7 +100,7 @@ impl Default for PoolConfig {
             idle_timeout: Duration::from_secs(60),
             max_age: Duration::from_secs(30 * 60),
             reap_interval: Duration::from_secs(1),
-            acquire_timeout: Duration::from_secs(45),
+            acquire_timeout: Duration::from_secs(75),
             connect_timeout: Duration::from_secs(10),
             exercise_on_return: true,
             check_after_idle: Duration::from_secs(1),
@@ -152,7 +152,7 @@ impl PoolConfig {
         /// How often idle and old connections are closed, and gauges published. Default: 1 s.
         reap_interval: Duration,
         /// The deadline of [`get`](crate::Pool::get), and how long retries go on after the first
-        /// failure. Default: 45 s, enough for a paused database to resume.
+        /// failure. Default: 75 s, enough for a failover behind PgBouncer.
         acquire_timeout: Duration,
         /// The deadline of one attempt to connect, from DNS to the end of the on-connect hook.
         /// Default: 10 s.
@@ -178,8 +178,8 @@ impl PoolConfig {
         /// PostgreSQL: a statement that has delivered nothing this long after its connection was
         /// returned is cancelled. Default: 250 ms.
         cancel_abandoned_after: Duration,
-        /// PostgreSQL: how long a pool that lost its writable server refuses read-only ones, and
-        /// how long one that has met a promoted server refuses its predecessor. Default: 40 s.
+        /// PostgreSQL: how long a pool that lost its writable server refuses read-only ones.
+        /// Default: 40 s.
         writable_timeout: Duration,
         /// PostgreSQL: how long a request goes unanswered before the pool asks the server about
         /// it. This is no statement timeout. Default: 3 s.

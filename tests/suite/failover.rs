@@ -1,5 +1,7 @@
 //! Faults that reset the pool, and look-alikes that must not.
 
+mod pgbouncer;
+
 use std::pin::pin;
 
 use bytes::Bytes;

@@ -37,7 +37,7 @@ async fn a_server_that_stays_down_is_unreachable_and_then_left_alone() {
         let error = pool.get().await.unwrap_err();
         assert_eq!(
             (error.kind(), started.elapsed()),
-            (ErrorKind::Unreachable, secs(45))
+            (ErrorKind::Unreachable, secs(75))
         );
         assert!(step == Step::Panics || error.source().unwrap().is::<io::Error>());
         assert!(!pool.is_ready());

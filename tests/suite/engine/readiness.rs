@@ -51,8 +51,8 @@ async fn it_waits_for_a_server_that_comes_up_late() {
 #[tokio::test(start_paused = true)]
 async fn it_fails_as_get_does() {
     for (step, kind, seconds) in [
-        (Step::Fails, ErrorKind::Unreachable, 45),
-        (Step::Hangs, ErrorKind::Unreachable, 45),
+        (Step::Fails, ErrorKind::Unreachable, 75),
+        (Step::Hangs, ErrorKind::Unreachable, 75),
         (Step::IsRefused, ErrorKind::LoginRefused, 0),
     ] {
         let (pool, fake) = fake_pool(PoolConfig::default());
