@@ -82,6 +82,9 @@ impl<C: 'static> Entry<C> {
             _ if quiet_for > config.check_after_idle || self.cleared_of != suspicions => {
                 Fitness::CheckBeforeUse
             }
+            _ if (self.observer.as_ref()).is_some_and(|observer| !observer.is_trusted(now)) => {
+                Fitness::CheckBeforeUse
+            }
             _ => Fitness::Fit,
         }
     }

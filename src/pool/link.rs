@@ -22,6 +22,8 @@ pub(crate) enum Needs {
     Nothing,
     /// The server that takes the writes, even if this login may not make any.
     Primary,
+    /// The same if the pool lists several hosts and asks for no standby. Else the pool's choice.
+    PrimaryIfListed,
     Writable,
 }
 

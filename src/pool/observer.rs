@@ -8,6 +8,7 @@ use std::error::Error;
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
+use tokio::time::Instant;
 
 use super::link::Link;
 use super::trace::Database;
@@ -27,6 +28,10 @@ pub(crate) trait Observer: Any + Send + Sync {
 
     /// Called under the pool's lock, so it must not report.
     fn condition(&self) -> Condition;
+
+    /// False if its server may have been replaced, which a check finds out. Also called under the
+    /// pool's lock.
+    fn is_trusted(&self, now: Instant) -> bool;
 
     /// Called just before a borrower gets the connection.
     fn lend(&self, connection: &mut dyn Any);

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use deadpool_postgres::Client;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use super::error::is_wrong_row_count;
 use super::session::Session;
@@ -87,6 +87,10 @@ impl Observer for Member {
         self.session.condition()
     }
 
+    fn is_trusted(&self, now: Instant) -> bool {
+        self.watchdog.dialer.is_trusted(&self.session, now)
+    }
+
     fn lend(&self, connection: &mut dyn Any) {
         self.session.lend();
         self.session.refresh(connection);
@@ -121,6 +125,9 @@ impl Observer for Member {
         Box::pin(async move {
             if exercised && !self.session.is_tidy() {
                 self.link().doom("probe_failed");
+            }
+            if exercised {
+                self.watchdog.confirm_primary(&self.session).await;
             }
             if !self.session.is_role_in_doubt() {
                 return;

@@ -1,5 +1,7 @@
 //! Choosing among hosts and server roles.
 
+mod questions;
+
 use std::time::Duration;
 
 use mendpool::{ErrorKind, PgPool};

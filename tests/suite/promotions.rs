@@ -1,13 +1,15 @@
 //! A standby is promoted, and the old primary stays writable.
 
+mod host_list;
+
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use mendpool::{Error, ErrorKind, PgPool, PoolConfig};
-use testkit::{Cluster, Level, Logs, Proxy, eventually};
+use testkit::{Cluster, PgBouncer, Proxy, eventually};
 use tokio::time::sleep;
 
-use crate::support::{INSERT, Writers, cluster, config, count_numbers, pool, warm};
+use crate::support::{INSERT, Writers, cluster, config, count_numbers, ends, pool, warm};
 
 struct SplitBrain {
     old: Cluster,
@@ -68,36 +70,7 @@ async fn one_dial_to_the_later_timeline_resets_the_pool_and_bars_the_earlier() {
     })
     .await;
     pool.reset();
-    assert!(!ends_soon(brain.is_on_new()).await, "reset() forgets");
-}
-
-/// Fails unless `call` ends well before `writable_timeout`.
-async fn ends_soon<T>(call: impl Future<Output = T>) -> T {
-    tokio::time::timeout(Duration::from_secs(20), call)
-        .await
-        .unwrap()
-}
-
-#[tokio::test]
-async fn the_earlier_timeline_is_taken_with_a_warning_once_the_later_is_long_gone() {
-    let logs = Logs::of("earlier_timeline");
-    let patience = Duration::from_secs(2);
-    let brain = SplitBrain::start(config("earlier_timeline").writable_timeout(patience), 0).await;
-    // Queries alone, with no new dial, must count as reaching the later timeline.
-    let began = tokio::time::Instant::now();
-    while began.elapsed() < 2 * patience {
-        assert!(brain.is_on_new().await);
-        sleep(Duration::from_millis(20)).await;
-    }
-    brain.flap().await;
-    assert!(!brain.is_on_new().await);
-    assert!(brain.pool.status().connect_errors > 0);
-    let warnings = logs.at(Level::WARN).concat();
-    assert_eq!(
-        warnings.matches("earlier timeline").count(),
-        1,
-        "{warnings}"
-    );
+    assert!(!brain.is_on_new().await, "reset() forgets");
 }
 
 #[tokio::test]
@@ -154,6 +127,37 @@ async fn a_transaction_is_not_committed_on_a_primary_that_is_known_to_be_replace
         Ok::<_, Error>(())
     });
     call.await.unwrap();
+    let stored = tokio::join!(count_numbers(&brain.old), count_numbers(&brain.new));
+    assert_eq!(stored, (0, 1));
+}
+
+#[tokio::test]
+async fn a_borrower_cannot_go_on_writing_to_a_replaced_primary() {
+    let brain = SplitBrain::start(config("long_loan"), 2).await;
+    let (plain, mut other) = (
+        brain.pool.get().await.unwrap(),
+        brain.pool.get().await.unwrap(),
+    );
+    let transaction = other.transaction().await.unwrap();
+    transaction.execute(INSERT, &[&1_i64]).await.unwrap();
+    assert!(brain.is_on_new().await);
+    transaction.commit().await.unwrap_err();
+    brain.old.wait_for_backends(0).await;
+    plain.execute(INSERT, &[&2_i64]).await.unwrap_err();
+    assert_eq!(count_numbers(&brain.old).await, 0);
+}
+
+#[tokio::test]
+async fn a_pooler_that_goes_back_to_the_old_primary_is_refused() {
+    let brain = SplitBrain::start(config("unused"), 0).await;
+    let bouncer = PgBouncer::in_front_of(brain.address.addr()).await;
+    let pool = pool(&bouncer.url(), config("pooler_flaps"));
+    pool.execute(INSERT, &[&1_i64]).await.unwrap();
+    brain.address.point_to(brain.old.addr());
+    brain.address.cut();
+    sleep(host_list::LULL).await;
+    let db = pool.scope().timeout(Duration::from_secs(3));
+    ends(db.execute(INSERT, &[&2_i64])).await.unwrap_err();
     let stored = tokio::join!(count_numbers(&brain.old), count_numbers(&brain.new));
     assert_eq!(stored, (0, 1));
 }

@@ -3,6 +3,7 @@
 mod faults;
 mod freshness;
 mod positions;
+mod serializable;
 mod timelines;
 
 use mendpool::PgPool;

@@ -1,5 +1,7 @@
 //! Connections whose server is dead, cut off or frozen, and says nothing.
 
+mod orphans;
+
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 

@@ -313,3 +313,36 @@ async fn a_late_recorder_gets_slot_and_heartbeat_metrics_that_promtool_accepts()
         .unwrap();
     assert!(promtool.wait().unwrap().success(), "{}", page());
 }
+
+#[tokio::test]
+async fn the_watch_and_the_heartbeat_find_the_primary_in_a_list_of_hosts() {
+    let primary = cluster().await;
+    let standby = primary.standby().await;
+    let hosts = format!("{},{}", standby.addr(), primary.addr());
+    let url = format!("postgres://postgres@{hosts}/postgres?target_session_attrs=any");
+    let watched = Watched::start("slot_host_list", &url, quick().slots(["cdc"]));
+    watched.reads("watch_up", 1.0).await;
+    assert_eq!(watched.gauge("healthy").await, Some(1.0));
+
+    let beats = HeartbeatConfig::default().interval(TICK);
+    let _heartbeat = Heartbeat::start(&watched.pool, beats).unwrap();
+    let has_table = "SELECT to_regclass('mendpool_heartbeat') IS NOT NULL";
+    eventually("the heartbeat writes", || primary.value(has_table)).await;
+}
+
+#[tokio::test]
+async fn a_lone_standby_is_watched_whatever_its_isolation_level() {
+    let primary = cluster().await;
+    let standby = primary.standby().await;
+    let slot = "SELECT pg_create_physical_replication_slot('cascade', true)";
+    standby.sql(slot).await;
+    let serializable = "ALTER ROLE postgres SET default_transaction_isolation = serializable";
+    primary.sql(serializable).await;
+    let is_set = "SHOW default_transaction_isolation";
+    eventually("the standby has the setting", || async {
+        standby.value::<String>(is_set).await == "serializable"
+    })
+    .await;
+    let watched = Watched::start("slot_standby", &standby.url(), quick());
+    watched.reads("healthy", 1.0).await;
+}

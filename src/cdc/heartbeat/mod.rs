@@ -46,7 +46,7 @@ impl Heartbeat {
             return Ok(Self { task: None });
         }
         config.validate::<B>()?;
-        let task = Dedicated::new(pool, "heartbeat", Needs::Nothing)?
+        let task = Dedicated::new(pool, "heartbeat", Needs::PrimaryIfListed)?
             .spawn(|dedicated| Beater::new(dedicated, config).run());
         Ok(Self { task: Some(task) })
     }

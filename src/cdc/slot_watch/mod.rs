@@ -43,7 +43,7 @@ impl SlotWatch {
             return Ok(Self { task: None });
         }
         config.validate()?;
-        let task = Dedicated::new(pool, "slot_watch", Needs::Nothing)?
+        let task = Dedicated::new(pool, "slot_watch", Needs::PrimaryIfListed)?
             .spawn(|dedicated| Watcher::new(dedicated, config).run());
         Ok(Self { task: Some(task) })
     }

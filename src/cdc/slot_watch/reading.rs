@@ -10,15 +10,17 @@ use crate::postgres::Postgres;
 use crate::postgres::text_row::TextRow;
 
 /// A simple query, which is safe behind any pooler. `inactive_since` is read through JSON because
-/// servers before 17 lack it.
+/// servers before 17 lack it. A standby runs nothing at SERIALIZABLE, which may be the default.
 const SLOTS: &str = "\
+BEGIN ISOLATION LEVEL READ COMMITTED;
 SELECT slot_name, active, wal_status,
   temporary OR slot_name ~ '^pg_[0-9]+_sync_[0-9]+_[0-9]+$' AS transient,
   CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_lsn() END
     - restart_lsn AS retained,
   pg_size_bytes(current_setting('max_slot_wal_keep_size')) AS keep_size,
   extract(epoch FROM now() - (to_jsonb(s) ->> 'inactive_since')::timestamptz) AS inactive_for
-FROM pg_replication_slots s";
+FROM pg_replication_slots s;
+COMMIT";
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Reading {

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use futures_util::future::join_all;
 use tokio::time::{Instant, timeout_at};
 use tokio_postgres::Config;
 use tokio_postgres::error::SqlState;
@@ -11,7 +12,6 @@ use super::{Connected, Search, combine};
 use crate::Error;
 use crate::backend::{ConnectError, DialFailure};
 use crate::postgres::credentials;
-use crate::postgres::meaning::dial_failure;
 use crate::postgres::options::Route;
 use crate::postgres::session::Session;
 use crate::postgres::transport::{self, Address, Encryption, SocketControl, Stream};
@@ -22,32 +22,64 @@ impl Search<'_> {
         host: usize,
         login: &Config,
     ) -> Result<Connected, ConnectError> {
-        let settings = &self.dialer.options.settings;
-        let own_deadline = settings
-            .connect_timeout
-            .and_then(|limit| Instant::now().checked_add(limit));
-        let deadline = own_deadline.map_or(self.deadline, |own| own.min(self.deadline));
+        let (settings, deadline) = (&self.dialer.options.settings, self.deadline_for_host());
         let reached = async {
             let mut login = login.clone();
             let note = credentials::look_up(settings, host, &mut login, deadline).await;
-            let mut addresses = timeout_at(deadline, transport::resolve(&settings.hosts[host]))
-                .await
-                .map_err(|_| {
-                    ConnectError::new(DialFailure::Unreachable, "looking up the name timed out")
-                })??;
-            if settings.shuffle_hosts {
-                fastrand::shuffle(&mut addresses);
-            }
+            let addresses = self.resolve(host, deadline).await?;
             let attempt = |address| self.try_address(host, address, &login, deadline);
+            let outcome = race(&addresses, deadline, attempt).await;
+            // This spares the host a survey's login, unless an address was left untried.
+            if outcome.is_err() || addresses.len() == 1 {
+                let timed_out = Instant::now() >= deadline;
+                self.dialer.memory.lock().asked[host].note(self.link.era, timed_out);
+            }
             // Report the error of an address that answered, not of one like ::1 where nothing listens.
             let answered = |error: &ConnectError| error.reason != DialFailure::Unreachable;
-            race(&addresses, deadline, attempt)
-                .await
-                .map_err(|errors| credentials::explain(combine(errors, answered), note))
+            outcome.map_err(|errors| credentials::explain(combine(errors, answered), note))
         };
         reached
             .await
             .map_err(|error| error.context(&settings.hosts[host]))
+    }
+
+    /// Logs in and out, since each address may lead to another server. Returns whether the time ran out.
+    pub(super) async fn visit_every_address(&self, host: usize, except: Option<Address>) -> bool {
+        let (settings, deadline) = (&self.dialer.options.settings, self.deadline_for_host());
+        let mut addresses = self.resolve(host, deadline).await.unwrap_or_default();
+        addresses.retain(|address| Some(address) != except.as_ref());
+        if !addresses.is_empty()
+            && let Ok(mut login) = self.login().await
+        {
+            credentials::look_up(settings, host, &mut login, deadline).await;
+            let login = &login;
+            let visit = |address| async move {
+                if let Ok(own) = self.try_address(host, address, login, deadline).await {
+                    own.close().await;
+                }
+            };
+            join_all(addresses.iter().map(visit)).await;
+        }
+        Instant::now() >= deadline
+    }
+
+    fn deadline_for_host(&self) -> Instant {
+        let limit = self.dialer.options.settings.connect_timeout;
+        let own = limit.and_then(|limit| Instant::now().checked_add(limit));
+        own.map_or(self.deadline, |own| own.min(self.deadline))
+    }
+
+    async fn resolve(&self, host: usize, deadline: Instant) -> Result<Vec<Address>, ConnectError> {
+        let settings = &self.dialer.options.settings;
+        let mut addresses = timeout_at(deadline, transport::resolve(&settings.hosts[host]))
+            .await
+            .map_err(|_| {
+                ConnectError::new(DialFailure::Unreachable, "looking up the name timed out")
+            })??;
+        if settings.shuffle_hosts {
+            fastrand::shuffle(&mut addresses);
+        }
+        Ok(addresses)
     }
 
     async fn try_address(
@@ -101,7 +133,7 @@ impl Search<'_> {
                     let was_encrypted = stream.is_encrypted();
                     let session = Session::new(
                         self.dialer.options.clone(),
-                        self.dialer.refused.clone(),
+                        self.dialer.refused[host].clone(),
                         self.link.sibling(),
                         route,
                         control.clone(),
@@ -140,8 +172,7 @@ impl Search<'_> {
         login: &Config,
     ) -> Result<Connected, ConnectError> {
         let client = session.log_in(stream, login.clone()).await?;
-        let identified = self.dialer.identify(&session, &client).await;
-        identified.map_err(|error| ConnectError::new(dial_failure(&error), error))?;
+        self.dialer.identify(&session, &client).await?;
         match (self.objection)(session.server()) {
             Some(objection) => Err(ConnectError::new(DialFailure::WrongRole, objection)),
             None => Ok(Connected { client, session }),

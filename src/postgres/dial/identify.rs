@@ -3,9 +3,11 @@
 use tokio_postgres::{Client, Error};
 
 use super::Dialer;
-use crate::postgres::meaning::{Identity, Instance, Pooler, timeline_of};
+use crate::backend::{ConnectError, DialFailure};
+use crate::postgres::meaning::{Identity, Instance, Pooler, dial_failure, timeline_of};
 use crate::postgres::session::{READ_ONLY, Session};
 use crate::postgres::text_row::TextRow;
+use crate::shield::warn;
 
 const PID: &str = "SELECT pg_catalog.pg_backend_pid()";
 const STANDBY: &str = "SELECT pg_catalog.pg_is_in_recovery()";
@@ -17,50 +19,106 @@ const CLUSTER: &str = "SELECT system_identifier FROM pg_catalog.pg_control_syste
 /// The control file's timeline lags until the first checkpoint after a promotion; the WAL's does not.
 const WAL_FILE: &str = "SELECT CASE WHEN NOT pg_catalog.pg_is_in_recovery() \
     THEN pg_catalog.pg_walfile_name(pg_catalog.pg_current_wal_lsn()) END";
+const QUESTIONS: [&str; 7] = [
+    INSTANCE,
+    PID,
+    READ_ONLY,
+    STANDBY,
+    SYNCHRONOUS,
+    CLUSTER,
+    WAL_FILE,
+];
+/// A promotion is written to the control file at once, so a former primary cannot hide its own.
+const STANDBYS_TIMELINE: &str = "SELECT greatest(min_recovery_end_timeline, timeline_id) \
+    FROM pg_catalog.pg_control_recovery(), pg_catalog.pg_control_checkpoint()";
 
 impl Dialer {
-    /// Takes one round trip. Only the first login at which a question is refused takes more.
-    pub(super) async fn identify(&self, session: &Session, client: &Client) -> Result<(), Error> {
-        let questions = [
-            PID,
-            READ_ONLY,
-            STANDBY,
-            SYNCHRONOUS,
-            INSTANCE,
-            CLUSTER,
-            WAL_FILE,
-        ];
+    /// Finds out who the server is, and notes that.
+    pub(super) async fn identify(
+        &self,
+        session: &Session,
+        client: &Client,
+    ) -> Result<(), ConnectError> {
+        let failed = |error| ConnectError::new(dial_failure(&error), error);
+        let answers = self.ask_questions(session, client).await.map_err(failed)?;
+        let (server, host) = (self.identity(session, answers), session.host());
+        if self.memory.lock().timelines.is_demoted(&server, host) {
+            let row = session.ask_row(client, STANDBYS_TIMELINE).await;
+            let timeline = row.map_err(failed)?.parse(0);
+            self.memory.lock().timelines.follows(&server, timeline);
+        }
+        self.note_login(&server, session);
+        // A passing error must not let a former primary in.
+        let is_withheld = session.is_refused(CLUSTER) || session.is_refused(WAL_FILE);
+        let has_failed_to_say = !server.standby && server.lineage().is_none() && !is_withheld;
+        if has_failed_to_say && self.memory.lock().timelines.has_met_promotion() {
+            let message = "the server failed to name its timeline";
+            return Err(ConnectError::new(DialFailure::Unreachable, message));
+        }
+        session.identify(server);
+        Ok(())
+    }
+
+    /// Takes one round trip, unless a question is refused that was not refused lately.
+    async fn ask_questions(
+        &self,
+        session: &Session,
+        client: &Client,
+    ) -> Result<[TextRow; QUESTIONS.len()], Error> {
+        let refused = &self.refused[session.host()];
+        let refused_by = refused.by();
+        let answers = session.ask_together(client, QUESTIONS).await?;
+        let [instance, ..] = &answers;
+        let server = (session.link().era, instance.parse(0));
+        refused.move_to(server);
+        match refused_by.is_some_and(|other| other != server) {
+            // Some were left out because another server had refused them.
+            true => session.ask_together(client, QUESTIONS).await,
+            false => Ok(answers),
+        }
+    }
+
+    fn identity(&self, session: &Session, answers: [TextRow; QUESTIONS.len()]) -> Identity {
         let [
+            instance,
             pid,
             read_only,
             standby,
             synchronous,
-            instance,
             cluster,
             wal_file,
-        ] = session.ask_together(client, questions).await?;
-        let pid = pid.parse(0);
-        // If the server refuses one of these two questions, the answer to the other is used for it.
-        let (read_only, standby) = (read_only.flag(0), standby.flag(0));
-        let is_standby = standby.or(read_only).unwrap_or(false);
+        ] = answers;
+        let (pid, read_only) = (pid.parse(0), read_only.flag(0));
+        // Without the recovery functions, a server that is read-only counts as a standby.
+        let standby = standby.flag(0).or(read_only);
         let found = Pooler::found(session.announced_pid(), pid);
-        session.identify(Identity {
+        Identity {
             pid: pid.unwrap_or_default(),
-            standby: is_standby,
-            read_only: read_only.unwrap_or(is_standby),
+            standby: standby == Some(true),
+            read_only: read_only != Some(false),
+            role_is_known: standby.is_some(),
             pooler: self.options.pooler.unwrap_or(found),
             // A server that will not say counts as synchronous, so that no commit is cancelled.
-            synchronous: !is_standby && synchronous.text(0) != Some(""),
+            synchronous: standby != Some(true) && synchronous.text(0) != Some(""),
             instance: pid.and(instance_of(&instance)),
             cluster: cluster.parse(0),
             timeline: wal_file.text(0).and_then(timeline_of),
-        });
+        }
+    }
+
+    fn note_login(&self, server: &Identity, session: &Session) {
         let mut memory = self.memory.lock();
-        memory.met_synchronous |= session.server().synchronous;
-        memory.met_writable |= !session.server().read_only;
+        memory.met_synchronous |= server.synchronous;
+        memory.met_writable |= !server.read_only;
+        let goes_back = (memory.timelines).met(server, session.host(), session.link().era);
         drop(memory);
-        self.note_reached(session);
-        Ok(())
+        if goes_back {
+            warn!(
+                pool = session.config().name,
+                timeline = server.timeline,
+                "the promoted server is now a standby of its predecessor: going back to an earlier timeline"
+            );
+        }
     }
 }
 

@@ -4,6 +4,7 @@ use tokio::time::Instant;
 
 use super::Dialer;
 use super::role::{Admission, Role};
+use super::survey::Asked;
 use super::timelines::Timelines;
 use crate::config::PoolConfig;
 use crate::pool::Needs;
@@ -12,6 +13,10 @@ use crate::postgres::session::Session;
 use crate::postgres::settings::Target;
 use crate::shield::warn;
 
+const SUPERSEDED: &str = "another server has been promoted in this one's place, so writes here \
+    would be lost: bring that server back or, if this is the right one, as after a restore from a \
+    backup, call reset() on the pool";
+
 #[derive(Default)]
 pub(super) struct Memory {
     pub(super) role: Role,
@@ -19,6 +24,7 @@ pub(super) struct Memory {
     pub(super) last_good_host: usize,
     /// For each host, how many dials it has answered in any way.
     pub(super) answers: Vec<u64>,
+    pub(super) asked: Vec<Asked>,
     pub(super) met_synchronous: bool,
     pub(super) met_writable: bool,
     pub(super) met_async_commits: bool,
@@ -59,54 +65,37 @@ impl Dialer {
         self.options.settings.target != Some(Target::ReadWrite) && !self.memory.lock().met_writable
     }
 
-    /// Notes that this session's server has just answered, and so that its timeline is in reach.
-    pub fn note_reached(&self, session: &Session) {
-        if let Some(lineage) = session.server().lineage() {
-            self.memory
-                .lock()
-                .timelines
-                .reached(lineage, session.link().era, Instant::now());
-        }
-    }
-
     pub fn is_superseded(&self, server: &Identity) -> bool {
         (server.lineage()).is_some_and(|lineage| self.has_met_later_than(lineage))
     }
 
     pub fn has_met_later_than(&self, lineage: Lineage) -> bool {
+        self.memory.lock().timelines.is_superseded(lineage)
+    }
+
+    /// Like `is_superseded`, but it allows for a pooler that has moved to another server.
+    pub fn leads_to_superseded(&self, session: &Session) -> bool {
         let timelines = &self.memory.lock().timelines;
-        timelines.superseded_as_of(lineage).is_some()
+        timelines.leads_to_superseded(session.server(), session.host())
     }
 
     pub(super) fn target(&self, needs: Needs) -> Option<Target> {
+        let settings = &self.options.settings;
+        let is_listed =
+            settings.hosts.len() > 1 && !settings.target.is_some_and(Target::is_for_reads);
         match needs {
-            Needs::Nothing => self.options.settings.target,
-            Needs::Primary if self.may_be_read_only() => Some(Target::Primary),
-            Needs::Primary | Needs::Writable => Some(Target::ReadWrite),
+            Needs::Nothing => settings.target,
+            Needs::PrimaryIfListed if !is_listed => settings.target,
+            Needs::Primary | Needs::PrimaryIfListed if self.may_be_read_only() => {
+                Some(Target::Primary)
+            }
+            Needs::Primary | Needs::PrimaryIfListed | Needs::Writable => Some(Target::ReadWrite),
         }
     }
 
     /// What is wrong with a primary whose successor the pool has met.
-    pub(super) fn timeline_objection(
-        &self,
-        server: &Identity,
-        config: &PoolConfig,
-    ) -> Option<&'static str> {
-        let (lineage, patience) = (server.lineage()?, config.writable_timeout);
-        if self
-            .memory
-            .lock()
-            .timelines
-            .go_back(lineage, patience, Instant::now())
-        {
-            warn!(
-                pool = config.name,
-                timeline = lineage.timeline,
-                "the promoted server is out of reach: going back to an earlier timeline"
-            );
-        }
-        self.is_superseded(server)
-            .then_some("another server has been promoted in this one's place")
+    pub(super) fn timeline_objection(&self, server: &Identity) -> Option<&'static str> {
+        self.is_superseded(server).then_some(SUPERSEDED)
     }
 
     /// What is wrong with a server, for a pool that was given no `target_session_attrs`.

@@ -5,6 +5,7 @@ mod identify;
 mod memory;
 mod race;
 mod role;
+mod survey;
 mod timelines;
 
 use std::sync::Arc;
@@ -12,6 +13,7 @@ use std::sync::Arc;
 use deadpool_postgres::Client;
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
+use tokio_postgres::Config;
 
 use super::credentials;
 use super::meaning::{Identity, Lineage};
@@ -22,10 +24,12 @@ use crate::backend::{ConnectError, DialFailure};
 use crate::pool::{Link, Needs, Writes};
 use memory::Memory;
 use race::race;
+use survey::Asked;
 
 pub(crate) struct Dialer {
     options: Arc<Options>,
-    refused: Arc<Refused>,
+    /// For each host.
+    refused: Vec<Arc<Refused>>,
     /// Never held across an await, or while logging.
     memory: Mutex<Memory>,
 }
@@ -66,37 +70,51 @@ impl Search<'_> {
     }
 
     async fn once(&self, hosts: &[usize]) -> Result<Connected, ConnectError> {
+        let login = self.login().await?;
+        let outcome = race(hosts, self.deadline, |&host| self.try_host(host, &login)).await;
+        // The login counts as refused only if every host says so.
+        outcome.map_err(|errors| combine(errors, |error| error.reason != DialFailure::LoginRefused))
+    }
+
+    async fn login(&self) -> Result<Config, ConnectError> {
         let options = &self.dialer.options;
         let mut login = options.settings.login.clone();
         if let Some(provider) = &options.credentials {
             credentials::provide(&**provider, &mut login, self.deadline).await?;
         }
-        let outcome = race(hosts, self.deadline, |&host| self.try_host(host, &login)).await;
-        // The login counts as refused only if every host says so.
-        outcome.map_err(|errors| combine(errors, |error| error.reason != DialFailure::LoginRefused))
+        Ok(login)
     }
 }
 
 impl Dialer {
     pub fn new(options: Arc<Options>) -> Self {
+        let hosts = options.settings.hosts.len();
         let memory = Memory {
-            answers: vec![0; options.settings.hosts.len()],
+            answers: vec![0; hosts],
+            asked: vec![Asked::default(); hosts],
             ..Memory::default()
         };
         Self {
             options,
-            refused: Arc::default(),
+            refused: (0..hosts).map(|_| Arc::default()).collect(),
             memory: Mutex::new(memory),
         }
     }
 
     /// Logs in to a server that is fit for borrowers.
     pub async fn find_server(
-        &self,
+        self: &Arc<Self>,
         link: &Link,
         deadline: Instant,
     ) -> Result<Connected, ConnectError> {
-        let found = self.find_by_target(link, deadline).await?;
+        let found = loop {
+            let found = self.find_by_target(link, deadline).await?;
+            self.survey_after_login(&found.session).await;
+            if !self.is_superseded(found.session.server()) {
+                break found;
+            }
+            found.close().await;
+        };
         if let Some(writes) = self.writes_on(found.session.server()) {
             link.note(writes);
         }
@@ -106,9 +124,7 @@ impl Dialer {
     /// What it says about writes that the pool has taken this server.
     fn writes_on(&self, server: &Identity) -> Option<Writes> {
         match self.options.settings.target {
-            Some(Target::ReadOnly | Target::Standby | Target::PreferStandby) => {
-                Some(Writes::NotExpected)
-            }
+            Some(target) if target.is_for_reads() => Some(Writes::NotExpected),
             _ if !server.read_only => Some(Writes::Possible),
             _ => (self.memory.lock().role.is_degraded()).then_some(Writes::Impossible),
         }
@@ -120,7 +136,7 @@ impl Dialer {
         deadline: Instant,
     ) -> Result<Connected, ConnectError> {
         let (config, target) = (&*link.config, self.target(link.needs));
-        let any_role = |server: &Identity| self.timeline_objection(server, config);
+        let any_role = |server: &Identity| self.timeline_objection(server);
         let mut search = Search {
             dialer: self,
             link,
@@ -130,10 +146,6 @@ impl Dialer {
                 None => any_role(server).or_else(|| self.role_objection(server, config)),
             },
         };
-        if link.needs != Needs::Nothing {
-            // A dedicated connection must not change the host that the app's dials try first.
-            return search.among(&self.hosts_in_order()).await;
-        }
         if target == Some(Target::PreferStandby) {
             // A silent standby must leave time for the second choice.
             search.deadline -= (deadline - Instant::now()) / 2;
@@ -155,12 +167,13 @@ impl Dialer {
             objection: &|server| {
                 Target::ReadWrite
                     .objection(server)
-                    .or_else(|| self.timeline_objection(server, &link.config))
+                    .or_else(|| self.timeline_objection(server))
             },
         };
-        let Ok(found) = self.choose(&search).await else {
+        let Ok(found) = search.among(&self.hosts_in_order()).await else {
             return false;
         };
+        self.memory.lock().last_good_host = found.session.host();
         self.memory.lock().role.found_writable();
         found.close().await;
         true
@@ -193,7 +206,10 @@ impl Dialer {
 
     async fn choose(&self, search: &Search<'_>) -> Result<Connected, ConnectError> {
         let chosen = search.among(&self.hosts_in_order()).await?;
-        self.memory.lock().last_good_host = chosen.session.host();
+        // A dedicated connection must not change the host that the app's dials try first.
+        if search.link.needs == Needs::Nothing {
+            self.memory.lock().last_good_host = chosen.session.host();
+        }
         Ok(chosen)
     }
 }

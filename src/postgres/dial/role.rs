@@ -11,9 +11,15 @@ use crate::postgres::settings::Target;
 const SEEK_FOR: Duration = Duration::from_secs(10);
 
 impl Target {
+    pub(super) fn is_for_reads(self) -> bool {
+        matches!(self, Self::ReadOnly | Self::Standby | Self::PreferStandby)
+    }
+
     /// What is wrong with a server, by libpq's rules.
     pub(super) fn objection(self, server: &Identity) -> Option<&'static str> {
         match self {
+            Self::Any => None,
+            _ if !server.role_is_known => Some("the server does not say whether it takes writes"),
             Self::ReadWrite if server.read_only => Some("the server is read-only"),
             Self::ReadOnly if !server.read_only => Some("the server is not read-only"),
             Self::Primary if server.standby => Some("the server is a standby"),

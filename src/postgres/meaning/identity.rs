@@ -1,12 +1,17 @@
 //! Who is at the other end of a connection, as of its login.
 
+use std::time::Duration;
+
 use super::pooler::Pooler;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Identity {
     pub pid: i32,
     pub standby: bool,
+    /// Also if it would not say.
     pub read_only: bool,
+    /// False if it would say neither of the two.
+    pub role_is_known: bool,
     pub pooler: Pooler,
     /// Its commits wait for a synchronous standby.
     pub synchronous: bool,
@@ -48,6 +53,7 @@ impl Identity {
         pid: 0,
         standby: false,
         read_only: false,
+        role_is_known: false,
         pooler: Pooler::None,
         synchronous: false,
         instance: None,
@@ -75,6 +81,13 @@ impl Identity {
 
     pub fn started(&self) -> Option<i64> {
         Some(self.instance.as_ref()?.started)
+    }
+
+    /// As of the login.
+    pub fn uptime(&self) -> Option<Duration> {
+        let instance = self.instance.as_ref()?;
+        let micros = instance.asked_at.checked_sub(instance.started)?;
+        Some(Duration::from_micros(micros.try_into().ok()?))
     }
 
     /// Whether there is proof that the two are not the same run of one server.

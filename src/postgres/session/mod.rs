@@ -8,6 +8,7 @@ mod line;
 mod login;
 mod phase;
 mod questions;
+mod refused;
 mod respond;
 mod signal;
 mod state;
@@ -29,12 +30,13 @@ use super::meaning::Identity;
 use super::options::{Options, Route};
 use super::rooms::Rooms;
 use super::settings::Settings;
-use super::transport::SocketControl;
+use super::transport::{Address, SocketControl};
 use crate::config::PoolConfig;
 use crate::pool::Link;
 pub(crate) use attempt::Account;
 use driver::Driver;
-pub(crate) use questions::{FILLER, Refused, TO_THE_PRIMARY};
+pub(crate) use questions::{FILLER, TO_THE_PRIMARY};
+pub(crate) use refused::Refused;
 pub(crate) use signal::Signalled;
 use state::State;
 #[cfg(feature = "diesel")]
@@ -97,6 +99,10 @@ impl Session {
     /// An index into the connection string's hosts.
     pub fn host(&self) -> usize {
         self.route.host
+    }
+
+    pub fn address(&self) -> &Address {
+        &self.route.address
     }
 
     pub fn server(&self) -> &Identity {

@@ -1,14 +1,11 @@
 //! The pool's own questions to a server, any of which it can do without. They use the simple
 //! protocol, which prepares nothing.
 
-use std::collections::HashSet;
-
-use parking_lot::Mutex;
 use tokio_postgres::{Client, Error};
 
 use super::Session;
 use super::state::State;
-use crate::postgres::meaning::is_of;
+use crate::postgres::meaning::{is_of, is_serializable_on_standby};
 use crate::postgres::text_row::TextRow;
 use crate::postgres::wire::ServerError;
 use crate::shield::info;
@@ -22,14 +19,34 @@ const PASSING: [&str; 6] = ["25", "40", "53", "55P03", "57", "58"];
 /// A proxy's own error may be about anything, unless it says "not supported" or "not allowed".
 const LASTING_FROM_A_PROXY: [&str; 3] = ["0A", "42", "55000"];
 
-/// What a backend's servers have refused. Asking again would put an error in their log each time.
-#[derive(Default)]
-pub(crate) struct Refused(Mutex<HashSet<String>>);
+/// Lasts to the end of its request. Some poolers refuse `SET` beside other statements, so it is
+/// sent only to a host that needs it.
+const READ_COMMITTED: &str = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED;";
 
 impl Session {
-    /// `None` if the question about `topic` is refused, now or earlier. It fails only with the
+    /// `None` if the question about `topic` is refused, now or lately. It fails only with the
     /// connection. The caller sets the deadline.
-    pub async fn ask_about(
+    async fn ask_about(
+        &self,
+        client: &Client,
+        topic: &str,
+        sql: &str,
+    ) -> Result<Option<Vec<TextRow>>, Error> {
+        if !self.refused.needs_read_committed() {
+            match self.ask_at_current_level(client, topic, sql).await {
+                Err(error) if error.as_db_error().is_some_and(is_serializable_on_standby) => {}
+                answer => return answer,
+            }
+            self.refused.require_read_committed();
+            self.wait_until(State::is_at_rest).await;
+        }
+        let sql = format!("{READ_COMMITTED} {sql}");
+        self.ask_at_current_level(client, topic, &sql).await
+    }
+
+    /// The same, but it leaves the isolation level alone, as it must in an open transaction. So it
+    /// also fails on a standby at SERIALIZABLE, which is no refusal of this question.
+    pub async fn ask_at_current_level(
         &self,
         client: &Client,
         topic: &str,
@@ -45,7 +62,9 @@ impl Session {
             Ok(messages) => return Ok(Some(TextRow::all_of(messages))),
             Err(error) => error,
         };
-        let refusal = error.as_db_error().map(ServerError::from_driver);
+        let refusal = (error.as_db_error())
+            .filter(|error| !is_serializable_on_standby(error))
+            .map(ServerError::from_driver);
         let Some(refusal) =
             refusal.filter(|refusal| !refusal.is_fatal() && !is_of(refusal.code(), &["08"]))
         else {
@@ -56,7 +75,7 @@ impl Session {
             false => is_of(refusal.code(), &LASTING_FROM_A_PROXY),
         };
         if will_last {
-            self.refused.0.lock().insert(topic.to_owned());
+            self.refused.insert(topic);
             info!(pool = self.config().name, %refusal, "the server refuses a question: doing without");
         }
         // An error comes ahead of the end of its reply, and nothing may be sent behind that.
@@ -97,6 +116,6 @@ impl Session {
     }
 
     pub fn is_refused(&self, topic: &str) -> bool {
-        self.refused.0.lock().contains(topic)
+        self.refused.contains(topic)
     }
 }

@@ -29,7 +29,7 @@ use super::settings::{Host, Settings, SslMode, TcpSettings, TlsSettings};
 use crate::Error;
 use crate::error::BoxError;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Address {
     Tcp(SocketAddr),
     #[cfg(unix)]

@@ -2,7 +2,6 @@
 //! storm of them never opens more than one.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout};
@@ -10,15 +9,10 @@ use tokio::time::{Instant, timeout};
 use super::Watchdog;
 use super::patrol::Patrol;
 use super::signal::{Signal, look_and_signal};
-use super::watch::SECOND_LOOK;
-use crate::pool::{backoff, patiently};
+use crate::pool::patiently;
 use crate::postgres::dial::Connected;
 use crate::postgres::meaning::Identity;
 use crate::postgres::session::{Session, Signalled};
-use crate::postgres::wire::Stake;
-use crate::shield::info;
-
-const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
 pub(super) struct Errand {
     session: Arc<Session>,
@@ -31,34 +25,6 @@ pub(super) enum Task {
     Cancel(oneshot::Sender<Result<Signalled, Identity>>),
     /// Who is at the session's host now?
     Identify(oneshot::Sender<Identity>),
-}
-
-/// A backend whose connection the pool has given up on. Its locks would block the rerun.
-pub(super) struct Orphan {
-    host: usize,
-    backend: Identity,
-    stake: Stake,
-    since: Instant,
-    tries: usize,
-    retry_at: Instant,
-    /// How many dials the host had answered when ours failed. The next try waits for one more.
-    answers: Option<u64>,
-}
-
-impl Orphan {
-    /// For a session that has ended.
-    pub(super) fn of(session: &Session) -> Option<Self> {
-        let since = session.stranded_since()?;
-        Some(Self {
-            host: session.host(),
-            backend: session.server().clone(),
-            stake: session.stake(),
-            since,
-            tries: 0,
-            retry_at: since,
-            answers: None,
-        })
-    }
 }
 
 impl Watchdog {
@@ -94,78 +60,26 @@ impl Watchdog {
 impl Patrol {
     pub(super) async fn run_errands(&self) {
         for host in 0..self.hosts.len() {
-            let (answers, now) = (self.watchdog.dialer.answers(host), Instant::now());
-            let is_due = |orphan: &Orphan| {
-                orphan.host == host && now >= orphan.retry_at && orphan.answers != Some(answers)
-            };
-            let (errands, orphans): (Vec<_>, Vec<_>) = {
-                let roster = &mut *self.watchdog.roster.lock();
-                let errands = roster
-                    .errands
-                    .extract_if(.., |errand| errand.session.host() == host);
-                (
-                    errands.collect(),
-                    roster
-                        .orphans
-                        .extract_if(.., |orphan| is_due(orphan))
-                        .collect(),
-                )
-            };
-            if !errands.is_empty() || !orphans.is_empty() {
-                self.visit(host, errands, orphans).await;
+            let errands: Vec<_> = (self.watchdog.roster.lock().errands)
+                .extract_if(.., |errand| errand.session.host() == host)
+                .collect();
+            if !errands.is_empty() {
+                self.visit(host, errands).await;
             }
         }
     }
 
-    async fn visit(&self, host: usize, errands: Vec<Errand>, mut orphans: Vec<Orphan>) {
-        let config = &self.link.config;
-        let tries = orphans
-            .iter()
-            .map(|orphan| orphan.tries)
-            .max()
-            .unwrap_or_default();
-        let limit = backoff::doubling(config.check_timeout, config.connect_timeout, tries);
-        let mut answers = None;
-        match self.dial(&[host], Instant::now() + limit, &|_| None).await {
-            Ok(own) => {
-                let work = async {
-                    for errand in errands {
-                        errand.run(&own).await;
-                    }
-                    for at in (0..orphans.len()).rev() {
-                        if self.terminate(&orphans[at], &own).await != Some(Signalled::Spared) {
-                            orphans.swap_remove(at);
-                        }
-                    }
-                };
-                let _ = timeout(limit, work).await;
-                own.close().await;
-            }
-            Err(_) => answers = Some(self.watchdog.dialer.answers(host)),
+    async fn visit(&self, host: usize, errands: Vec<Errand>) {
+        let limit = self.link.config.check_timeout;
+        if let Ok(own) = self.dial(&[host], Instant::now() + limit, &|_| None).await {
+            let work = async {
+                for errand in errands {
+                    errand.run(&own).await;
+                }
+            };
+            let _ = timeout(limit, work).await;
+            own.close().await;
         }
-        for orphan in &mut orphans {
-            orphan.retry_at =
-                Instant::now() + backoff::doubling(SECOND_LOOK, LONGEST_PAUSE, orphan.tries);
-            orphan.tries += 1;
-            orphan.answers = answers;
-        }
-        self.watchdog.roster.lock().orphans.extend(orphans);
-    }
-
-    async fn terminate(&self, orphan: &Orphan, own: &Connected) -> Option<Signalled> {
-        if !own.session.server().hosts(&orphan.backend) {
-            return None;
-        }
-        let signal = Signal::Terminate(orphan.since.elapsed());
-        let signalled = look_and_signal(own, &orphan.backend, orphan.stake, signal).await;
-        if signalled == Some(Signalled::Sent) {
-            info!(
-                pool = self.link.config.name,
-                pid = orphan.backend.pid,
-                "ended the backend of a lost connection"
-            );
-        }
-        signalled
     }
 }
 

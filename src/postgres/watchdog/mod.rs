@@ -1,11 +1,13 @@
 //! Looks after a backend's open connections from outside. It finds out whether a silent one is dead
 //! or only slow, cancels and ends backends, and looks for a server that would serve better.
 //!
-//! Its task runs while any connection is open, and holds at most one of its own to each host.
+//! Its task runs while any connection is open, or the backend of a lost one may be. Its questions
+//! to a host share one connection, and so does the ending of that host's lost backends.
 
 mod cancel;
 mod errands;
 mod inquiry;
+mod orphans;
 mod patrol;
 mod signal;
 mod watch;
@@ -17,15 +19,17 @@ use deadpool_postgres::Client;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::task::JoinHandle;
+use tokio::time::Instant;
 
 use super::dial::Dialer;
 use super::session::{News, Overseer, Session};
 use crate::verdict::{Action, reason};
-use errands::{Errand, Orphan};
+use errands::Errand;
+use orphans::Orphan;
 use patrol::Patrol;
 
 pub(crate) struct Watchdog {
-    pub dialer: Dialer,
+    pub dialer: Arc<Dialer>,
     /// No session is called under it.
     roster: Mutex<Roster>,
     /// Cuts the patrol's pause short.
@@ -46,7 +50,7 @@ struct Roster {
 impl Watchdog {
     pub fn new(dialer: Dialer) -> Arc<Self> {
         Arc::new(Self {
-            dialer,
+            dialer: Arc::new(dialer),
             roster: Mutex::default(),
             errand_added: Notify::new(),
         })
@@ -63,6 +67,14 @@ impl Watchdog {
         self.ensure_patrol(&mut roster, session);
         drop(roster);
         self.reset_if_superseded();
+    }
+
+    /// Ends a check. The connection is then trusted, or doomed because its server has been replaced.
+    pub async fn confirm_primary(&self, session: &Session) {
+        if session.link().doomed().is_none() && !self.dialer.is_trusted(session, Instant::now()) {
+            self.dialer.survey(&session.link().renewed()).await;
+            self.reset_if_superseded();
+        }
     }
 
     pub fn session_of(&self, client: &Client) -> Option<Arc<Session>> {
@@ -90,10 +102,24 @@ impl Watchdog {
     /// The pool ignores a report on a connection that an earlier reset has already replaced.
     fn reset_if_superseded(&self) {
         for session in self.sessions() {
-            if session.link().doomed().is_none() && self.dialer.is_superseded(session.server()) {
+            if !self.dialer.leads_to_superseded(&session) {
+                continue;
+            }
+            if session.link().doomed().is_none() {
                 session.link().report(Action::Reset, reason::ROLE_CHANGE);
             }
+            // Its commit would be lost. The patrol ends the other loans, if they last.
+            if session.is_in_transaction() {
+                abort_superseded(&session);
+            }
         }
+    }
+}
+
+/// A pooler may have left the old primary since the login, so its connections are only replaced.
+fn abort_superseded(session: &Session) {
+    if !session.server().shares_backend() {
+        session.abort("another server has been promoted");
     }
 }
 

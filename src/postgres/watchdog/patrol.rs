@@ -3,12 +3,12 @@
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use futures_util::future::join_all;
+use tokio::task::JoinHandle;
 use tokio::time::{Instant, timeout};
 
-use super::Watchdog;
-use super::errands::Orphan;
+use super::orphans::Orphan;
 use super::watch::{SECOND_LOOK, Watch};
+use super::{Watchdog, abort_superseded};
 use crate::backend::ConnectError;
 use crate::pool::{Link, Writes, backoff};
 use crate::postgres::dial::{Connected, Search};
@@ -16,8 +16,9 @@ use crate::postgres::meaning::Identity;
 use crate::verdict::{Action, reason};
 
 const TICK: Duration = Duration::from_millis(250);
-/// How often a busy pool asks its hosts whether one of them has been promoted.
-const SURVEY_INTERVAL: Duration = Duration::from_secs(10);
+/// A short loan on a replaced primary may end by itself, since cutting a statement leaves its
+/// outcome unknown.
+const LAST_LOAN: Duration = Duration::from_secs(1);
 
 pub(super) struct Patrol {
     pub(super) watchdog: Arc<Watchdog>,
@@ -28,11 +29,9 @@ pub(super) struct Patrol {
     searches: usize,
     next_search: Instant,
     next_inquiry: Instant,
-    next_survey: Instant,
 }
 
 /// Signs of life from one host.
-#[derive(Clone)]
 pub(super) struct Contact {
     answers: u64,
     pub(super) last_heard: Instant,
@@ -40,31 +39,39 @@ pub(super) struct Contact {
     pub(super) unanswered: usize,
     /// Inquiries in a row that ran out of time.
     pub(super) failures: usize,
+    /// The task that ends its lost backends.
+    pub(super) pursuit: Option<JoinHandle<()>>,
 }
 
 impl Patrol {
     pub(super) fn new(watchdog: Arc<Watchdog>, link: Arc<Link>) -> Self {
         let now = Instant::now();
-        let contact = Contact {
+        let contact = |_| Contact {
             answers: 0,
             last_heard: now,
             unanswered: 0,
             failures: 0,
+            pursuit: None,
         };
         Self {
-            hosts: vec![contact; watchdog.dialer.hosts_in_order().len()],
+            hosts: watchdog
+                .dialer
+                .hosts_in_order()
+                .into_iter()
+                .map(contact)
+                .collect(),
             watchdog,
             link,
             watches: Vec::new(),
             searches: 0,
             next_search: now,
             next_inquiry: now,
-            next_survey: now + SURVEY_INTERVAL,
         }
     }
 
     pub(super) async fn run(mut self) {
         while self.take_over() {
+            self.pursue_orphans();
             Box::pin(self.run_errands()).await;
             let now = Instant::now();
             let primary_is_busy = self.look(now);
@@ -80,10 +87,11 @@ impl Patrol {
             } else if now >= self.next_search {
                 Box::pin(self.seek_writable()).await;
             }
-            if primary_is_busy && now >= self.next_survey {
-                Box::pin(self.survey()).await;
+            if primary_is_busy {
+                self.watchdog.dialer.survey(&self.link.renewed()).await;
             }
             self.watchdog.reset_if_superseded();
+            self.end_loans_on_superseded();
             let _ = timeout(TICK, self.watchdog.errand_added.notified()).await;
         }
     }
@@ -101,12 +109,17 @@ impl Patrol {
         let orphans: Vec<_> = ended
             .filter_map(|watch| Orphan::of(&watch.session))
             .collect();
+        // Asked first, since a pursuit puts its orphans back on the list as it ends.
+        let is_pursuing = self.hosts.iter().any(Contact::is_pursuing);
+        // The pool's backend holds the only other lasting reference.
+        let pool_exists = Arc::strong_count(&self.watchdog) > 1;
         let mut roster = self.watchdog.roster.lock();
-        let is_needed = !(self.watches.is_empty()
-            && orphans.is_empty()
-            && roster.unwatched.is_empty()
-            && roster.errands.is_empty());
         roster.orphans.extend(orphans);
+        let is_needed = is_pursuing
+            || !self.watches.is_empty()
+            || !roster.unwatched.is_empty()
+            || !roster.errands.is_empty()
+            || (roster.orphans.iter()).any(|orphan| orphan.needs_patrol(pool_exists));
         if !is_needed {
             roster.patrol = None;
         }
@@ -125,13 +138,8 @@ impl Patrol {
         let mut primary_is_busy = false;
         for watch in &mut self.watches {
             if watch.look(now) {
-                let server = watch.session.server();
                 self.hosts[watch.session.host()].heard(now);
-                primary_is_busy |= server.lineage().is_some();
-                // A pooler may have moved to another server since the login.
-                if !server.shares_backend() {
-                    dialer.note_reached(&watch.session);
-                }
+                primary_is_busy |= watch.session.server().lineage().is_some();
             }
         }
         primary_is_busy
@@ -154,17 +162,15 @@ impl Patrol {
         search.among(hosts).await
     }
 
-    /// A login is enough, since the dialer notes every timeline that it meets.
-    async fn survey(&mut self) {
-        let deadline = Instant::now() + self.link.config.check_timeout;
-        let this = &*self;
-        let visit = |host| async move {
-            if let Ok(own) = this.dial(&[host], deadline, &|_| None).await {
-                own.close().await;
+    /// Whatever a borrower wrote there from now on would be acknowledged, and lost.
+    fn end_loans_on_superseded(&mut self) {
+        for watch in &mut self.watches {
+            if self.watchdog.dialer.is_superseded(watch.session.server())
+                && (watch.superseded_at.get_or_insert_with(Instant::now)).elapsed() >= LAST_LOAN
+            {
+                abort_superseded(&watch.session);
             }
-        };
-        join_all((0..self.hosts.len()).map(visit)).await;
-        self.next_survey = Instant::now() + SURVEY_INTERVAL;
+        }
     }
 
     async fn seek_writable(&mut self) {
@@ -188,6 +194,10 @@ impl Patrol {
 }
 
 impl Contact {
+    pub(super) fn is_pursuing(&self) -> bool {
+        (self.pursuit.as_ref()).is_some_and(|task| !task.is_finished())
+    }
+
     fn heard(&mut self, now: Instant) {
         (self.last_heard, self.unanswered) = (now, 0);
     }

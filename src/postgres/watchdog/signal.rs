@@ -13,7 +13,9 @@ use crate::postgres::session::Signalled;
 use crate::postgres::wire::Stake;
 
 /// After `ALTER ROLE … SET role`, a login may not see even its own user's backends.
-const AS_THE_LOGIN: &str = "BEGIN; SET LOCAL ROLE NONE; SET LOCAL search_path = pg_catalog";
+/// A standby runs nothing at SERIALIZABLE, which may be the default.
+const AS_THE_LOGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED; \
+    SET LOCAL ROLE NONE; SET LOCAL search_path = pg_catalog";
 const SYNCHRONOUS: &str = "current_setting('synchronous_standby_names') <> ''";
 /// A commit writes WAL just before it waits, and a bulk write does all along. Looking again tells
 /// the two apart.
@@ -48,7 +50,7 @@ pub(super) async fn look_and_signal(
     for _ in 0..LOOKS_AT_A_WRITER {
         let (_, rows, _) = tokio::join!(biased;
             client.batch_execute(AS_THE_LOGIN),
-            session.ask_about(client, signal.function(), &sql),
+            session.ask_at_current_level(client, signal.function(), &sql),
             client.batch_execute("ROLLBACK"),
         );
         match rows

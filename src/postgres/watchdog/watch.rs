@@ -17,6 +17,8 @@ const SLOWEST_BYTES_PER_SECOND: usize = 10_000;
 
 pub(super) struct Watch {
     pub(super) session: Arc<Session>,
+    /// When its server was first seen to have a successor.
+    pub(super) superseded_at: Option<Instant>,
     reads: u64,
     writes: u64,
     silence: Option<Silence>,
@@ -33,6 +35,7 @@ impl Watch {
     pub(super) fn new(session: Arc<Session>) -> Self {
         Self {
             session,
+            superseded_at: None,
             reads: 0,
             writes: 0,
             silence: None,

@@ -13,6 +13,7 @@ on_both_routes![
     a_replica_on_the_old_timeline_is_never_taken_for_the_new,
     a_replica_that_was_split_off_is_not_believed,
     a_standby_in_the_primarys_place_is_waited_for,
+    a_standby_in_the_primarys_place_serves_no_read_with_a_limit_on_lag,
 ];
 
 /// Advances the server's LSN far past that of any server that has forked from it.
@@ -106,5 +107,19 @@ async fn a_standby_in_the_primarys_place_is_waited_for(route: &Route) {
     assert!(error.contains("lacks the position"), "{error}");
     assert_eq!(told(result), (ErrorKind::Statement, Outcome::NotApplied));
     let ((rows, _), ()) = tokio::join!(read(&db), pair.standby.promote());
+    assert_eq!(rows, 1);
+}
+
+async fn a_standby_in_the_primarys_place_serves_no_read_with_a_limit_on_lag(route: &Route) {
+    let pair = Pair::on(route).await;
+    pause_replay(&pair.standby).await;
+    pair.write().await;
+    let stranded = pool(&as_app(&pair.link), config("stranded_lag"));
+    let alone = stranded.scope().max_lag(Duration::ZERO);
+    for db in [alone.clone().replicas(&pair.replicas), alone.clone()] {
+        let result = db.max_attempts(3).query(READ, &[]).await;
+        assert_eq!(told(result), (ErrorKind::Statement, Outcome::NotApplied));
+    }
+    let ((rows, _), ()) = tokio::join!(read(&alone), pair.standby.promote());
     assert_eq!(rows, 1);
 }

@@ -33,7 +33,7 @@ pub(super) struct Reads {
 
 impl Reads {
     pub fn is_plain(&self) -> bool {
-        self.replicas.is_none() && self.after.is_none() && !self.shared
+        self.replicas.is_none() && self.after.is_none() && self.max_lag.is_none() && !self.shared
     }
 
     /// Tries a replica, then a shared connection of the primary, and then one of its own.

@@ -27,7 +27,7 @@ where
 {
     let mut may_search = true;
     loop {
-        let screen = (reads.after).map(|after| Screen::for_primary(terms.pool, after, may_search));
+        let screen = Screen::for_primary(terms.pool, reads, may_search);
         let terms = Terms {
             screen: screen.as_ref(),
             ..terms
@@ -72,7 +72,7 @@ fn judge<T, E>(terms: &Terms<'_>, failure: Failure<T, E>) -> Failure<T, E> {
         // If the refusal lasts, the next attempt on a primary does not ask.
         Some(Finding::Withheld) => Verdict::not_run("lag_unknown").at_most(3),
         Some(Finding::Searching) => Verdict::failed(),
-        Some(Finding::Fit | Finding::Missing) | None => failure.verdict,
+        Some(Finding::Fit | Finding::Missing | Finding::Serializable) | None => failure.verdict,
     };
     Failure { verdict, ..failure }
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 use tokio_postgres::types::PgLsn;
-use tokio_postgres::{Client, Row};
+use tokio_postgres::{Client, IsolationLevel, Row};
 
 use super::position::Position;
 use crate::error::{Error, ErrorKind, Outcome};
@@ -63,6 +63,8 @@ pub(super) async fn timed_position(
 ) -> Result<(Instant, Position), Error> {
     let mut terms = Terms::of(pool);
     terms.options.read_only = true;
+    // The default may be SERIALIZABLE, at which a standby could not even say that it is one.
+    terms.options.isolation_level = Some(IsolationLevel::ReadCommitted);
     let asked_at = &Mutex::new(Instant::now());
     let asked = pool.retry(call, async move |connection| {
         *asked_at.lock() = Instant::now();
@@ -116,7 +118,7 @@ impl Progress {
         session: &Session,
     ) -> Result<Option<Self>, tokio_postgres::Error> {
         let sql = format!("{PROGRESS}{BEGIN_AFRESH}");
-        let rows = session.ask_about(client, PROGRESS, &sql).await?;
+        let rows = session.ask_at_current_level(client, PROGRESS, &sql).await?;
         Ok(rows.and_then(|rows| Self::of(rows.first()?)))
     }
 

@@ -16,7 +16,7 @@ use super::{Reads, samples};
 use crate::error::{Error, ErrorKind, Outcome};
 use crate::pool::{Call, Failure, patiently};
 use crate::postgres::calls::terms::Terms;
-use crate::postgres::meaning::is_of;
+use crate::postgres::meaning::{is_of, is_serializable_on_standby};
 use crate::postgres::pool::{PgConnection, PgPool};
 use crate::shield::info;
 use crate::verdict::{Effect, Verdict};
@@ -94,6 +94,12 @@ pub(super) async fn attempt<T, E>(
     match (screen.finding(), result) {
         (Some(Finding::Behind), _) => pass_over(Reason::Behind),
         (Some(Finding::Withheld), _) => pass_over(Reason::LagUnknown),
+        (Some(Finding::Serializable), _) => pass_over(Reason::Serializable),
+        (_, Some(Err(failure)))
+            if (failure.error.as_db_error()).is_some_and(is_serializable_on_standby) =>
+        {
+            pass_over(Reason::Serializable)
+        }
         (_, Some(Ok(None))) => pass_over(Reason::Failed),
         (_, Some(Ok(output))) => Ok(output),
         (Some(_), Some(Err(failure))) => Err(judge(failure, destination)),
@@ -169,14 +175,15 @@ impl Standing {
         let config = replicas.config();
         let mut answer = pin!(async {
             let connection = replicas.get_timeout(Duration::MAX).await?;
-            Ok::<_, Error>(connection.batch_execute("SELECT 1").await?)
+            let rows = connection.member().session.ask(&connection, "SELECT 1");
+            Ok::<_, Error>(rows.await?.is_some())
         });
         let mut answered = patiently(PATIENCE, &mut answer).await;
         if answered.is_none() {
             self.take_out(&replicas);
             answered = timeout(config.check_timeout, answer).await.ok();
         }
-        if matches!(answered, Some(Ok(()))) && self.is_out.swap(false, Relaxed) {
+        if matches!(answered, Some(Ok(true))) && self.is_out.swap(false, Relaxed) {
             info!(pool = config.name, "reading from the replicas again");
         }
         Duration::ZERO

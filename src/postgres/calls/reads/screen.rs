@@ -7,12 +7,13 @@ use futures_util::future::OptionFuture;
 use tokio::sync::watch;
 use tokio_postgres::Client;
 
+use super::Reads;
 use super::chore::Chore;
 use super::position::Position;
 use super::progress::{PROGRESS, Progress, Reached, Timeline};
 use crate::postgres::calls::failure::Setback;
 use crate::postgres::calls::pipeline::queue;
-use crate::postgres::meaning::Lineage;
+use crate::postgres::meaning::{Lineage, is_serializable_on_standby};
 use crate::postgres::pool::PgPool;
 use crate::postgres::session::Session;
 use crate::verdict::{Action, reason};
@@ -30,6 +31,8 @@ pub(super) enum Finding {
     Searching,
     /// The server will not say how far it has come.
     Withheld,
+    /// It is a standby, and the default isolation level is one that it cannot run.
+    Serializable,
 }
 
 #[derive(Debug)]
@@ -37,6 +40,8 @@ pub(in crate::postgres::calls) struct Screen {
     primary: PgPool,
     server: Server,
     wanted: [Option<Position>; 2],
+    /// The read has a limit on lag, and no position to hold a standby to.
+    needs_primary: bool,
     /// The server is likely to be behind, so the read waits for the answer before it is sent.
     is_wary: bool,
     /// That of the latest attempt, once its `BEGIN` and its check are answered.
@@ -53,14 +58,16 @@ enum Server {
 struct SuccessorSearch(Chore);
 
 impl Screen {
-    pub(super) fn for_primary(primary: &PgPool, wanted: Position, may_search: bool) -> Self {
-        Self {
+    /// `None` if the read has no limits.
+    pub(super) fn for_primary(primary: &PgPool, reads: &Reads, may_search: bool) -> Option<Self> {
+        (reads.after.is_some() || reads.max_lag.is_some()).then(|| Self {
             primary: primary.clone(),
             server: Server::Primary { may_search },
-            wanted: [Some(wanted), None],
+            wanted: [reads.after, None],
+            needs_primary: reads.max_lag.is_some(),
             is_wary: false,
             finding: watch::Sender::new(None),
-        }
+        })
     }
 
     pub(super) fn for_replicas(
@@ -72,6 +79,7 @@ impl Screen {
             primary: primary.clone(),
             server: Server::Replica,
             wanted,
+            needs_primary: false,
             is_wary,
             finding: watch::Sender::new(None),
         }
@@ -94,15 +102,25 @@ impl Screen {
                 None => Finding::Fit,
                 Some(Ok(Some(progress))) => self.weigh(progress, session),
                 Some(Ok(None)) => Finding::Withheld,
+                Some(Err(error)) if error.as_db_error().is_some_and(is_serializable_on_standby) => {
+                    self.finding.send_replace(Some(Finding::Serializable));
+                    return Err(Setback::new("cannot check the position", error));
+                }
                 Some(Err(error)) => return Err(Setback::new("cannot check the position", error)),
             };
             self.finding.send_replace(Some(finding));
             match finding {
                 Finding::Fit | Finding::Missing => Ok(()),
+                Finding::Behind if self.needs_primary => Err(Setback::new(
+                    "the server lacks the position, or is a standby of unknown lag",
+                    None,
+                )),
                 Finding::Behind | Finding::Searching => {
                     Err(Setback::new("the server lacks the position", None))
                 }
-                Finding::Withheld => Err(Setback::new("the server withholds its LSN", None)),
+                Finding::Withheld | Finding::Serializable => {
+                    Err(Setback::new("the server withholds its LSN", None))
+                }
             }
         }
     }
@@ -129,9 +147,10 @@ impl Screen {
             let is_primary = self.server != Server::Replica && !session.server().standby;
             is_primary && session.is_refused(PROGRESS)
         };
-        self.wanted != [None; 2]
-            && !known().is_some_and(|known| self.is_met_by(known))
-            && !is_moot()
+        self.needs_primary && session.server().standby
+            || self.wanted != [None; 2]
+                && !known().is_some_and(|known| self.is_met_by(known))
+                && !is_moot()
     }
 
     fn is_met_by(&self, reached: Position) -> bool {
@@ -154,6 +173,15 @@ impl Screen {
         let own = reached.lineage;
         let mut wanted = self.wanted.iter().flatten().map(|wanted| wanted.lineage);
         match self.server {
+            _ if self.needs_primary && is_standby => {
+                // As after a refused write, the pool looks for a primary.
+                self.primary
+                    .backend()
+                    .watchdog()
+                    .dialer
+                    .note_refused_write();
+                Finding::Behind
+            }
             _ if self.is_met_by(reached) => Finding::Fit,
             Server::Replica => Finding::Behind,
             // A failover is under way, and this one may yet catch up.
