@@ -343,6 +343,6 @@ async fn a_lone_standby_is_watched_whatever_its_isolation_level() {
         standby.value::<String>(is_set).await == "serializable"
     })
     .await;
-    let watched = Watched::start("slot_standby", &standby.url(), quick());
+    let watched = Watched::start("slot_serializable", &standby.url(), quick());
     watched.reads("healthy", 1.0).await;
 }
