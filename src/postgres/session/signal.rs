@@ -13,6 +13,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::{Instant, timeout};
 
 use super::Session;
+use super::phase::Phase;
 use crate::backend::ConnectError;
 use crate::postgres::wire::{Stake, Trouble};
 
@@ -65,6 +66,10 @@ impl Session {
         let sent = timeout(limit, self.send_cancel_request()).await;
         sent.map_err(|_| ConnectError::timed_out("timed out"))??;
         Ok(Signalled::Sent)
+    }
+
+    pub fn is_borrowed(&self) -> bool {
+        matches!(self.state.lock().phase(), Phase::Lent | Phase::Calling)
     }
 
     /// Dooms the connection and returns true, unless that borrower has returned it.

@@ -126,7 +126,7 @@ impl Patrol {
         is_needed
     }
 
-    /// Notes every sign of life. Returns whether a primary of known timeline has given one.
+    /// Notes every sign of life. Returns whether a primary of known timeline is in use.
     pub(super) fn look(&mut self, now: Instant) -> bool {
         let dialer = &self.watchdog.dialer;
         for (host, contact) in self.hosts.iter_mut().enumerate() {
@@ -137,10 +137,14 @@ impl Patrol {
         }
         let mut primary_is_busy = false;
         for watch in &mut self.watches {
-            if watch.look(now) {
-                self.hosts[watch.session.host()].heard(now);
-                primary_is_busy |= watch.session.server().lineage().is_some();
+            let heard = watch.look(now);
+            let session = &watch.session;
+            if heard {
+                self.hosts[session.host()].heard(now);
             }
+            // A borrower may write at any moment, however long it has been silent.
+            primary_is_busy |=
+                (heard || session.is_borrowed()) && session.server().lineage().is_some();
         }
         primary_is_busy
     }

@@ -131,6 +131,18 @@ async fn a_pool_that_was_idle_during_the_promotion_asks_before_it_lends() {
     assert_eq!(hosts.stored().await, (0, 3));
 }
 
+#[tokio::test]
+async fn a_pool_keeps_asking_while_a_borrower_is_silent() {
+    let hosts = Hosts::start().await;
+    let pool = hosts.pool(config("silent_borrower"));
+    let client = pool.get().await.unwrap();
+    hosts.new.promote().await;
+    eventually("the pool finds out", || async { pool.status().resets > 0 }).await;
+    hosts.old.wait_for_backends(0).await;
+    client.execute(INSERT, &[&1_i64]).await.unwrap_err();
+    assert_eq!(hosts.stored().await, (0, 0));
+}
+
 #[cfg(feature = "diesel")]
 #[tokio::test]
 async fn an_idle_pool_for_diesel_asks_too() {
