@@ -9,6 +9,7 @@ mod line;
 mod login;
 mod phase;
 mod questions;
+mod refused;
 mod respond;
 mod signal;
 mod state;
@@ -30,14 +31,15 @@ use super::meaning::Identity;
 use super::options::{Options, Route};
 use super::rooms::Rooms;
 use super::settings::Settings;
-use super::transport::SocketControl;
+use super::transport::{Address, SocketControl};
 use crate::config::PoolConfig;
 use crate::pool::Link;
 pub(crate) use attempt::Account;
 #[cfg(feature = "diesel")]
 pub(crate) use cleaning::Requests;
 use driver::Driver;
-pub(crate) use questions::{FILLER, Refused, TO_THE_PRIMARY};
+pub(crate) use questions::{FILLER, TO_THE_PRIMARY};
+pub(crate) use refused::Refused;
 pub(crate) use signal::Signalled;
 use state::State;
 #[cfg(feature = "diesel")]
@@ -100,6 +102,10 @@ impl Session {
     /// An index into the connection string's hosts.
     pub fn host(&self) -> usize {
         self.route.host
+    }
+
+    pub fn address(&self) -> &Address {
+        &self.route.address
     }
 
     pub fn server(&self) -> &Identity {

@@ -32,7 +32,7 @@ pub(crate) use stream::Stream;
 use super::settings::{Host, Settings, SslMode, TcpSettings, TlsSettings};
 use crate::error::{BoxError, Error, ErrorKind};
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Address {
     Tcp(SocketAddr),
     #[cfg(unix)]
