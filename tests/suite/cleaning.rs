@@ -8,7 +8,7 @@ use mendpool::{Error, ErrorKind, Outcome, PgPool, Postgres};
 use testkit::{Cluster, Level, Logs, PgBouncer, PgPoolII, Proxy, Withheld, eventually};
 
 use crate::sessions::{SLEEP, hooked, single, text};
-use crate::support::{backend_pid, cluster, config, count_numbers, has_locks, pool, told};
+use crate::support::{backend_pid, cluster, config, count_numbers, has_locks, pool, told, version};
 
 pub const SCHEMA: &str = "CREATE ROLE guest; CREATE ROLE other;
     CREATE FUNCTION become(text) RETURNS text LANGUAGE sql AS
@@ -257,19 +257,87 @@ async fn a_statement_that_the_hook_prepared_is_there_for_each_borrower() {
 }
 
 #[tokio::test]
-async fn a_hook_that_cannot_be_replayed_costs_each_borrower_a_new_connection() {
-    let cluster = Cluster::start().await;
-    let logs = Logs::of("no_replay");
-    let postgres = Postgres::new(&cluster.url()).unwrap().on_connect(|client| {
-        let sql = "SELECT set_config('app.tenant', $1::int4[]::text, false)";
-        Box::pin(async { Ok(_ = client.execute(sql, &[&vec![1]]).await?) })
-    });
-    let pool = single(postgres, config("no_replay"));
-    for _ in 0..2 {
-        assert_eq!(seen_by_next(&pool, TENANT).await, "{1}");
+async fn a_hooks_write_is_stored_once_and_the_role_that_it_set_on_the_side_is_kept() {
+    let cluster = cluster().await;
+    let as_guest = "CREATE FUNCTION as_guest() RETURNS int LANGUAGE sql \
+        AS $$ SELECT length(set_config('role', 'guest', false)) $$";
+    cluster.sql(&format!("{SCHEMA}; {as_guest}")).await;
+    let hook = "SET search_path = public, pg_temp; CREATE TEMP TABLE own ();
+        UPDATE pg_settings SET setting = '7s' WHERE name = 'lock_timeout';
+        INSERT INTO numbers SELECT as_guest() WHERE 'own' <> 'temp'";
+    let pool = single(hooked(&cluster.url(), hook), config("side_effects"));
+    for _ in 0..3 {
+        let seen = seen_by_next(&pool, "current_user || current_setting('lock_timeout')").await;
+        assert_eq!(seen, "guest7s");
     }
-    assert_eq!(pool.status().opened, 2);
-    assert!(logs.at(Level::WARN).concat().contains("cannot be replayed"));
+    assert_eq!(
+        (pool.status().opened, count_numbers(&cluster).await),
+        (1, 1)
+    );
+}
+
+/// Its parameters are a secret, and a value of a type that only the driver can encode.
+pub fn with_parameters(url: &str) -> Postgres {
+    Postgres::new(url).unwrap().on_connect(|client| {
+        let sql = "SELECT set_config('app.key', concat($1::text, $2::int4[], $3::text), false)";
+        Box::pin(async {
+            client
+                .execute(sql, &[&"s3cret", &vec![1], &None::<&str>])
+                .await?;
+            Ok(client
+                .batch_execute("SELECT set_config('app.copy', current_setting('app.key'), false)")
+                .await?)
+        })
+    })
+}
+
+#[tokio::test]
+async fn a_hooks_parameter_never_becomes_text() {
+    let builder = Cluster::builder().setting("log_statement", "all");
+    let cluster = builder.setting("log_parameter_max_length", 0).start().await;
+    let pool = single(with_parameters(&cluster.url()), config("hook_secret"));
+    for _ in 0..3 {
+        assert_eq!(
+            seen_by_next(&pool, "current_setting('app.copy')").await,
+            "s3cret{1}"
+        );
+    }
+    assert_eq!(pool.status().opened, 1);
+    assert!(cluster.log().contains("app.key") && !cluster.log().contains("s3cret"));
+}
+
+#[tokio::test]
+async fn a_hook_that_cannot_be_replayed_costs_each_borrower_a_new_connection() {
+    let cluster = cluster().await;
+    for hook in [
+        "INSERT INTO numbers VALUES (length(set_config('app.tenant', 'a', false)))",
+        "SELECT set_config('app.tenant', 'a', false), pg_try_advisory_lock_shared(1)",
+    ] {
+        let logs = Logs::of(hook);
+        let pool = single(hooked(&cluster.url(), hook), config(hook));
+        for _ in 0..2 {
+            assert_eq!(seen_by_next(&pool, TENANT).await, "a");
+        }
+        assert_eq!(pool.status().opened, 2);
+        assert!(logs.at(Level::WARN).concat().contains("cannot be replayed"));
+    }
+}
+
+#[tokio::test]
+async fn a_promotion_that_only_the_cleaning_hears_of_replaces_the_connection() {
+    let primary = Cluster::start().await;
+    let standby = primary.standby().await;
+    let pool = single(
+        hooked(&standby.url(), "SET work_mem = '9MB'"),
+        config("promoted_in_loan"),
+    );
+    let client = pool.get().await.unwrap();
+    let before = backend_pid(&client).await;
+    standby.promote().await;
+    drop(client);
+    // PostgreSQL 13 does not report it.
+    let is_replaced = backend_pid(&pool.get().await.unwrap()).await != before;
+    assert_eq!(is_replaced, version(&standby).await >= 14);
 }
 
 #[tokio::test]

@@ -20,7 +20,7 @@ use mendpool::tokio_postgres::NoTls;
 use mendpool::{ErrorKind, Outcome, PoolConfig, Postgres};
 use testkit::{Cluster, Proxy, Shutdown};
 
-use crate::cleaning::{HOOK, LEFTOVERS, SCHEMA};
+use crate::cleaning::{HOOK, LEFTOVERS, SCHEMA, with_parameters};
 use crate::route::{Route, on_both_routes};
 use crate::sessions::{SLEEP, hooked, sleeps};
 use crate::support::{
@@ -297,6 +297,21 @@ async fn each_borrower_finds_the_session_as_the_hook_and_diesel_left_it() {
             .await;
         assert_eq!(seen.unwrap(), when_clean, "{deed}");
     }
+}
+
+#[tokio::test]
+async fn a_hook_with_parameters_is_replayed() {
+    let cluster = cluster().await;
+    let backend = Diesel::new(with_parameters(&cluster.url())).unwrap();
+    let pool = DieselPool::with_backend(backend, config("diesel_replay").max_size(1)).unwrap();
+    for _ in 0..3 {
+        let copy = diesel::select(sql::<Text>("current_setting('app.copy')"));
+        let copy = copy
+            .get_result::<String>(&mut pool.get().await.unwrap())
+            .await;
+        assert_eq!(copy.unwrap(), "s3cret{1}");
+    }
+    assert_eq!(pool.status().opened, 1);
 }
 
 #[tokio::test]

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout};
 
-use super::lease::{GIVEN_UP, Lease, ON_THE_SERVER};
+use super::lease::{GIVEN_UP, Lease, ON_THE_SERVER, POOL_CLOSED};
 use crate::error::{Error, ErrorKind, Outcome};
 use crate::pool::{Dedicated, backoff};
 use crate::postgres::backend::Postgres;
@@ -90,7 +90,7 @@ impl Claim {
         };
         let (config, key) = (dedicated.config(), self.key);
         match dedicated.until_closed(kept).await {
-            None => self.outlast_borrowers(&dedicated).await,
+            None | Some(POOL_CLOSED) => self.outlast_borrowers(&dedicated).await,
             Some(GIVEN_UP) => {}
             Some(reason) => warn!(pool = config.name, key, reason, "lost an advisory lock"),
         }
@@ -106,12 +106,10 @@ impl Claim {
     /// Tells the holder that the pool has closed, but keeps the lock on the server while a borrower
     /// could still commit the holder's work.
     async fn outlast_borrowers(&self, dedicated: &Dedicated<Postgres>) {
-        let link = self.held.session().link();
         // It may have been dropped first, which closes a pool that has no other clone.
-        if link.doomed().is_some() {
+        if !self.lease.end_with_pool() {
             return;
         }
-        link.doom("pool_closed");
         tokio::select! {
             biased;
             () = dedicated.until_borrowers_end() => {}

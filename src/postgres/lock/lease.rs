@@ -17,6 +17,7 @@ use crate::pool::Link;
 pub(super) const ON_THE_SERVER: Duration = Duration::from_secs(20);
 const IN_THE_HOLDER: Duration = Duration::from_secs(12);
 pub(super) const GIVEN_UP: &str = "released";
+pub(super) const POOL_CLOSED: &str = "pool_closed";
 
 /// It is over once its connection is doomed, which nothing undoes.
 pub(super) struct Lease {
@@ -41,6 +42,12 @@ impl Lease {
 
     pub(super) fn give_up(&self) {
         self.link.doom(GIVEN_UP);
+    }
+
+    /// Ends it because the pool has closed. False if it was over before that.
+    pub(super) fn end_with_pool(&self) -> bool {
+        self.link.doom(POOL_CLOSED);
+        self.link.doomed() == Some(POOL_CLOSED)
     }
 
     /// Resolves with the reason. Each caller keeps the time itself, since the runtime that should

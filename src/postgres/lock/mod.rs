@@ -113,6 +113,9 @@ impl AdvisoryLock {
 
 impl Drop for AdvisoryLock {
     fn drop(&mut self) {
+        if self.pool.is_closed() {
+            self.lease.end_with_pool();
+        }
         self.lease.give_up();
     }
 }

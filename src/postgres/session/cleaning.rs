@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use postgres_protocol::escape::escape_literal;
 
-use crate::postgres::wire::{Recording, Scanner, TrackedSettings};
+use super::connection::Requests;
+use crate::postgres::wire::{Query, Recording, Scanner, TrackedSettings};
 
 /// `DISCARD ALL`, less the prepared statements and the sequences, whose cached numbers it would
 /// burn. The isolation level is given because a standby refuses a `SERIALIZABLE` query.
@@ -17,9 +18,6 @@ const CLEAN_EVERY_NODE: [&str; 3] = [
     "reset all",
     "reset role",
 ];
-
-/// Simple queries, which are sent together.
-pub(crate) type Requests = Vec<Arc<str>>;
 
 pub(super) enum Cleaning {
     Off,
@@ -54,7 +52,7 @@ impl Cleaning {
             (true, true) => Self::Restore(TrackedSettings::new()),
             (true, false) => Self::Reset(Reset {
                 recording: Some(Box::default()),
-                requests: Ok(vec![CLEAN.into()]),
+                requests: Ok(vec![Query::simple(CLEAN).into()]),
                 has_worked: false,
                 has_set: false,
                 has_prepared: false,
@@ -116,6 +114,10 @@ impl Cleaning {
         }
     }
 
+    pub(super) fn may_miss_settings(&mut self) -> bool {
+        self.recording().is_some_and(|it| it.has_left_out())
+    }
+
     /// For the pool's own questions, which are no part of the set-up.
     pub(super) fn discard_recorded(&mut self) {
         self.recording().map(Recording::take);
@@ -149,14 +151,17 @@ impl Cleaning {
             Self::Reset(reset) => {
                 let rest = reset.requests.clone().map_err(Uncleanable::NoReplay)?;
                 let first = CLEAN_EVERY_NODE.into_iter().filter(|_| reset.has_set);
-                Ok(first.map(Arc::from).chain(rest).collect())
+                Ok(first
+                    .map(|sql| Query::simple(sql).into())
+                    .chain(rest)
+                    .collect())
             }
             Self::Restore(settings) => {
                 let now = scanner.tracked_settings();
                 let sets = (settings.iter())
                     .filter(|&(name, value)| now.get(name) != Some(value))
                     .map(|(name, value)| format!("SET {name} = {};", escape_literal(value)));
-                Ok(vec![sets.collect::<String>().into()])
+                Ok(vec![Query::simple(sets.collect::<String>()).into()])
             }
         }
     }

@@ -5,7 +5,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use bytes::{Buf, BytesMut};
+use bytes::{Buf, BufMut, BytesMut};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::{Instant, Sleep, sleep_until};
 
@@ -17,7 +17,8 @@ use crate::postgres::wire::Adapter;
 pub(super) struct Line {
     pub(super) stream: Stream,
     session: Arc<Session>,
-    /// What the adapter has let go, and the stream has not taken.
+    has_started: bool,
+    /// What has been rewritten, and the stream has not taken.
     unsent: BytesMut,
     /// For a probe that waits. Made in advance, since a turn may be taken outside any runtime.
     alarm: Pin<Box<Sleep>>,
@@ -43,6 +44,7 @@ impl Line {
         Self {
             stream,
             session,
+            has_started: false,
             unsent: BytesMut::new(),
             alarm: Box::pin(sleep_until(Instant::now())),
         }
@@ -78,6 +80,10 @@ impl Line {
         cx: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
+        if !std::mem::replace(&mut self.has_started, true) {
+            self.unsent = startup_message(bytes, &self.session.settings().server_parameters);
+            return Poll::Ready(Ok(bytes.len()));
+        }
         if !self.session.is_adapted() {
             return Pin::new(&mut self.stream).poll_write(cx, bytes);
         }
@@ -89,7 +95,7 @@ impl Line {
     }
 
     pub(super) fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        while self.session.is_adapted() && (!self.unsent.is_empty() || self.refill(cx)) {
+        while !self.unsent.is_empty() || self.session.is_adapted() && self.refill(cx) {
             match ready!(Pin::new(&mut self.stream).poll_write(cx, &self.unsent))? {
                 0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
                 written if written < self.unsent.len() => self.unsent.advance(written),
@@ -120,4 +126,18 @@ impl Line {
         }
         !self.unsent.is_empty()
     }
+}
+
+/// The driver's, which it writes whole, with more parameters before the NUL that ends it.
+fn startup_message(drivers: &[u8], parameters: &[(&str, String)]) -> BytesMut {
+    let mut message = BytesMut::from(drivers.strip_suffix(b"\0").unwrap_or(drivers));
+    for (name, value) in parameters {
+        message.put_slice(format!("{name}\0{value}\0").as_bytes());
+    }
+    message.put_u8(0);
+    let length = (message.len() as u32).to_be_bytes();
+    if let Some(header) = message.first_chunk_mut() {
+        *header = length;
+    }
+    message
 }

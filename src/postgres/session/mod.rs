@@ -4,6 +4,7 @@
 mod attempt;
 mod cache;
 mod cleaning;
+mod connection;
 mod driver;
 mod line;
 mod login;
@@ -35,8 +36,9 @@ use super::transport::{Address, SocketControl};
 use crate::config::PoolConfig;
 use crate::pool::Link;
 pub(crate) use attempt::Account;
+pub(crate) use connection::Connection;
 #[cfg(feature = "diesel")]
-pub(crate) use cleaning::Requests;
+pub(crate) use connection::Requests;
 use driver::Driver;
 pub(crate) use questions::{FILLER, TO_THE_PRIMARY};
 pub(crate) use refused::Refused;
@@ -44,7 +46,7 @@ pub(crate) use signal::Signalled;
 use state::State;
 #[cfg(feature = "diesel")]
 pub(crate) use state::Versions;
-pub(crate) use tidy::{Connection, READ_ONLY};
+pub(crate) use tidy::READ_ONLY;
 use traffic::Pulse;
 
 pub(crate) struct Session {

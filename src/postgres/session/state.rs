@@ -195,14 +195,17 @@ impl State {
                     FollowUp::ForgetStatements
                 }
                 Seen::CommitModeSet => FollowUp::CommitModeSet,
+                Seen::OutOfRecovery => FollowUp::ReadOnlyChanged(false),
                 // Each cleaning turns it off, and the replayed hook turns it on again.
                 Seen::ReadOnly(_) if self.phase == Phase::SettingUp && self.read_only_by_hook => {
                     continue;
                 }
-                Seen::ReadOnly(true) => FollowUp::ReadOnlyChanged(true),
+                Seen::ReadOnly(now) if now || self.options.on_connect.is_none() => {
+                    FollowUp::ReadOnlyChanged(now)
+                }
                 // The hook itself may cause what follows, which would then hit every new connection.
                 _ if self.phase == Phase::SettingUp => continue,
-                Seen::ReadOnly(false) => FollowUp::ReadOnlyChanged(false),
+                Seen::ReadOnly(now) => FollowUp::ReadOnlyChanged(now),
                 Seen::SchemaChanged { committed } => FollowUp::SchemaChanged { committed },
                 // Statements that it cached meanwhile may be garbled, so no setting mends it.
                 Seen::WrongEncoding => FollowUp::Doom("settings_lost"),

@@ -1,63 +1,34 @@
 //! Setting a connection up, and bringing a returned one back to that state.
 
-use std::error::Error as StdError;
 use std::panic::AssertUnwindSafe;
 use std::sync::Weak;
 
 use deadpool_postgres::Client;
 use futures_util::FutureExt;
-use futures_util::future::try_join_all;
 
-use super::cleaning::{Cleaning, Requests, Uncleanable};
+use super::cleaning::{Cleaning, Uncleanable};
+use super::connection::Connection;
 use super::phase::{Phase, Step};
 use super::state::State;
 use super::{Overseer, Session};
 use crate::error::{BoxError, describe};
 use crate::pool::patiently;
 use crate::postgres::meaning::Pooler;
+use crate::postgres::wire::Query;
 use crate::shield::warn;
 use crate::verdict::{Action, reason};
 
-/// A pooler makes the login's settings with `SET`, so `RESET ALL` would undo them. This writes SQL
-/// that makes them again, to be recorded ahead of the hook.
-const SET_BY_POOLER: &str = "SELECT pg_catalog.string_agg(pg_catalog.format( \
+/// Writes SQL that makes the session's settings again, and then its role. Custom ones are not listed.
+const SETTINGS: &str = "SELECT pg_catalog.string_agg(pg_catalog.format( \
     'SELECT pg_catalog.set_config(%L, %L, false)', name, pg_catalog.current_setting(name)), ';') \
-    FROM pg_catalog.pg_settings WHERE source = 'session' AND name NOT LIKE 'transaction%'";
+    FROM (SELECT name FROM pg_catalog.pg_settings \
+    WHERE source = 'session' AND context = 'user' AND name NOT LIKE 'transaction%' \
+    UNION ALL SELECT 'role') AS names";
 /// Whether the server is read-only, and whether this session is.
 const ROLE: &str = "SELECT pg_catalog.pg_is_in_recovery() OR reset_val = 'on', setting = 'on' \
     FROM pg_catalog.pg_settings WHERE name = 'default_transaction_read_only'";
 /// Whether either of them is read-only. It needs no grant.
 pub(crate) const READ_ONLY: &str = "SHOW transaction_read_only";
-
-/// What a pool lends, as far as tidying needs it.
-pub(crate) trait Connection: Send {
-    type Error: StdError + Send + Sync + 'static;
-
-    fn probe(&mut self) -> impl Future<Output = Result<(), Self::Error>> + Send;
-
-    /// Sends them all without waiting for a reply in between.
-    fn run(&mut self, requests: Requests) -> impl Future<Output = Result<(), Self::Error>> + Send;
-
-    /// `None` where another library keeps the driver's client to itself.
-    fn client(&self) -> Option<&Client>;
-}
-
-impl Connection for Client {
-    type Error = tokio_postgres::Error;
-
-    async fn probe(&mut self) -> Result<(), Self::Error> {
-        self.check_connection().await
-    }
-
-    async fn run(&mut self, requests: Requests) -> Result<(), Self::Error> {
-        let replies = requests.iter().map(|sql| self.batch_execute(sql));
-        try_join_all(replies).await.map(drop)
-    }
-
-    fn client(&self) -> Option<&Client> {
-        Some(self)
-    }
-}
 
 impl Session {
     /// Makes a logged-in connection one for borrowers. The caller sets the deadline.
@@ -71,18 +42,20 @@ impl Session {
         if matches!(cleaning, Cleaning::Restore(_)) {
             self.adapt(|adapter| adapter.refuse_session_state());
         }
-        let poolers_settings = match (&cleaning, self.server().pooler) {
-            (Cleaning::Reset(_), Pooler::Session) => self.ask_row(client, SET_BY_POOLER).await?,
-            _ => Default::default(),
-        };
+        // A pooler makes the login's settings with `SET`, so `RESET ALL` would undo them.
+        let is_set_by_pooler =
+            self.options.clean_on_return && self.server().pooler == Pooler::Session;
         self.update(|state| {
             state.cleaning = cleaning;
             state.advance(Step::SetUpBegins);
         });
-        if let Some(sql) = poolers_settings.text(0) {
-            client.batch_execute(sql).await?;
+        if is_set_by_pooler {
+            self.record_settings(client).await?;
         }
         self.run_hook(client).await?;
+        if self.update(|state| state.cleaning.may_miss_settings()) {
+            self.record_settings(client).await?;
+        }
         self.update(|state| {
             state.cleaning.keep_recorded(&state.scanner);
             state.advance(Step::SetUpSucceeds);
@@ -104,14 +77,18 @@ impl Session {
         self.state.lock().is_tidy()
     }
 
-    fn is_in_transaction(&self) -> bool {
+    pub fn is_in_transaction(&self) -> bool {
         self.state.lock().scanner.in_transaction()
     }
 
     /// Leaves a connection that is at rest either tidy or doomed.
     pub async fn tidy(&self, connection: &mut impl Connection) {
         if self.is_in_transaction() {
-            let rollback = async { Ok(connection.run(vec!["ROLLBACK".into()]).await?) };
+            let rollback = async {
+                Ok(connection
+                    .run(vec![Query::simple("ROLLBACK").into()])
+                    .await?)
+            };
             self.step("rollback_failed", rollback).await;
         }
         if self.state.lock().phase() == Phase::Used {
@@ -168,6 +145,17 @@ impl Session {
         }
         self.update(|state| state.advance(Step::SetUpSucceeds));
         Ok(())
+    }
+
+    /// Makes the present settings again, so that the recording has them.
+    async fn record_settings(&self, client: &Client) -> Result<(), BoxError> {
+        self.update(|state| state.cleaning.keep_recorded(&state.scanner));
+        let settings = self.ask_row(client, SETTINGS).await?;
+        self.update(|state| state.cleaning.discard_recorded());
+        match settings.text(0) {
+            Some(sql) => Ok(client.batch_execute(sql).await?),
+            None => Ok(()),
+        }
     }
 
     async fn run_hook(&self, client: &mut Client) -> Result<(), BoxError> {

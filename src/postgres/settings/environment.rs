@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 
-use super::{Params, keys, login};
+use super::{Params, keys};
 use crate::Error;
 
 /// Gives the value of the variable with that name.
@@ -70,7 +70,6 @@ pub(super) fn fill_security(params: &mut Params, variables: &impl Variables) -> 
 
 /// Fills every gap. It is an error if that leaves no setting at all.
 pub(super) fn fill_all(params: &mut Params, variables: &impl Variables) -> Result<(), Error> {
-    let has_own_options = params.has("options");
     for (key, _) in keys::KEYS {
         fill(params, key, variables)?;
     }
@@ -79,17 +78,18 @@ pub(super) fn fill_all(params: &mut Params, variables: &impl Variables) -> Resul
             "neither DATABASE_URL nor a PG* variable such as PGHOST is set",
         ));
     }
-    let mut options = Vec::new();
-    for (name, parameter) in SERVER_PARAMETERS {
+    Ok(())
+}
+
+pub(super) fn server_parameters(
+    variables: &impl Variables,
+) -> Result<Vec<(&'static str, String)>, Error> {
+    let mut parameters = Vec::new();
+    for &(name, parameter) in SERVER_PARAMETERS {
         let value = variables(name)?.filter(|value| !value.eq_ignore_ascii_case("default"));
-        options.extend(value.map(|value| login::option(parameter, &value)));
+        parameters.extend(value.map(|value| (parameter, value)));
     }
-    // The server takes the last value. The string's outranks these, and these outrank PGOPTIONS.
-    if let Some(given) = params.get("options") {
-        let place = if has_own_options { options.len() } else { 0 };
-        options.insert(place, given.to_owned());
-    }
-    params.set("options", options.join(" "))
+    Ok(parameters)
 }
 
 /// Gives `key` the value of its variable, unless it has one.

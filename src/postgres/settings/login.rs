@@ -69,7 +69,7 @@ fn search_path(schema: &str) -> String {
 }
 
 /// Sets a parameter of the server. The value is escaped, since the server splits options at spaces.
-pub(super) fn option(parameter: &str, value: &str) -> String {
+fn option(parameter: &str, value: &str) -> String {
     let mut option = format!("-c {parameter}=");
     for c in value.chars() {
         if c == '\\' || c.is_whitespace() {

@@ -37,6 +37,8 @@ pub(crate) struct Settings {
     pub hosts: Vec<Host>,
     /// Only user, password, dbname, options, application_name and channel_binding.
     pub login: tokio_postgres::Config,
+    /// More for the startup message. The driver could send them only as `options`, which poolers refuse.
+    pub server_parameters: Vec<(&'static str, String)>,
     /// Asked at each dial, unless `login` or a credentials provider has a password.
     pub password_file: Option<PasswordFile>,
     /// `None` when `target_session_attrs` was not given.
@@ -91,7 +93,10 @@ impl Settings {
         environment::fill(&mut params, "service", variables)?;
         service::fill_gaps(&mut params, variables)?;
         environment::fill_all(&mut params, variables)?;
-        Self::from_params(&params)
+        Ok(Self {
+            server_parameters: environment::server_parameters(variables)?,
+            ..Self::from_params(&params)?
+        })
     }
 
     fn from_params(params: &Params) -> Result<Self, Error> {
@@ -106,6 +111,7 @@ impl Settings {
         Ok(Self {
             hosts,
             login: login::read(params, pooler)?,
+            server_parameters: Vec::new(),
             password_file: PasswordFile::locate(params, written),
             target: params.choice("target_session_attrs", TARGETS)?,
             shuffle_hosts: balance == Some(true),

@@ -18,7 +18,7 @@ mod tests;
 pub(crate) use adapter::{Adapter, HELD_ROWS_TEXT};
 pub(crate) use conversation::TrackedSettings;
 pub(crate) use fate::{Fate, Fates, Stake};
-pub(crate) use recording::Recording;
+pub(crate) use recording::{Parameter, Query, Recording};
 pub(crate) use scanner::Scanner;
 pub(crate) use seen::{Seen, Trouble};
 pub use server_error::ServerError;

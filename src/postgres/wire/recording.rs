@@ -1,4 +1,4 @@
-//! Records how a session is set up, as SQL that sets it up again after a cleaning.
+//! Records how a session is set up, as queries that set it up again after a cleaning.
 //!
 //! The hook itself runs once. It need not be safe to repeat, and Diesel keeps the client that it
 //! would need.
@@ -6,16 +6,27 @@
 use std::collections::{HashMap, VecDeque};
 
 use bytes::Buf;
-use postgres_protocol::escape::escape_literal;
-use tokio_postgres::types::{FromSql, Type};
-use uuid::Uuid;
 
 use super::frames::{Frame, Frames, NOTHING, START, WHOLE, strings};
-use super::sql::{Ddl, Kind, Lexer, Sql, mentions};
+use super::sql::{Ddl, Lexer, Sql, temporary_name};
 use super::statements::Name;
 
 /// A connection that no pool has adopted would otherwise record for as long as it is used.
 const MOST_BYTES: usize = 1 << 20;
+
+/// A parameter stays one, since it may be a secret, and the server shows and logs a query's text.
+pub(crate) struct Query {
+    pub text: String,
+    /// With none it is a simple query.
+    pub parameters: Vec<Parameter>,
+}
+
+pub(crate) struct Parameter {
+    /// 0 if the server inferred it.
+    pub declared_type: u32,
+    /// In the binary format.
+    pub value: Option<Vec<u8>>,
+}
 
 #[derive(Default)]
 pub(crate) struct Recording {
@@ -31,29 +42,31 @@ type Obstacle = &'static str;
 struct Requests {
     unfinished: Request,
     unanswered: VecDeque<Request>,
-    prepared: HashMap<Name, Statement>,
+    /// The body of each Parse, by the statement's name.
+    prepared: HashMap<Name, Box<[u8]>>,
     bytes: usize,
-    /// From here on a write may be to a temporary table, which cleaning drops.
-    has_temporary: bool,
-    replay: Vec<String>,
+    temporary_names: Vec<Name>,
+    has_left_out: bool,
+    replay: Vec<Query>,
     obstacle: Option<Obstacle>,
 }
 
+/// The bodies of its frames.
 #[derive(Default)]
 struct Request {
-    /// What it prepares, or runs as a simple query.
-    statement: Statement,
-    parses: Option<Name>,
-    /// The body of its Bind.
-    binds: Option<Box<[u8]>>,
+    query: Box<[u8]>,
+    parse: Option<Box<[u8]>>,
+    bind: Option<Box<[u8]>>,
     has_failed: bool,
 }
 
-#[derive(Clone, Default)]
-struct Statement {
-    text: Box<[u8]>,
-    /// The body of its ParameterDescription.
-    types: Box<[u8]>,
+impl Query {
+    pub fn simple(text: impl Into<String>) -> Self {
+        Self {
+            text: text.into(),
+            parameters: Vec::new(),
+        }
+    }
 }
 
 impl Recording {
@@ -67,15 +80,17 @@ impl Recording {
     }
 
     pub fn received(&mut self, bytes: &[u8]) {
-        let keep = |tag| match tag {
-            b't' | b'Z' => START,
-            _ => NOTHING,
-        };
+        let keep = |tag| if tag == b'Z' { START } else { NOTHING };
         (self.received).feed(bytes, keep, |frame| self.requests.received(&frame));
     }
 
-    /// A simple query for each request that has been answered since the last call, and needs one.
-    pub fn take(&mut self) -> Result<Vec<String>, Obstacle> {
+    /// Whether a statement is missing that may have set something on the side, as a write can.
+    pub fn has_left_out(&self) -> bool {
+        self.requests.has_left_out
+    }
+
+    /// The queries for the requests that have been answered since the last call.
+    pub fn take(&mut self) -> Result<Vec<Query>, Obstacle> {
         let replay = std::mem::take(&mut self.requests.replay);
         self.requests.obstacle.map_or(Ok(replay), Err)
     }
@@ -83,13 +98,11 @@ impl Recording {
 
 impl Requests {
     fn sent(&mut self, frame: &Frame<'_>) {
-        let mut fields = strings(frame.body);
-        let mut field = || fields.next().unwrap_or_default().into();
         let request = &mut self.unfinished;
         match frame.tag {
-            b'P' => (request.parses, request.statement.text) = (Some(field()), field()),
-            b'B' => request.binds = Some(frame.body.into()),
-            b'Q' => request.statement.text = field(),
+            b'P' => request.parse = Some(frame.body.into()),
+            b'B' => request.bind = Some(frame.body.into()),
+            b'Q' => request.query = field(frame.body, 0).into(),
             _ => {}
         }
         if matches!(frame.tag, b'Q' | b'S') {
@@ -102,7 +115,6 @@ impl Requests {
             return;
         };
         match (frame.tag, frame.body) {
-            (b't', types) => request.statement.types = types.into(),
             (b'E', _) => request.has_failed = true,
             (b'G', _) => self.obstacle = Some("it ran COPY FROM"),
             (b'Z', b"E") => self.obstacle = Some("a statement failed in its transaction"),
@@ -116,114 +128,94 @@ impl Requests {
 
     fn record(&mut self, request: Request) -> Result<(), Obstacle> {
         if request.has_failed {
-            return match Sql::read(&request.statement.text).may_end_transaction() {
+            return match Sql::read(&request.query).may_end_transaction() {
                 true => Err("a batch failed after a part of it was committed"),
                 false => Ok(()),
             };
         }
-        if let Some(name) = &request.parses {
-            (self.prepared).insert(name.clone(), request.statement.clone());
+        if let Some(parse) = request.parse {
+            self.prepared.insert(field(&parse, 0).into(), parse);
         }
-        let (statement, bind) = match (&request.binds, request.parses) {
-            (Some(bind), _) => {
-                let name = strings(bind).nth(1).unwrap_or_default();
-                let statement = self.prepared.get(name).ok_or("it ran an unknown statement");
-                (statement?, &bind[..])
+        let (text, parameters) = match &request.bind {
+            Some(bind) => {
+                let parse = self.prepared.get(field(bind, 1));
+                let parse = parse.ok_or("it ran an unknown statement")?;
+                (field(parse, 1).into(), parameters(parse, bind))
             }
-            (None, Some(_)) => return Ok(()),
-            (None, None) => (&request.statement, &[][..]),
+            None => (request.query, Some(Vec::new())),
         };
         let mut batch = Vec::new();
-        for sql in Lexer::new(&statement.text).statements() {
-            self.has_temporary |= mentions(&sql, &["temp", "temporary", "pg_temp"]);
-            if may_be_undone_by_cleaning(&sql, self.has_temporary) {
-                let literals = literals(bind, &statement.types).unwrap_or_default();
-                batch.push(inline(sql, &literals).ok_or(UNKNOWN_TYPE)?);
+        for sql in Lexer::new(&text).statements() {
+            if self.needs_replay(&sql)? {
+                batch.push(sql.rest());
             }
         }
         if !batch.is_empty() {
-            self.replay.push(batch.join(";"));
+            self.replay.push(Query {
+                text: String::from_utf8_lossy(&batch.join(&b';')).into_owned(),
+                parameters: parameters.ok_or("it sent a parameter in the text format")?,
+            });
         }
         Ok(())
     }
-}
 
-/// What it has stored in a table is still there, and must not be stored twice.
-fn may_be_undone_by_cleaning(sql: &Lexer<'_>, has_temporary: bool) -> bool {
-    #[rustfmt::skip]
-    const SESSION_VERBS: [&str; 16] = [
-        "set", "reset", "listen", "unlisten", "declare", "call", "do", "execute",
-        "begin", "start", "commit", "end", "rollback", "abort", "savepoint", "release",
-    ];
-    let text = Sql::read(sql.rest());
-    if text.is_bookkeeping || sql.starts_with(&["prepare", "deallocate", "discard", "vacuum"]) {
-        return false;
-    }
-    // A query with no parenthesis calls no function.
-    has_temporary
-        || sql.starts_with(&SESSION_VERBS)
-        || text.looks_like_read && sql.contains(&["("])
-        || text.ddl == Ddl::None && sql.contains(&["set_config"])
-}
-
-const UNKNOWN_TYPE: Obstacle = "it has a parameter that is not text, a number, a boolean or a UUID";
-
-/// The statement, with a literal in the place of each parameter.
-fn inline(sql: Lexer<'_>, literals: &[Option<String>]) -> Option<String> {
-    let mut text = String::new();
-    for token in sql {
-        text += str::from_utf8(token.gap).ok()?;
-        let own = str::from_utf8(token.text).ok()?;
-        text += match token.kind {
-            Kind::Parameter if !literals.is_empty() => {
-                let index = own[1..].parse::<usize>().ok()?.checked_sub(1)?;
-                literals.get(index)?.as_ref()?
-            }
-            _ => own,
+    /// What the hook has stored in a lasting table is still there, and must not be stored twice.
+    fn needs_replay(&mut self, sql: &Lexer<'_>) -> Result<bool, Obstacle> {
+        #[rustfmt::skip]
+        const SESSION_VERBS: [&str; 16] = [
+            "set", "reset", "listen", "unlisten", "declare", "call", "do", "execute",
+            "begin", "start", "commit", "end", "rollback", "abort", "savepoint", "release",
+        ];
+        let text = Sql::read(sql.rest());
+        if text.is_bookkeeping || sql.starts_with(&["prepare", "deallocate", "discard", "vacuum"]) {
+            return Ok(false);
+        }
+        if sql.contains(&["pg_try_advisory_lock", "pg_try_advisory_lock_shared"]) {
+            return Err("it tried for a lock, which another session may win meanwhile");
+        }
+        (self.temporary_names).extend(temporary_name(sql).map(Name::from));
+        let is_temporary = |name: &[u8]| {
+            (self.temporary_names.iter()).any(|temporary| temporary.eq_ignore_ascii_case(name))
         };
+        if sql.starts_with(&SESSION_VERBS) || sql.names().any(is_temporary) {
+            Ok(true)
+        } else if text.looks_like_read {
+            // With no parenthesis it calls no function.
+            Ok(sql.contains(&["("]))
+        } else if text.ddl == Ddl::None && sql.contains(&["set_config"]) {
+            Err("one of its statements both writes and calls set_config")
+        } else {
+            self.has_left_out = true;
+            Ok(false)
+        }
     }
-    Some(text)
 }
 
-/// The values of a Bind, as far as each can be written in SQL.
-fn literals(bind: &[u8], mut types: &[u8]) -> Option<Vec<Option<String>>> {
-    let mut rest = bind.splitn(3, |&byte| byte == 0).nth(2)?;
-    let count = usize::from(rest.try_get_u16().ok()?);
-    let (formats, _) = rest.split_off(..2 * count)?.as_chunks::<2>();
+fn field(body: &[u8], index: usize) -> &[u8] {
+    strings(body).nth(index).unwrap_or_default()
+}
+
+/// From the bodies of a Parse and a Bind, each of which begins with two strings.
+fn parameters(parse: &[u8], bind: &[u8]) -> Option<Vec<Parameter>> {
+    let [mut types, mut rest] = [parse, bind].map(|body| {
+        let rest = body.splitn(3, |&byte| byte == 0).nth(2);
+        rest.unwrap_or_default()
+    });
     types.try_get_u16().ok()?;
-    let values = (0..rest.try_get_u16().ok()?.into()).map(|at: usize| {
+    for _ in 0..rest.try_get_u16().ok()? {
+        rest.try_get_u16().ok().filter(|&format| format == 1)?;
+    }
+    let count = rest.try_get_u16().ok()?;
+    let parameters = (0..count).map(|_| {
         // NULL has the length -1.
         let value = match usize::try_from(rest.try_get_i32().ok()?) {
-            Ok(length) => Some(rest.split_off(..length)?),
+            Ok(length) => Some(rest.split_off(..length)?.to_vec()),
             Err(_) => None,
         };
-        let type_ = Type::from_oid(types.try_get_u32().ok()?)?;
-        let text = match value {
-            None => "NULL".to_owned(),
-            Some(text) if formats.get(at) == Some(&[0, 0]) => {
-                escape_literal(str::from_utf8(text).ok()?)
-            }
-            Some(binary) => escape_literal(&as_text(&type_, binary)?),
-        };
-        Some(format!("({text}::pg_catalog.\"{}\")", type_.name()))
+        Some(Parameter {
+            declared_type: types.try_get_u32().unwrap_or(0),
+            value,
+        })
     });
-    Some(values.collect())
-}
-
-fn as_text(type_: &Type, binary: &[u8]) -> Option<String> {
-    fn decode<'a, T: FromSql<'a> + ToString>(type_: &Type, binary: &'a [u8]) -> Option<String> {
-        let value = T::accepts(type_).then(|| T::from_sql(type_, binary))?;
-        Some(value.ok()?.to_string())
-    }
-    let uuid = Uuid::from_slice(binary)
-        .ok()
-        .filter(|_| *type_ == Type::UUID);
-    (uuid.map(|uuid| uuid.to_string()))
-        .or_else(|| decode::<&str>(type_, binary))
-        .or_else(|| decode::<bool>(type_, binary))
-        .or_else(|| decode::<i16>(type_, binary))
-        .or_else(|| decode::<i32>(type_, binary))
-        .or_else(|| decode::<i64>(type_, binary))
-        .or_else(|| decode::<f32>(type_, binary))
-        .or_else(|| decode::<f64>(type_, binary))
+    parameters.collect()
 }

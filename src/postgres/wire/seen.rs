@@ -11,8 +11,10 @@ pub(crate) enum Seen {
         fate: Fate,
     },
     Trouble(Trouble),
-    /// One of the two read-only settings changed to this.
+    /// `default_transaction_read_only` changed to this.
     ReadOnly(bool),
+    /// The server is not a standby, or no longer.
+    OutOfRecovery,
     /// `client_encoding` is no longer the UTF-8 that the driver speaks.
     WrongEncoding,
     /// Some `SET` or `RESET` ran.

@@ -1,6 +1,6 @@
 //! Which of libpq's variables apply to which constructor.
 
-use testkit::{Certificates, Cluster};
+use testkit::{Certificates, Cluster, PgBouncer};
 
 use super::{DRIVER_STRING, QUERY, STRING, from_env, psql_with};
 
@@ -118,9 +118,11 @@ async fn from_env_takes_the_variables_that_change_results() {
         let theirs = psql_with(&cluster, &url, sql, variables).await.unwrap();
         assert_eq!(ours("DATABASE_URL", &url, sql, variables).await, theirs);
     }
-    let url = string(&cluster, "options=-ctimezone=UTC");
-    let found = ours("DATABASE_URL", &url, sql, &[tokyo, ("PGGEQO", "off")]).await;
-    assert_eq!(found, "2020-02-01 00:00:00+00|off");
+    // PgBouncer 1.18 takes these two, but no `options`.
+    let bouncer = PgBouncer::start(&cluster, "").await;
+    let variables = [tokyo, ("PGDATESTYLE", "SQL, DMY")];
+    let found = ours("DATABASE_URL", &bouncer.url(), sql, &variables).await;
+    assert_eq!(found, "01/02/2020 09:00:00 JST|on");
 }
 
 #[tokio::test]

@@ -34,6 +34,22 @@ async fn it_is_held_until_the_last_borrower_is_done_even_if_dropped() {
 }
 
 #[tokio::test]
+async fn it_is_held_though_dropped_before_its_keeper_has_heard_of_the_close() {
+    let cluster = cluster().await;
+    let pool = pool(&cluster.url(), config("lock_dropped").close_timeout(NEVER));
+    let lock = pool.advisory_lock(7).await.unwrap();
+    let job = pool.get().await.unwrap();
+    let leader = async {
+        drop(lock);
+        sleep(Duration::from_secs(1)).await;
+        assert!(has_locks(&cluster, 1).await);
+        drop(job);
+    };
+    ends(async { tokio::join!(biased; pool.close(), leader) }).await;
+    eventually("it is freed", || has_locks(&cluster, 0)).await;
+}
+
+#[tokio::test]
 async fn it_goes_after_a_borrower_that_has_to_be_cut_off() {
     let cluster = cluster().await;
     let logs = [Logs::of("lock_evict"), Logs::of("lock_evict/lock")];

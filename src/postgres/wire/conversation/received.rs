@@ -168,7 +168,8 @@ impl Conversation {
             self.tracked_settings.insert(name, value);
         }
         match name {
-            b"in_hot_standby" | b"default_transaction_read_only" => {
+            b"in_hot_standby" if value == b"off" => self.seen.push_back(Seen::OutOfRecovery),
+            b"default_transaction_read_only" => {
                 self.seen.push_back(Seen::ReadOnly(value == b"on"));
             }
             b"client_encoding" if !matches!(value, b"UTF8" | b"UNICODE") => {

@@ -115,6 +115,12 @@ impl<'a> Lexer<'a> {
         true
     }
 
+    /// Its words and quoted names, without their quotes.
+    pub fn names(&self) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+        let is_name = |token: &Token<'_>| matches!(token.kind, Kind::Word | Kind::QuotedName);
+        self.clone().filter(is_name).map(|name| name.unquoted())
+    }
+
     /// Each statement that is not empty, without its semicolon.
     pub fn statements(mut self) -> impl Iterator<Item = Self> {
         std::iter::from_fn(move || {

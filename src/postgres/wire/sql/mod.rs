@@ -10,10 +10,10 @@ mod session_state;
 mod tests;
 
 use super::adapter::HELD_ROWS_TEXT;
-pub(super) use lexer::{Kind, Lexer};
+pub(super) use lexer::Lexer;
 use lexer::{is_in_word, is_one_of};
 pub(crate) use sanitize::sanitize;
-pub(super) use session_state::{TRACKED_SETTINGS, keeps_session_state};
+pub(super) use session_state::{TRACKED_SETTINGS, keeps_session_state, temporary_name};
 
 /// The driver's look-ups of custom types.
 const TYPE_LOOKUPS: [&[u8]; 3] = [
@@ -115,7 +115,7 @@ impl Sql {
         let verb = rest.next();
         let is = |verbs: &[&str]| verb.is_some_and(|verb| verb.is(verbs));
         let is_followed = |first, second| is(&[first]) && rest.starts_with(second);
-        let makes_temporary = creates_temporary(sql);
+        let makes_temporary = is(&["create"]) && temporary_name(sql).is_some();
         let is_ddl = is(&DDL) && !makes_temporary;
         let ddl = if is_followed("drop", &["table"]) || is_followed("create", &["index", "unique"])
         {
@@ -179,13 +179,7 @@ fn prepares_transaction(sql: &Lexer<'_>) -> bool {
     (sql.after(&["prepare"])).is_some_and(|rest| rest.starts_with(&["transaction"]))
 }
 
-fn creates_temporary(sql: &Lexer<'_>) -> bool {
-    sql.after(&["create"]).is_some_and(|rest| {
-        (rest.skipping(&["or", "replace", "local", "global"])).starts_with(&["temp", "temporary"])
-    })
-}
-
 /// Whether one of `words` stands anywhere in the text. That takes in strings, such as a `DO`'s body.
-pub(super) fn mentions(sql: &Lexer<'_>, words: &[&str]) -> bool {
+fn mentions(sql: &Lexer<'_>, words: &[&str]) -> bool {
     (sql.rest().split(|byte| !is_in_word(byte))).any(|word| is_one_of(word, words))
 }

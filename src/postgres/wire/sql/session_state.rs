@@ -1,7 +1,7 @@
 //! Finding SQL that leaves something in its session after the transaction has ended.
 
 use super::lexer::{Kind, Lexer};
-use super::{creates_temporary, prepares_transaction};
+use super::prepares_transaction;
 
 /// The settings that a pooler keeps for each client, and makes on whichever backend serves it.
 pub(crate) const TRACKED_SETTINGS: [&str; 5] = [
@@ -11,6 +11,7 @@ pub(crate) const TRACKED_SETTINGS: [&str; 5] = [
     "standard_conforming_strings",
     "TimeZone",
 ];
+const TEMPORARY: [&str; 2] = ["temp", "temporary"];
 const SESSION_LOCKS: [&str; 4] = [
     "pg_advisory_lock",
     "pg_advisory_lock_shared",
@@ -26,26 +27,32 @@ pub(crate) fn keeps_session_state(text: &[u8]) -> bool {
         };
         (block.filter(|token| token.kind == Kind::String))
             .flat_map(|body| Lexer::new(body.unquoted()).statements())
-            .any(|statement| keeps_state(&statement.skipping(&["begin"])))
+            .any(keeps_state_in_block)
     })
+}
+
+/// In PL/pgSQL a statement can also begin after one of these words.
+fn keeps_state_in_block(mut sql: Lexer<'_>) -> bool {
+    while !keeps_state(&sql) {
+        if !sql.any(|token| token.is(&["begin", "then", "else", "loop"])) {
+            return false;
+        }
+    }
+    true
 }
 
 fn keeps_state(sql: &Lexer<'_>) -> bool {
     if let Some(rest) = sql.after(&["set"]) {
         return sets_for_session(rest);
     }
-    if sql.starts_with(&["create", "alter", "drop", "grant", "revoke", "comment"]) {
-        // These name a function, and do not call it.
-        let is_temporary =
-            creates_temporary(sql) || sql.contains_phrase(&["table", "pg_temp", "."]);
-        let makes_temporary = is_temporary && sql.starts_with(&["create"]);
-        return makes_temporary && !sql.contains_phrase(&["on", "commit", "drop"]);
-    }
+    // Such statements name a function, and do not call it.
+    let is_ddl = sql.starts_with(&["create", "alter", "drop", "grant", "revoke", "comment"])
+        && !(sql.starts_with(&["create"]) && created(sql).starts_with(&["table"]));
     sql.starts_with(&["listen"])
         || sql.starts_with(&["prepare"]) && !prepares_transaction(sql)
         || sql.starts_with(&["declare"]) && sql.contains_phrase(&["with", "hold", "for"])
-        || sql.starts_with(&["select", "with"]) && selects_into_temporary(sql.clone())
-        || calls_session_function(sql.clone())
+        || temporary_name(sql).is_some() && !sql.contains_phrase(&["on", "commit", "drop"])
+        || !is_ddl && calls_session_function(sql.clone())
 }
 
 /// `rest` is what follows `SET`.
@@ -60,18 +67,42 @@ fn sets_for_session(rest: Lexer<'_>) -> bool {
     !is_harmless || rest.starts_with(&["."])
 }
 
-/// Also `INSERT INTO temp` and a PL/pgSQL variable can follow `INTO`, so a name must come next.
-fn selects_into_temporary(mut sql: Lexer<'_>) -> bool {
+/// The name of the temporary object that a statement makes.
+pub(crate) fn temporary_name<'a>(sql: &Lexer<'a>) -> Option<&'a [u8]> {
+    let target = match sql.after(&["create"]) {
+        Some(rest) => rest.skipping(&["or", "replace"]),
+        None if sql.starts_with(&["select", "with"]) => after_into(sql.clone())?,
+        None => return None,
+    };
+    let is_temporary = (target.clone().skipping(&["local", "global"])).starts_with(&TEMPORARY);
+    let name = (target.skipping(&["local", "global"]).skipping(&TEMPORARY))
+        .skipping(&["recursive", "table", "view", "sequence", "type", "domain"])
+        .skipping(&["function", "procedure", "if", "not", "exists"]);
+    let mut name = match name.after(&["pg_temp"]) {
+        Some(qualified) => qualified.after(&["."])?,
+        None => is_temporary.then_some(name)?,
+    };
+    // In PL/pgSQL `INTO temp` names a variable.
+    let name = name.next().filter(|name| !name.is(&["from", ",", "."]))?;
+    Some(name.unquoted())
+}
+
+/// From the kind of object on, for a `CREATE`.
+fn created<'a>(sql: &Lexer<'a>) -> Lexer<'a> {
+    (sql.clone()
+        .skipping(&["create", "local", "global", "unlogged"]))
+    .skipping(&TEMPORARY)
+}
+
+fn after_into(mut sql: Lexer<'_>) -> Option<Lexer<'_>> {
     let mut follows_verb = false;
-    while let Some(token) = sql.next() {
+    loop {
+        let token = sql.next()?;
         if token.is(&["into"]) && !follows_verb {
-            let target = sql.skipping(&["local", "global"]);
-            let name = target.after(&["temp", "temporary"]);
-            return name.is_some_and(|name| !name.starts_with(&["from", ",", "."]));
+            return Some(sql);
         }
         follows_verb = token.is(&["insert", "merge"]);
     }
-    false
 }
 
 fn calls_session_function(mut sql: Lexer<'_>) -> bool {
@@ -103,8 +134,10 @@ fn is_harmless_set_config(mut arguments: Lexer<'_>) -> bool {
             _ => {}
         }
     }
+    let mut last = last.skipping(&["is_local", ":", "=", ">"]);
     let value = last.next();
     value.is_some_and(|value| {
-        value.is(&["true"]) || value.kind == Kind::String && value.spells(&["t", "true", "on", "1"])
+        value.is(&["true"])
+            || value.kind == Kind::String && value.spells(&["t", "true", "y", "yes", "on", "1"])
     }) && last.starts_with(&[")", ":"])
 }

@@ -3,6 +3,8 @@
 //! Diesel takes the driver's client for itself. The wire beneath it is watched as ever, but what
 //! the pool would send through that client goes through Diesel.
 
+mod tidy;
+
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
@@ -10,8 +12,7 @@ use std::sync::Arc;
 use deadpool_postgres::Client;
 use diesel::connection::CacheSize;
 use diesel::result::{DatabaseErrorKind, Error as DieselError};
-use diesel_async::{AsyncConnection, AsyncPgConnection, SimpleAsyncConnection};
-use futures_util::future::try_join_all;
+use diesel_async::{AsyncConnection, AsyncPgConnection};
 use tokio_postgres::NoTls;
 use tokio_postgres::error::SqlState;
 
@@ -19,7 +20,7 @@ use super::backend::Postgres;
 use super::cancel::CancelHandle;
 use super::error::is_drivers_objection;
 use super::member::Member;
-use super::session::{Connection, Requests, Versions};
+use super::session::Versions;
 use super::wire::ServerError;
 use crate::backend::{Backend, ConnectError};
 use crate::error::Error;
@@ -158,26 +159,6 @@ impl DieselConnection {
             (self.diesel).set_prepared_statement_cache_size(CacheSize::Disabled);
             (self.diesel).set_prepared_statement_cache_size(CacheSize::Unbounded);
         }
-    }
-}
-
-impl Connection for DieselConnection {
-    type Error = DieselError;
-
-    async fn probe(&mut self) -> Result<(), DieselError> {
-        self.batch_execute("").await
-    }
-
-    async fn run(&mut self, requests: Requests) -> Result<(), DieselError> {
-        let replies = requests.iter().map(|sql| {
-            let mut shared = &self.diesel;
-            async move { shared.batch_execute(sql).await }
-        });
-        try_join_all(replies).await.map(drop)
-    }
-
-    fn client(&self) -> Option<&Client> {
-        None
     }
 }
 
