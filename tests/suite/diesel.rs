@@ -20,7 +20,8 @@ use mendpool::tokio_postgres::NoTls;
 use mendpool::{ErrorKind, Outcome, PoolConfig, Postgres};
 use testkit::{Cluster, Proxy, Shutdown};
 
-use crate::cleaning::{HOOK, LEFTOVERS, SCHEMA, with_parameters};
+use crate::cleaning::hooks::with_parameters;
+use crate::cleaning::{HOOK, LEFTOVERS, SCHEMA};
 use crate::route::{Route, on_both_routes};
 use crate::sessions::{SLEEP, hooked, sleeps};
 use crate::support::{

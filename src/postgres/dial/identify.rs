@@ -29,8 +29,10 @@ const QUESTIONS: [&str; 7] = [
     WAL_FILE,
 ];
 /// A promotion is written to the control file at once, so a former primary cannot hide its own.
+/// A server that only replays an archive follows nobody, and may yet reach the later timeline.
 const STANDBYS_TIMELINE: &str = "SELECT greatest(min_recovery_end_timeline, timeline_id) \
-    FROM pg_catalog.pg_control_recovery(), pg_catalog.pg_control_checkpoint()";
+    FROM pg_catalog.pg_control_recovery(), pg_catalog.pg_control_checkpoint() \
+    WHERE EXISTS (SELECT FROM pg_catalog.pg_stat_wal_receiver)";
 
 impl Dialer {
     /// Finds out who the server is, and notes that.
@@ -51,7 +53,9 @@ impl Dialer {
         // A passing error must not let a former primary in.
         let is_withheld = session.is_refused(CLUSTER) || session.is_refused(WAL_FILE);
         let has_failed_to_say = !server.standby && server.lineage().is_none() && !is_withheld;
-        if has_failed_to_say && self.memory.lock().timelines.has_met_promotion() {
+        let may_have_rival = self.options.settings.hosts.len() > 1 && server.pooler == Pooler::None
+            || self.memory.lock().timelines.has_met_promotion();
+        if has_failed_to_say && may_have_rival {
             let message = "the server failed to name its timeline";
             return Err(ConnectError::new(DialFailure::Unreachable, message));
         }

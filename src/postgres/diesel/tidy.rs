@@ -6,7 +6,7 @@ use deadpool_postgres::Client;
 use diesel::pg::Pg;
 use diesel::result::Error as DieselError;
 use diesel::serialize::{self, IsNull, Output, ToSql};
-use diesel::sql_types::{Nullable, SqlType};
+use diesel::sql_types::{Nullable, SqlType, Text};
 use diesel_async::{AsyncPgConnection, RunQueryDsl, SimpleAsyncConnection};
 use futures_util::future::try_join_all;
 use tokio_postgres::types::Type;
@@ -54,11 +54,18 @@ async fn send(mut diesel: &AsyncPgConnection, query: &Query) -> Result<(), Diese
     }
     let mut bound = diesel::sql_query(&query.text).into_boxed::<Pg>();
     for parameter in &query.parameters {
-        if ![0, Type::TEXT.oid()].contains(&parameter.declared_type) {
-            let cause = "Diesel cannot replay a hook that declares a parameter's type";
-            return Err(DieselError::QueryBuilderError(cause.into()));
-        }
-        bound = bound.bind::<Nullable<Inferred>, _>(parameter.value.clone());
+        let value = parameter.value.clone();
+        bound = match parameter.declared_type {
+            0 => bound.bind::<Nullable<Inferred>, _>(value),
+            oid if oid == Type::TEXT.oid() => {
+                let text = value.map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+                bound.bind::<Nullable<Text>, _>(text)
+            }
+            _ => {
+                let cause = "Diesel cannot replay a parameter that is declared as other than text";
+                return Err(DieselError::QueryBuilderError(cause.into()));
+            }
+        };
     }
     bound.execute(&mut diesel).await.map(drop)
 }

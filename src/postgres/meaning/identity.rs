@@ -90,6 +90,15 @@ impl Identity {
         Some(Duration::from_micros(micros.try_into().ok()?))
     }
 
+    /// Whether this seems to be a later run of that server: at its address, or with its timeline.
+    pub fn is_restart_of(&self, other: &Self) -> bool {
+        let (Some(now), Some(then)) = (&self.instance, &other.instance) else {
+            return false;
+        };
+        let has_its_timeline = self.lineage().is_some() && self.lineage() == other.lineage();
+        now.started > then.asked_at && (now.address == then.address || has_its_timeline)
+    }
+
     /// Whether there is proof that the two are not the same run of one server.
     pub fn differs_from(&self, other: &Self) -> bool {
         let starts = self.started().zip(other.started());

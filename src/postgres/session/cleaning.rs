@@ -118,6 +118,12 @@ impl Cleaning {
         self.recording().is_some_and(|it| it.has_left_out())
     }
 
+    pub(super) fn expect_temporary_tables(&mut self, count: usize) {
+        if let Some(recording) = self.recording() {
+            recording.expect_temporary_tables(count);
+        }
+    }
+
     /// For the pool's own questions, which are no part of the set-up.
     pub(super) fn discard_recorded(&mut self) {
         self.recording().map(Recording::take);

@@ -18,12 +18,16 @@ use crate::postgres::wire::Query;
 use crate::shield::warn;
 use crate::verdict::{Action, reason};
 
-/// Writes SQL that makes the session's settings again, and then its role. Custom ones are not listed.
+/// These two write SQL that makes the session's settings again, and its user. Custom settings are
+/// not listed.
 const SETTINGS: &str = "SELECT pg_catalog.string_agg(pg_catalog.format( \
     'SELECT pg_catalog.set_config(%L, %L, false)', name, pg_catalog.current_setting(name)), ';') \
-    FROM (SELECT name FROM pg_catalog.pg_settings \
-    WHERE source = 'session' AND context = 'user' AND name NOT LIKE 'transaction%' \
-    UNION ALL SELECT 'role') AS names";
+    FROM pg_catalog.pg_settings \
+    WHERE source = 'session' AND context = 'user' AND name NOT LIKE 'transaction%'";
+const USER: &str = "SELECT pg_catalog.format('SET SESSION AUTHORIZATION %I; SET ROLE %I', \
+    session_user, pg_catalog.current_setting('role'))";
+const TEMPORARY_TABLES: &str = "SELECT pg_catalog.count(*) FROM pg_catalog.pg_class \
+    WHERE relnamespace = pg_catalog.pg_my_temp_schema() AND relkind = 'r'";
 /// Whether the server is read-only, and whether this session is.
 const ROLE: &str = "SELECT pg_catalog.pg_is_in_recovery() OR reset_val = 'on', setting = 'on' \
     FROM pg_catalog.pg_settings WHERE name = 'default_transaction_read_only'";
@@ -150,12 +154,16 @@ impl Session {
     /// Makes the present settings again, so that the recording has them.
     async fn record_settings(&self, client: &Client) -> Result<(), BoxError> {
         self.update(|state| state.cleaning.keep_recorded(&state.scanner));
-        let settings = self.ask_row(client, SETTINGS).await?;
-        self.update(|state| state.cleaning.discard_recorded());
-        match settings.text(0) {
-            Some(sql) => Ok(client.batch_execute(sql).await?),
-            None => Ok(()),
-        }
+        let questions = [SETTINGS, USER, TEMPORARY_TABLES];
+        let [settings, user, tables] = self.ask_together(client, questions).await?;
+        self.update(|state| {
+            state.cleaning.discard_recorded();
+            (state.cleaning).expect_temporary_tables(tables.parse(0).unwrap_or(0));
+        });
+        let settings = settings.text(0).unwrap_or_default();
+        let user = user.text(0).ok_or("the server does not name its role")?;
+        let sql = format!("BEGIN ISOLATION LEVEL READ COMMITTED; {settings}; {user}; END");
+        Ok(client.batch_execute(&sql).await?)
     }
 
     async fn run_hook(&self, client: &mut Client) -> Result<(), BoxError> {

@@ -40,8 +40,8 @@ pub(crate) struct Watchdog {
 struct Roster {
     /// By `Session::key`.
     sessions: HashMap<usize, Weak<Session>>,
-    /// Those that the patrol has not taken over yet.
-    unwatched: Vec<Weak<Session>>,
+    /// Those that the patrol has not taken over yet. One that is lost meanwhile may leave an orphan.
+    unwatched: Vec<Arc<Session>>,
     errands: Vec<Errand>,
     orphans: Vec<Orphan>,
     patrol: Option<JoinHandle<()>>,
@@ -63,7 +63,7 @@ impl Watchdog {
             .sessions
             .retain(|_, session| session.strong_count() > 0);
         roster.sessions.insert(key, Arc::downgrade(session));
-        roster.unwatched.push(Arc::downgrade(session));
+        roster.unwatched.push(session.clone());
         self.ensure_patrol(&mut roster, session);
         drop(roster);
         self.reset_if_superseded();
@@ -88,7 +88,7 @@ impl Watchdog {
     fn ensure_patrol(self: &Arc<Self>, roster: &mut Roster, session: &Session) {
         if roster.patrol.as_ref().is_none_or(JoinHandle::is_finished) {
             // The last patrol may have ended with its runtime, so the new one takes every connection.
-            roster.unwatched = roster.sessions.values().cloned().collect();
+            roster.unwatched = roster.sessions.values().filter_map(Weak::upgrade).collect();
             let patrol = Patrol::new(self.clone(), session.link().clone());
             roster.patrol = Some(tokio::spawn(patrol.run()));
         }

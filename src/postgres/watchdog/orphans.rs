@@ -65,7 +65,8 @@ impl Orphan {
         let server = own.session.server();
         if !server.hosts(&self.backend) {
             self.blind_logins += 1;
-            return weigh(&self.backend, server, None).is_some();
+            return server.is_restart_of(&self.backend)
+                || weigh(&self.backend, server, None).is_some();
         }
         let signal = Signal::Terminate(self.since.elapsed());
         let signalled = look_and_signal(own, &self.backend, self.stake, signal).await;
@@ -89,11 +90,12 @@ impl Patrol {
                 continue;
             }
             let (answers, now) = (self.watchdog.dialer.answers(host), Instant::now());
-            let is_due = |orphan: &mut Orphan| orphan.host == host && orphan.is_due(answers, now);
-            let due: Vec<_> = (self.watchdog.roster.lock().orphans)
-                .extract_if(.., is_due)
-                .collect();
-            if !due.is_empty() {
+            let mut roster = self.watchdog.roster.lock();
+            let orphans = &mut roster.orphans;
+            // They share a login. Apart, each one's would make the others due for ever.
+            if (orphans.iter()).any(|orphan| orphan.host == host && orphan.is_due(answers, now)) {
+                let due = orphans.extract_if(.., |it| it.host == host).collect();
+                drop(roster);
                 let pursuit = pursue(self.watchdog.clone(), self.link.renewed(), host, due);
                 contact.pursuit = Some(tokio::spawn(pursuit));
             }

@@ -1,6 +1,6 @@
 //! The watchdog's task.
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::task::JoinHandle;
@@ -99,7 +99,7 @@ impl Patrol {
     /// Takes over new connections, and lets go of ended ones. False when nothing is left to do.
     fn take_over(&mut self) -> bool {
         let new = std::mem::take(&mut self.watchdog.roster.lock().unwatched);
-        for session in new.iter().filter_map(Weak::upgrade) {
+        for session in new {
             self.link = session.link().clone();
             self.watches.push(Watch::new(session));
         }

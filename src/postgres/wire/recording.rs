@@ -89,6 +89,13 @@ impl Recording {
         self.requests.has_left_out
     }
 
+    /// The session has this many. A write to one that a function has made was left out.
+    pub fn expect_temporary_tables(&mut self, count: usize) {
+        if count > self.requests.temporary_names.len() {
+            self.requests.obstacle = Some("it may write to a temporary table that a function made");
+        }
+    }
+
     /// The queries for the requests that have been answered since the last call.
     pub fn take(&mut self) -> Result<Vec<Query>, Obstacle> {
         let replay = std::mem::take(&mut self.requests.replay);
@@ -177,17 +184,23 @@ impl Requests {
         let is_temporary = |name: &[u8]| {
             (self.temporary_names.iter()).any(|temporary| temporary.eq_ignore_ascii_case(name))
         };
-        if sql.starts_with(&SESSION_VERBS) || sql.names().any(is_temporary) {
-            Ok(true)
+        let needs_replay = if sql.starts_with(&SESSION_VERBS) {
+            true
         } else if text.looks_like_read {
-            // With no parenthesis it calls no function.
-            Ok(sql.contains(&["("]))
-        } else if text.ddl == Ddl::None && sql.contains(&["set_config"]) {
-            Err("one of its statements both writes and calls set_config")
+            sql.contains(&["("]) || temporary_name(sql).is_some()
+        } else if let Some(rest) = sql.after(&["insert", "update", "delete", "merge", "truncate"]) {
+            let target = rest.skipping(&["into", "from", "table", "only", "pg_temp", "."]);
+            target.names().next().is_some_and(is_temporary)
+        } else if sql.starts_with(&["with"]) && sql.names().any(is_temporary) {
+            return Err("one of its statements may write to both temporary and lasting tables");
         } else {
-            self.has_left_out = true;
-            Ok(false)
+            sql.names().any(is_temporary)
+        };
+        if !needs_replay && text.ddl == Ddl::None && sql.contains(&["set_config"]) {
+            return Err("one of its statements both writes and calls set_config");
         }
+        self.has_left_out |= !needs_replay;
+        Ok(needs_replay)
     }
 }
 

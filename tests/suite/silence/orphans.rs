@@ -38,6 +38,17 @@ async fn until_unlocked(cluster: &Cluster) {
 }
 
 #[tokio::test]
+async fn a_connection_that_is_lost_as_soon_as_it_opens_is_pursued() {
+    let (cluster, proxy, pool) = start("orphan_young").await;
+    for _ in 0..5 {
+        // This one keeps the watchdog's task going, so the next is lost between two of its looks.
+        let _older = pool.get().await.unwrap();
+        strand(&proxy, &pool, || ()).await;
+        until_unlocked(&cluster).await;
+    }
+}
+
+#[tokio::test]
 async fn a_terminate_that_is_cut_is_sent_again() {
     let (cluster, proxy, pool) = start("terminate_cut").await;
     let first_run = std::sync::Once::new();
