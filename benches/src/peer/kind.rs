@@ -15,8 +15,9 @@ use tokio_postgres::{Config, NoTls};
 
 use super::{Peer, cached_bb8};
 
-// The tuned peers get mendpool's default limits.
+/// For mendpool and the tuned peers. It is shorter than the longest faults.
 const ACQUIRE_TIMEOUT: Duration = Duration::from_secs(45);
+// The tuned peers get mendpool's default limits.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const CHECK_TIMEOUT: Duration = Duration::from_secs(2);
 const TCP_TIMEOUT: Duration = Duration::from_secs(15);
@@ -27,7 +28,7 @@ const CHECK: &str =
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Kind {
-    /// Default settings.
+    /// Default settings, but for `acquire_timeout`.
     Mendpool,
     /// With `clean_on_return` off.
     MendpoolUncleaned,
@@ -62,6 +63,7 @@ impl Kind {
 
     fn mendpool(self, url: &str, size: usize) -> Result<Peer> {
         let config = PoolConfig::default().name(self.to_string()).max_size(size);
+        let config = config.acquire_timeout(ACQUIRE_TIMEOUT);
         let postgres = Postgres::new(url)?.clean_on_return(self != Self::MendpoolUncleaned);
         Ok(Peer::Mendpool(PgPool::with_backend(postgres, config)?))
     }
