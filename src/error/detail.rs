@@ -38,7 +38,8 @@ pub(super) fn printable(error: &Source) -> Option<Source> {
     None
 }
 
-fn chain<'a>(
+/// An error and its causes.
+pub(crate) fn chain<'a>(
     error: &'a (dyn StdError + 'static),
 ) -> impl Iterator<Item = &'a (dyn StdError + 'static)> {
     std::iter::successors(Some(error), |&cause| cause.source())

@@ -6,6 +6,8 @@ use std::error::Error as StdError;
 use std::fmt;
 use std::sync::Arc;
 
+#[cfg(feature = "postgres")]
+pub(crate) use detail::chain;
 pub(crate) use detail::describe;
 use detail::{one_line, printable};
 

@@ -4,7 +4,7 @@ use tokio_postgres::error::{DbError, SqlState};
 
 use super::meaning::{Decision, Facts, Work, decide};
 use super::wire::{Fate, Fates, ServerError, Trouble};
-use crate::error::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind, chain};
 use crate::verdict::{Effect, Verdict};
 
 impl Error {
@@ -68,7 +68,7 @@ fn trouble_of(error: &tokio_postgres::Error, rebinding: bool) -> Option<Trouble>
 
 /// The driver has no accessor for it, and a wrapping backend may have put it in an error of its own.
 pub(super) fn is_wrong_row_count(error: &(dyn std::error::Error + 'static)) -> bool {
-    std::iter::successors(Some(error), |&error| error.source())
+    chain(error)
         .filter_map(|error| error.downcast_ref::<tokio_postgres::Error>())
         .any(|error| error.to_string().contains("unexpected number of rows"))
 }

@@ -61,17 +61,10 @@ fn options(params: &Params, pooler: bool) -> Option<String> {
     }
 }
 
+/// Quoted as an identifier, then escaped for the server's splitting of options at spaces.
 fn search_path(schema: &str) -> String {
-    option(
-        "search_path",
-        &format!("\"{}\"", schema.replace('"', "\"\"")),
-    )
-}
-
-/// Sets a parameter of the server. The value is escaped, since the server splits options at spaces.
-fn option(parameter: &str, value: &str) -> String {
-    let mut option = format!("-c {parameter}=");
-    for c in value.chars() {
+    let mut option = String::from("-c search_path=");
+    for c in format!("\"{}\"", schema.replace('"', "\"\"")).chars() {
         if c == '\\' || c.is_whitespace() {
             option.push('\\');
         }

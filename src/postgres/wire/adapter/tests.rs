@@ -117,7 +117,6 @@ fn a_reply_is_edited_alike_however_it_is_split() {
     }
 }
 
-/// Reading all of a script would take time in proportion to its square.
 #[test]
 fn a_long_script_is_read_to_its_end() {
     let now = Instant::now();

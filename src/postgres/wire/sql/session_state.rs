@@ -74,8 +74,9 @@ pub(crate) fn temporary_name<'a>(sql: &Lexer<'a>) -> Option<&'a [u8]> {
         None if sql.starts_with(&["select", "with"]) => after_into(sql.clone())?,
         None => return None,
     };
-    let is_temporary = (target.clone().skipping(&["local", "global"])).starts_with(&TEMPORARY);
-    let name = (target.skipping(&["local", "global"]).skipping(&TEMPORARY))
+    let target = target.skipping(&["local", "global"]);
+    let is_temporary = target.starts_with(&TEMPORARY);
+    let name = (target.skipping(&TEMPORARY))
         .skipping(&["recursive", "table", "view", "sequence", "type", "domain"])
         .skipping(&["function", "procedure", "if", "not", "exists"]);
     let mut name = match name.after(&["pg_temp"]) {
