@@ -26,7 +26,7 @@ const MANUAL: &str = include_str!("../../docs/metrics.md");
 #[tokio::test]
 async fn every_alert_passes_its_tests_and_is_documented() {
     run(
-        Command::new("promtool").args(["test", "rules", "ops/alerts.test.yml"]),
+        Command::new(testkit::program("promtool")).args(["test", "rules", "ops/alerts.test.yml"]),
         "",
     )
     .await;
@@ -104,7 +104,11 @@ async fn the_demo_passes_promtool_and_fills_every_panel() {
         .await;
         fetch().await
     });
-    run(Command::new("promtool").args(["check", "metrics"]), &page).await;
+    run(
+        Command::new(testkit::program("promtool")).args(["check", "metrics"]),
+        &page,
+    )
+    .await;
 
     let dashboard: Value = serde_json::from_str(DASHBOARD).unwrap();
     let mut variables = vec![("$__rate_interval".to_owned(), "5s".to_owned())];

@@ -33,7 +33,9 @@ impl Process {
 
     pub async fn signal(&self, name: &str) {
         let pid = self.0.id().unwrap().to_string();
-        let kill = Command::new("kill").args(["-s", name, &pid]).status();
+        let kill = Command::new(testkit::program("kill"))
+            .args(["-s", name, &pid])
+            .status();
         assert!(kill.await.unwrap().success());
     }
 

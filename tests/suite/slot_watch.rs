@@ -302,7 +302,7 @@ async fn a_late_recorder_gets_slot_and_heartbeat_metrics_that_promtool_accepts()
     })
     .await;
     assert!(beats(Scrape::parse(&page())) >= 10.0);
-    let mut promtool = Command::new("promtool");
+    let mut promtool = Command::new(testkit::program("promtool"));
     promtool.args(["check", "metrics"]).stdin(Stdio::piped());
     let mut promtool = promtool.spawn().expect("promtool is installed");
     promtool

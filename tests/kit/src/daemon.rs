@@ -6,7 +6,7 @@ use nix::sys::signal::Signal;
 use crate::process::{Server, run, unprivileged};
 use crate::{eventually, programs};
 
-/// A private folder for any other installed server, which never outlives the test.
+/// A private folder for any other server, which never outlives the test.
 pub struct Daemon(Server);
 
 impl Default for Daemon {
@@ -44,7 +44,7 @@ impl Daemon {
     }
 
     fn command(&self, program: &str, args: &[&str]) -> Command {
-        let mut command = unprivileged(programs::system(program));
+        let mut command = unprivileged(programs::program(program));
         // A starting MariaDB deletes the temporary tables that it finds, even another's.
         command.env("TMPDIR", self.dir());
         command.current_dir(self.dir()).args(args);

@@ -37,6 +37,7 @@ pub use patroni::{HaProxy, Patroni, PatroniNode};
 pub use pgbouncer::PgBouncer;
 pub use pgpool::PgPoolII;
 pub use port::free_port;
+pub use programs::program;
 pub use proxy::{Mode, Proxy, Withheld};
 pub use scrape::Scrape;
 pub use stand_in::{Rules, StandIn};

@@ -43,7 +43,7 @@ impl Namespace {
         ip(&format!("netns add {name}")).await;
         let _janitor = Janitor::new(
             r#""$1" link delete "$2"; "$1" netns delete "$2""#,
-            &[programs::system("ip").as_ref(), name.as_ref()],
+            &[programs::program("ip").as_ref(), name.as_ref()],
         );
         for step in [
             format!("link add {name} type veth peer name cable netns {name}"),
@@ -101,19 +101,19 @@ impl Namespace {
 
     async fn nft(&self, rules: &str) {
         let mut command = self.enter();
-        command.arg(programs::system("nft")).arg(rules);
+        command.arg(programs::program("nft")).arg(rules);
         run(command).await;
     }
 
     fn enter(&self) -> Command {
-        let mut command = isolated(programs::system("nsenter"));
+        let mut command = isolated(programs::program("nsenter"));
         command.arg(format!("--net=/var/run/netns/{}", self.0.name));
         command
     }
 }
 
 async fn ip(arguments: &str) -> String {
-    let mut command = isolated(programs::system("ip"));
+    let mut command = isolated(programs::program("ip"));
     command.args(arguments.split(' '));
     run(command).await
 }

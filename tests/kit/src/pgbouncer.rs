@@ -90,7 +90,7 @@ impl PgBouncer {
                 password.replace('"', "\"\"")
             ),
         );
-        let mut command = unprivileged(programs::system(program));
+        let mut command = unprivileged(programs::program(program));
         command.current_dir(server.dir()).arg("pgbouncer.ini");
         server.spawn(command);
         eventually("PgBouncer listens", || async {

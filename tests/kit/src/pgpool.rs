@@ -39,7 +39,7 @@ impl PgPoolII {
         }
         server.write("pgpool.conf", conf);
         server.write("pcp.conf", "");
-        let mut command = unprivileged(programs::system("pgpool"));
+        let mut command = unprivileged(programs::program("pgpool"));
         command.current_dir(server.dir());
         command.args(["-n", "-f", "pgpool.conf", "-F", "pcp.conf"]);
         // Its children do not end when it dies, so `Server` has to kill them as a group.

@@ -20,7 +20,7 @@ pub(crate) fn postmaster(data: &Path) -> Option<Pid> {
 }
 
 fn pgrep(args: &[&str]) -> Vec<Pid> {
-    let found = Command::new(programs::system("pgrep")).args(args).output();
+    let found = Command::new(programs::program("pgrep")).args(args).output();
     String::from_utf8_lossy(&found.expect("run pgrep").stdout)
         .lines()
         .map(|pid| Pid::from_raw(pid.parse().expect("a process id")))

@@ -15,6 +15,9 @@ use parking_lot::Mutex;
 use crate::eventually;
 use crate::pgrep::children;
 
+const UNDER_ROOT: &str =
+    "under root, the user nobody must be able to run the servers: scripts/test sees to that";
+
 /// Who runs the servers when we are root, as which they refuse to run.
 pub(crate) static SERVER_USER: LazyLock<Option<User>> = LazyLock::new(|| {
     let nobody = || {
@@ -56,9 +59,7 @@ pub(crate) async fn run(command: Command) -> String {
         .kill_on_drop(true)
         .output()
         .await;
-    let output = output.unwrap_or_else(|error| {
-        panic!("{shown}: {error} (under root, the user nobody must be able to run the servers)")
-    });
+    let output = output.unwrap_or_else(|error| panic!("{shown}: {error} ({UNDER_ROOT})"));
     assert!(
         output.status.success(),
         "{shown}: {}",
@@ -153,7 +154,7 @@ impl Server {
             .stdout(Stdio::null())
             .stderr(log.expect("open the log"))
             .spawn();
-        let child = child.unwrap_or_else(|error| panic!("{command:?}: {error}"));
+        let child = child.unwrap_or_else(|error| panic!("{command:?}: {error} ({UNDER_ROOT})"));
         self.tell_janitor("pid", &[pid_of(&child)]);
         *self.child.lock() = Some(child);
     }

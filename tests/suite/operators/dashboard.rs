@@ -50,7 +50,7 @@ async fn check(series: Vec<Value>, expectations: Vec<Value>) {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, json!({ "tests": [test] }).to_string()).unwrap();
     run(
-        Command::new("promtool")
+        Command::new(testkit::program("promtool"))
             .args(["test", "rules"])
             .arg(file.path()),
         "",

@@ -11,7 +11,7 @@ use crate::support::{config, pool};
 
 /// A `TRUSTED CERTIFICATE`.
 async fn with_trust(cert: &Path, options: &str) -> String {
-    let mut command = Command::new("openssl");
+    let mut command = Command::new(testkit::program("openssl"));
     command.args(["x509", "-trustout", "-in"]).arg(cert);
     let output = command.args(options.split_whitespace()).output();
     let output = output.await.expect("run openssl");

@@ -16,7 +16,7 @@ pub struct MockCluster {
 impl MockCluster {
     pub async fn start(brokers: usize) -> Self {
         // A producer lives until its input closes, so it cannot outlast the tests.
-        let mut kcat = Command::new("kcat")
+        let mut kcat = Command::new(testkit::program("kcat"))
             .args(["-P", "-t", "unused", "-b", "", "-d", "mock", "-X"])
             .arg(format!("test.mock.num.brokers={brokers}"))
             .stdin(Stdio::piped())

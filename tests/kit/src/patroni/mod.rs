@@ -108,7 +108,7 @@ impl Etcd {
 
 /// Without the developer's variables: `PATRONI_*` and `ETCD_*` could lead to a real cluster.
 fn command(server: &Server, program: &str) -> Command {
-    let mut command = unprivileged(programs::system(program));
+    let mut command = unprivileged(programs::program(program));
     command
         .env_clear()
         .env("PATH", "/usr/bin:/bin")

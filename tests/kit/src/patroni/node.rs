@@ -24,10 +24,11 @@ impl PatroniNode {
         let server = Server::new(Signal::SIGKILL);
         // Finds PostgreSQL as `pgrep::postmaster` does. Patroni must die first, or it would restart
         // PostgreSQL.
-        let script = r#"pgrep -F "$1/postmaster.pid" -f "$1" && sleep 1 &&
-            kill -s QUIT $(pgrep -F "$1/postmaster.pid" -f "$1")"#;
+        let script = r#""$2" -F "$1/postmaster.pid" -f "$1" && sleep 1 &&
+            kill -s QUIT $("$2" -F "$1/postmaster.pid" -f "$1")"#;
+        let (data, pgrep) = (data_dir(&server), programs::program("pgrep"));
         let node = Self {
-            _postgres_janitor: Janitor::new(script, &[data_dir(&server).as_ref()]),
+            _postgres_janitor: Janitor::new(script, &[data.as_ref(), pgrep.as_ref()]),
             server,
             port: Port::reserve(),
             api: Port::reserve(),
@@ -121,7 +122,9 @@ impl PatroniNode {
         pgrep::postmaster(&data)?;
         let file = std::fs::read_to_string(data.join("postmaster.pid")).ok()?;
         let id = file.lines().nth(6)?.split_whitespace().nth(1)?;
-        let removed = unprivileged("ipcrm").args(["-m", id]).output();
+        let removed = unprivileged(programs::program("ipcrm"))
+            .args(["-m", id])
+            .output();
         removed.ok().map(drop)
     }
 
