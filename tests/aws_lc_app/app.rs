@@ -1,4 +1,4 @@
-//! An app whose rustls has `aws_lc_rs`, beside mendpool's default features or `rustls-no-provider`.
+//! An app whose rustls has `aws_lc_rs`, beside mendpool's built-in provider or `rustls-no-provider`.
 
 use std::process::Command;
 
@@ -38,7 +38,7 @@ async fn the_apps_own_rustls_works_and_the_pool_shares_its_provider() {
         certificates.ca().display()
     );
 
-    if cfg!(feature = "defaults") {
+    if cfg!(feature = "built-in") {
         assert!(is_encrypted(&pool(&verify).unwrap()).await.unwrap());
     } else {
         for keys in ["sslmode=require", &verify] {
