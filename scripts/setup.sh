@@ -7,6 +7,9 @@ PATH=$PATH:${CARGO_HOME:-$HOME/.cargo}/bin:/usr/local/sbin:/usr/sbin:/sbin
 # Every pool heeds these, and they are not meant for the throwaway servers.
 unset "${!PGSSL@}" "${!PGREQUIRE@}" PGCHANNELBINDING PGGSSENCMODE PGPASSFILE
 
+# The benchmarks have no tests, and their peers need a newer compiler than the crate does.
+cargo_test=(cargo test --locked --workspace --exclude bench --features "mendpool/diesel mendpool/serde")
+
 say() { printf '%s\n' "$*" >&2; }
 fail() { say "$*"; exit 1; }
 is_root() { [[ $EUID == 0 ]]; }

@@ -1,0 +1,145 @@
+//! Where the manual lets a call fail though the bare driver would not, or leave its outcome unknown.
+
+use mendpool::{Error, ErrorKind, Outcome};
+
+use crate::finding::Observation;
+use crate::program::{Call, Fault, Method, Step, Term, Way};
+use crate::sql::Sql;
+use crate::transcript::{Reply, numbers_taken};
+
+pub fn step_may_differ(seen: &Observation, step: &Step, got: &Reply, expected: &Reply) -> bool {
+    // Joined steps run in no set order, and in a transaction the first error fails the rest.
+    let is_aborted = [got.code(), expected.code()].contains(&Some("25P02"));
+    let has_join = seen.call.has_step(|step| matches!(step, Step::Join(_)));
+    // After a COPY that fails, the driver can mix up the replies.
+    let is_mixed_up = got.is_err() && seen.call.has_step(|step| matches!(step, Step::Copy(_)));
+    (is_aborted || is_mixed_up) && has_join && seen.expected.has_failed_step()
+        || got.is_err() && (may_be_hit(seen, got) || may_be_refused(seen, got.code(), step.sql()))
+}
+
+fn may_be_hit(seen: &Observation, got: &Reply) -> bool {
+    match seen.fault {
+        Some(Fault::Conflict) => matches!(got.code(), Some("40001" | "25P02") | None),
+        fault => fault.is_some(),
+    }
+}
+
+/// Whether the call has ended on a fault's own error, though the pool should have repeated it.
+pub fn is_left_unrepeated(seen: &Observation, error: &Error) -> bool {
+    let is_faults = matches!(code(error), Some("40001" | "58000"))
+        || error.to_string().contains("connection closed");
+    seen.fault.is_some() && is_faults && !call_may_fail(seen, error)
+}
+
+pub fn call_may_fail(seen: &Observation, error: &Error) -> bool {
+    let call = &seen.call;
+    let by_fault = match seen.fault {
+        None => false,
+        Some(_) if call.way == Way::Get || call.has(Term::MaxAttempts(1)) => true,
+        Some(Fault::Cancel) => true,
+        // It would be refused again.
+        Some(_) if seen.is_pooled() && call.has_sql(Sql::is_session_state) => true,
+        // The pool repeats whatever these have stopped, if it is sure to have had no effect.
+        Some(_) => error.outcome() != Outcome::NotApplied,
+    };
+    let has_timeout = call.has_term(|term| matches!(term, Term::TimeoutMillis(_)));
+    by_fault
+        || error.kind() == ErrorKind::TimedOut && has_timeout
+        || call.has_step(|step| may_be_refused(seen, code(error), step.sql()))
+}
+
+/// The errors that need no fault.
+fn may_be_refused(seen: &Observation, code: Option<&str>, statements: &[Sql]) -> bool {
+    let call = &seen.call;
+    let is_migrated = seen.is_after("ALTER");
+    let may_be_repeated = match call.way {
+        Way::Get => false,
+        Way::Run => !has_run_several(seen),
+        _ => !call.has(Term::MaxAttempts(1)),
+    };
+    let has_neighbours = seen.program.rounds[seen.round].callers.len() > 1;
+    call.is_enclosed() && call.has_sql(Sql::is_transaction_boundary)
+        // A standby refuses these, and the rules would not have them dropped in silence elsewhere.
+        || call.is_read_only() && statements.iter().any(Sql::needs_primary)
+        || match code {
+            Some("0A000") if seen.is_pooled() && statements.iter().any(Sql::is_session_state) => {
+                true
+            }
+            Some("0A000") => is_migrated && !may_be_repeated,
+            Some("08007") => is_migrated && seen.is_pooled(),
+            Some("40001") => {
+                let may_be_ignored = call.has_step(|step| matches!(step, Step::Ignore(_)));
+                has_neighbours && call.has(Term::Serializable) && (!may_be_repeated || may_be_ignored)
+            }
+            _ => false,
+        }
+}
+
+/// For an error that `?` makes, which knows of nothing but its own statement.
+pub fn step_may_be_unknown(seen: &Observation, error: &Error) -> bool {
+    let db_error = error.as_db_error();
+    db_error.is_none_or(|error| error.where_().is_some())
+        || code(error) == Some("08007")
+        || seen.fault.is_some()
+        || seen.call.has_sql(Sql::is_transaction_boundary)
+        || seen.call.has_tight_timeout()
+}
+
+/// The table in docs/retries.md, and the lists in docs/scopes.md and docs/exactly-once.md.
+pub fn call_may_be_unknown(seen: &Observation, error: &Error) -> bool {
+    let call = &seen.call;
+    let may_have_sent_commit = !call.is_enclosed() || seen.got.has_finished_work;
+    let is_reply_in_doubt = match seen.fault {
+        _ if call.is_read_only() => false,
+        _ if error.kind() == ErrorKind::TimedOut => true,
+        None | Some(Fault::Conflict) => false,
+        Some(_) => !call.has(Term::ExactlyOnce) || error.to_string().contains("refused the mark"),
+    };
+    let has_committed_a_part = call.has_sql(Sql::is_transaction_boundary)
+        || !call.is_enclosed() && call.has_sql(Sql::is_procedure)
+        || call.way == Way::Run && has_run_several(seen);
+    let is_behind_failed_begin =
+        call.is_read_only() && matches!(seen.fault, Some(Fault::Cancel | Fault::ProxyError));
+    let is_behind_failed_copy = call.way == Way::Run
+        && seen.got.has_refused_copy()
+        && call.has_step(|step| matches!(step, Step::Join(_) | Step::Ignore(_)));
+    let is_behind_proxy_error = seen.fault == Some(Fault::ProxyError) && sends_behind_errors(call);
+    may_have_sent_commit && is_reply_in_doubt
+        || is_behind_proxy_error
+        || is_behind_failed_begin
+        || is_behind_failed_copy
+        || has_committed_a_part
+        // A timeout, like a cancel, may hit a commit.
+        || call.has_tight_timeout()
+        || code(error) == Some("08007") && may_be_refused(seen, code(error), &[])
+}
+
+/// Whether the caller can send a statement behind a request that fails. The driver does not wait
+/// when it closes a statement that it has prepared.
+fn sends_behind_errors(call: &Call) -> bool {
+    call.way == Way::PoolTransaction
+        || call.has_term(|term| matches!(term, Term::Set(..))) && !call.has(Term::ExactlyOnce)
+        || call.has_step(|step| !matches!(step, Step::Own(..) | Step::Batch(_)))
+}
+
+/// `run` cannot tell what its closure had still to do, after a request that has committed.
+fn has_run_several(seen: &Observation) -> bool {
+    let replies = &seen.got.replies;
+    let is_in_transaction = |n: i64| {
+        let mut later = replies.range(n + 1..);
+        later.any(|(last, (step, _))| step.is_atomic() && last - numbers_taken(step) < n)
+    };
+    replies.iter().any(|(n, (step, reply))| {
+        !is_in_transaction(*n)
+            && match step {
+                Step::Ignore(_) | Step::Join(_) => false,
+                Step::Atomic(_) => !reply.is_err(),
+                // With no word from the server, it has run.
+                _ => reply.code().is_none() || matches!(step, Step::Driver(Method::FirstRow, _)),
+            }
+    })
+}
+
+pub fn code(error: &Error) -> Option<&str> {
+    error.code().map(|code| code.code())
+}
