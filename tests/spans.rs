@@ -68,7 +68,7 @@ const RESULT: [&str; 4] = [
 
 #[tokio::test]
 async fn a_call_is_a_client_span_that_names_the_server_that_ran_it() {
-    let cluster = Cluster::start().await;
+    let cluster = Cluster::builder().with_templates().start().await;
     let (dead, port) = (free_port(), cluster.port().to_string());
     let url = format!("host=localhost,127.0.0.1 port={dead},{port} user=postgres dbname=template1");
     let db = pool(&url, PoolConfig::default()).scope();

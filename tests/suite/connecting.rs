@@ -22,6 +22,7 @@ const WHO: &str = "SELECT concat_ws('|', current_user, current_database(), \
 /// Asks everyone for a password.
 async fn cluster() -> Cluster {
     let cluster = Cluster::builder()
+        .with_templates()
         .setting("password_encryption", "scram-sha-256")
         .hba("local all all scram-sha-256\nhost all all samenet scram-sha-256")
         .start()

@@ -9,7 +9,8 @@ use mendpool::postgres::Credentials;
 use mendpool::{ErrorKind, PgPool, Pool, PoolConfig, Postgres};
 use testkit::{Cluster, Level, Logs, Mode, Proxy, eventually};
 
-use crate::support::{BoxError, CREATE_TABLE, Writers, config, scrape};
+use crate::recorder::every_page;
+use crate::support::{BoxError, CREATE_TABLE, Writers, config};
 
 const SECRET: &str = "hunter2-first";
 
@@ -212,7 +213,7 @@ async fn no_secret_shows_in_a_log_an_error_a_label_or_debug() {
             .concat()
             .contains("password authentication failed")
     );
-    shown += &format!("{:?} {:?}", logs.all(), scrape().await);
+    shown += &format!("{:?} {}", logs.all(), every_page().await);
     let as_bytes = format!("{:?}", b"hunter2");
     assert!(
         !shown.contains("hunter2") && !shown.contains(as_bytes.trim_matches(['[', ']'])),

@@ -41,9 +41,7 @@ async fn all_four_log_in_as_the_pool_does_beyond_its_limit_and_end_with_it() {
     let gauge_becomes = async |count: usize| {
         eventually(&format!("the gauge is {count}"), || async {
             let labels = [("pool", "dedicated")];
-            let scraped = scrape()
-                .await
-                .value("mendpool_dedicated_connections", &labels);
+            let scraped = scrape("dedicated").value("mendpool_dedicated_connections", &labels);
             scraped == Some(count as f64) && pool.status().dedicated == count
         })
         .await;

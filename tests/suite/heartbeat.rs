@@ -28,7 +28,7 @@ fn start(name: &str, url: &str, settings: HeartbeatConfig) -> (Logs, PgPool, Hea
 }
 
 async fn metric(name: &str, pool: &str) -> f64 {
-    scrape().await.sum(name, &[("pool", pool)])
+    scrape(pool).sum(name, &[("pool", pool)])
 }
 
 async fn grows(name: &str, pool: &str, by: u32) {
@@ -68,7 +68,7 @@ async fn writes_a_row_per_interval_while_every_connection_is_borrowed() {
     let first = "SELECT beat_at FROM mendpool_heartbeat WHERE id = 1";
     assert!(cluster.value::<SystemTime>(first).await >= began);
     let endpoint = cluster.addr().to_string();
-    let last = scrape().await.value(
+    let last = scrape(name).value(
         "mendpool_heartbeat_last_success_timestamp_seconds",
         &[("pool", name), ("endpoint", &endpoint), ("stream", name)],
     );

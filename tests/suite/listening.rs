@@ -97,7 +97,7 @@ async fn any_name_stays_a_name() {
 
 #[tokio::test]
 async fn a_name_that_the_server_refuses_leaves_the_other_channels_alone() {
-    let cluster = Cluster::start().await;
+    let cluster = Cluster::builder().with_templates().start().await;
     let create = "CREATE DATABASE latin ENCODING LATIN1 LOCALE 'C' TEMPLATE template0";
     cluster.sql(create).await;
     let address = Proxy::start(cluster.addr()).await;

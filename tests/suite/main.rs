@@ -30,6 +30,7 @@ mod printing;
 mod process;
 mod promotions;
 mod recipes;
+mod recorder;
 mod replicas;
 mod returning;
 mod roles;

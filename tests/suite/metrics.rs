@@ -13,8 +13,9 @@ use crate::support::{config, pool, scrape, warm};
 
 async fn reaches(metric: &str, labels: &[(&str, &str)], expected: f64) {
     let what = format!("{metric}{labels:?} is {expected}");
+    let (_, pool) = labels.iter().find(|(key, _)| *key == "pool").unwrap();
     eventually(&what, || async {
-        scrape().await.value(metric, labels) == Some(expected)
+        scrape(pool).value(metric, labels) == Some(expected)
     })
     .await;
 }
@@ -48,7 +49,7 @@ async fn the_gauges_follow_the_pool() {
         "mendpool_connection_avg_idle_seconds",
     ] {
         eventually(metric, || async {
-            scrape().await.value(metric, &labels) > Some(0.2)
+            scrape("gauges").value(metric, &labels) > Some(0.2)
         })
         .await;
     }
@@ -74,7 +75,7 @@ async fn the_gauges_follow_the_pool() {
     drop(served.unwrap());
 
     pool.close().await;
-    let (status, scrape) = (pool.status(), scrape().await);
+    let (status, scrape) = (pool.status(), scrape("gauges"));
     for (metric, total) in [
         ("mendpool_connections_closed_total", status.closed),
         ("mendpool_connect_errors_total", status.connect_errors),

@@ -61,7 +61,7 @@ async fn the_rules_and_the_manual_name_the_real_metrics() {
     reads.query("SELECT", &[]).await.unwrap();
 
     let exported = async || {
-        let names = scrape().await.names(&[("pool", "operators")]);
+        let names = scrape("operators").names(&[("pool", "operators")]);
         metric_names(&Vec::from_iter(names).join(" "))
     };
     eventually("all parts have published", || async {

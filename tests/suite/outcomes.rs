@@ -47,9 +47,7 @@ async fn a_proxys_own_error_in_place_of_a_commit_is_an_unknown_outcome() {
         assert_eq!(told(borrowed(&pool, NEEDLE).await), LOST, "{code}");
         assert_eq!(count_numbers(&cluster).await, 4 * round);
     }
-    let counted = scrape()
-        .await
-        .sum("mendpool_unknown_outcomes_total", &[("pool", "hearsay")]);
+    let counted = scrape("hearsay").sum("mendpool_unknown_outcomes_total", &[("pool", "hearsay")]);
     assert_eq!((counted, pool.status().resets), (15.0, 0));
 }
 

@@ -103,5 +103,5 @@ async fn pause_replay(standby: &Cluster) {
 
 async fn counted(pool: &str, server: &str, reason: &str) -> u32 {
     let labels = [("pool", pool), ("server", server), ("reason", reason)];
-    scrape().await.sum("mendpool_reads_total", &labels) as u32
+    scrape(pool).sum("mendpool_reads_total", &labels) as u32
 }

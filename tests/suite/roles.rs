@@ -23,10 +23,7 @@ async fn assert_writes_resume(pool: &PgPool) {
 
 async fn assert_read_only_gauge(name: &str, expected: f64) {
     eventually(&format!("the gauge is {expected}"), || async {
-        scrape()
-            .await
-            .value("mendpool_read_only", &[("pool", name)])
-            == Some(expected)
+        scrape(name).value("mendpool_read_only", &[("pool", name)]) == Some(expected)
     })
     .await;
 }

@@ -46,7 +46,6 @@ impl Route {
 
     async fn start(name: String, is_pooled: bool) -> Self {
         let cluster = cluster().await;
-        cluster.set("wal_retrieve_retry_interval", "100ms").await;
         let setup = pool(&cluster.url(), config("route"));
         setup.create_commit_table().await.unwrap();
         setup.close().await;
@@ -88,7 +87,7 @@ impl Route {
 
     /// How many settlings ended as applied, not applied, and unknown.
     pub async fn settlings(&self) -> [u32; 3] {
-        let scrape = scrape().await;
+        let scrape = scrape(&self.name);
         ["applied", "not_applied", "unknown"].map(|result| {
             let labels = [("pool", self.name.as_str()), ("result", result)];
             scrape.sum("mendpool_settlings_total", &labels) as u32

@@ -21,6 +21,7 @@ fn quick() -> SlotWatchConfig {
 /// A quiet database with the slot `cdc`, which may retain 16 MB.
 async fn cluster() -> Cluster {
     let cluster = Cluster::builder()
+        .with_templates()
         .setting("wal_level", "logical")
         .setting("autovacuum", "off")
         .setting("max_slot_wal_keep_size", "16MB");
@@ -74,9 +75,7 @@ impl Watched {
     }
 
     async fn gauge(&self, suffix: &str) -> Option<f64> {
-        scrape()
-            .await
-            .value(&format!("mendpool_slot_{suffix}"), &[("pool", self.name)])
+        scrape(self.name).value(&format!("mendpool_slot_{suffix}"), &[("pool", self.name)])
     }
 
     async fn reads(&self, suffix: &str, value: f64) {
@@ -291,7 +290,7 @@ async fn a_late_recorder_gets_slot_and_heartbeat_metrics_that_promtool_accepts()
     let _heartbeat = Heartbeat::start(&watched.pool, beats).unwrap();
     let beats =
         |scrape: Scrape| scrape.sum("mendpool_heartbeat_beats_total", &[("pool", "slot_late")]);
-    eventually("beats", || async { beats(scrape().await) >= 10.0 }).await;
+    eventually("beats", || async { beats(scrape("slot_late")) >= 10.0 }).await;
 
     // The test's tasks all run on this thread.
     let late = PrometheusBuilder::new().build_recorder();

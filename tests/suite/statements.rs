@@ -22,7 +22,7 @@ async fn each_call_gives_the_drivers_result_and_is_timed() {
     for method in ["execute", "query", "query_one", "query_opt"] {
         let labels = [("pool", "calls"), ("method", method)];
         assert_eq!(
-            scrape().await.sum("mendpool_call_seconds_count", &labels),
+            scrape("calls").sum("mendpool_call_seconds_count", &labels),
             1.0
         );
     }
@@ -72,7 +72,10 @@ async fn a_lost_reply_is_an_unknown_outcome_unless_the_work_is_idempotent() {
     let names_error = |line: &String| line.starts_with("retrying") && line.contains("closed");
     assert!(logs.all().iter().any(names_error), "{:#?}", logs.all());
     let labels = [("pool", "lost_reply"), ("reason", "connection_lost")];
-    assert_eq!(scrape().await.sum("mendpool_retries_total", &labels), 1.0);
+    assert_eq!(
+        scrape("lost_reply").sum("mendpool_retries_total", &labels),
+        1.0
+    );
 }
 
 #[tokio::test]

@@ -1,15 +1,15 @@
 //! What the tests on real servers share.
 
-use std::sync::LazyLock;
 use std::task::Poll;
 use std::time::Duration;
 
 use futures_util::TryFutureExt;
-use mendpool::prometheus::Renderer;
 use mendpool::tokio_postgres::Client;
 use mendpool::{Error, ErrorKind, Outcome, PgPool, PoolConfig, Postgres};
 pub use testkit::CREATE_TABLE;
-use testkit::{Cluster, Ledger, Pace, Scrape, Told, eventually, told_by};
+use testkit::{Cluster, Ledger, Pace, Told, eventually, told_by};
+
+pub use crate::recorder::scrape;
 
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
@@ -20,11 +20,9 @@ pub const CREATE_LEAK: &str = "CREATE FUNCTION leak() RETURNS text LANGUAGE sql 
 /// Eight bytes that the proxy can pick out of the stream.
 pub const NEEDLE: i64 = i64::from_be_bytes(*b"a needle");
 
-static METRICS: LazyLock<Renderer> = LazyLock::new(|| mendpool::prometheus::install().unwrap());
-
 /// Default settings, but for 8 connections. `name` tells this pool's logs and metrics apart.
 pub fn config(name: &str) -> PoolConfig {
-    LazyLock::force(&METRICS);
+    crate::recorder::install();
     PoolConfig::default().name(name).max_size(8)
 }
 
@@ -36,12 +34,6 @@ pub fn pool(url: &str, config: PoolConfig) -> PgPool {
 pub fn pool_without_cleaning(url: &str, config: PoolConfig) -> PgPool {
     let postgres = Postgres::new(url).unwrap().clean_on_return(false);
     PgPool::with_backend(postgres, config).unwrap()
-}
-
-/// The page holds every test's pools and can take a second, which must not stall this test's pool.
-pub async fn scrape() -> Scrape {
-    let scrape = tokio::task::spawn_blocking(|| Scrape::parse(&METRICS.render()));
-    scrape.await.unwrap()
 }
 
 /// A server with the table `numbers`.

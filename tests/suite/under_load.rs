@@ -112,5 +112,5 @@ async fn serializable_transfers_keep_their_total() {
     outcomes.ledger.assert_agrees_with(&server).await;
     assert_only_unknown(&outcomes.errors);
     let conflicts = [("pool", "transfers"), ("reason", "serialization_failure")];
-    assert!(scrape().await.sum("mendpool_retries_total", &conflicts) > 0.0);
+    assert!(scrape("transfers").sum("mendpool_retries_total", &conflicts) > 0.0);
 }

@@ -2,6 +2,8 @@ use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
 
+use crate::cluster::keeping_sessions;
+
 pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
 
 /// Waits until `condition` holds, and panics naming `what` if that takes a minute.
@@ -13,7 +15,7 @@ pub async fn eventually<F: Future<Output = bool>>(what: &str, mut condition: imp
             pause = (pause * 2).min(Duration::from_millis(25));
         }
     };
-    if timeout(PATIENCE, holds).await.is_err() {
+    if timeout(PATIENCE, keeping_sessions(holds)).await.is_err() {
         panic!("waited {PATIENCE:?} in vain for: {what}");
     }
 }

@@ -83,7 +83,11 @@ async fn a_demand_for_security_is_honoured_where_the_string_is_silent() {
 #[tokio::test]
 async fn no_variable_weakens_or_redirects_a_string() {
     let certificates = Certificates::new();
-    let cluster = Cluster::builder().tls(&certificates).start().await;
+    let cluster = Cluster::builder()
+        .with_templates()
+        .tls(&certificates)
+        .start()
+        .await;
     let string = format!("host=127.0.0.1 port={} user=postgres", cluster.port());
     let sql = "SELECT concat_ws('|', version, current_database(), current_schema) \
         FROM pg_stat_ssl WHERE pid = pg_backend_pid()";
@@ -127,7 +131,7 @@ async fn from_env_takes_the_variables_that_change_results() {
 
 #[tokio::test]
 async fn what_an_env_file_leaves_around_a_value_is_dropped() {
-    let cluster = Cluster::start().await;
+    let cluster = Cluster::builder().with_templates().start().await;
     let port = cluster.port().to_string();
     for end in ["\r", " ", " \r\n"] {
         let variables = [

@@ -6,6 +6,7 @@ use std::io;
 use fastrand::Rng;
 use futures_util::FutureExt;
 use mendpool::PoolConfig;
+use mendpool::metrics::{NoopRecorder, set_default_local_recorder};
 use tokio::time::sleep;
 
 use super::fake::{Step, borrow, fake_pool, millis, secs, settle};
@@ -19,6 +20,8 @@ const STEPS: [Step; 9] = {
 
 #[tokio::test(start_paused = true)]
 async fn the_counts_always_add_up() {
+    // Publishing the metrics of each simulated second would take most of the time.
+    let _quiet = set_default_local_recorder(&NoopRecorder);
     for seed in 0..150 {
         run(seed).await;
     }

@@ -160,7 +160,7 @@ async fn assert_limit(name: &str, url: &str, reach_limit: impl FnOnce()) {
         ErrorKind::Busy
     );
     let labels = [("pool", name), ("reason", "too_many_connections")];
-    let counted = scrape().await.sum("mendpool_connect_errors_total", &labels);
+    let counted = scrape(name).sum("mendpool_connect_errors_total", &labels);
     assert!(counted > 0.0, "{name}");
     drop(held);
 }

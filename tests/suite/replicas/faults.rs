@@ -32,7 +32,7 @@ async fn a_replica_that_is_away_is_passed_over_until_it_returns(route: &Route) {
     pair.replicas = pool(&as_app(&pair.link), brisk.max_size(2));
     let db = pair.reads().after(pair.write().await);
     let labels = [("pool", name.as_str())];
-    let waits = async || (scrape().await).sum("mendpool_acquire_seconds_count", &labels);
+    let waits = async || scrape(&name).sum("mendpool_acquire_seconds_count", &labels);
     let twenty_reads = async || {
         let before = waits().await;
         for _ in 0..20 {

@@ -32,6 +32,7 @@ pub struct ClusterBuilder {
     files: Vec<(&'static str, String)>,
     namespace: Option<Namespace>,
     unrelated: bool,
+    with_templates: bool,
 }
 
 impl ClusterBuilder {
@@ -65,9 +66,15 @@ impl ClusterBuilder {
         self
     }
 
-    /// Gives it a system identifier of its own, which takes longer. All other clusters share one.
+    /// Gives it a system identifier of its own, which takes longer. Other clusters may share one.
     pub fn unrelated(mut self) -> Self {
         self.unrelated = true;
+        self
+    }
+
+    /// Keeps the databases `template0` and `template1`, as `CREATE DATABASE` needs.
+    pub fn with_templates(mut self) -> Self {
+        self.with_templates = true;
         self
     }
 
@@ -76,7 +83,7 @@ impl ClusterBuilder {
         let cluster = Cluster::empty(self.namespace);
         match self.unrelated {
             true => template::initdb(&cluster.dir()).await,
-            false => template::copy_to(&cluster.dir()).await,
+            false => template::copy_to(&cluster.dir(), self.with_templates).await,
         }
         let write = |name: &str, text: &str| cluster.server.write(&format!("data/{name}"), text);
         let hba = self.hba.as_deref().unwrap_or(TRUST_HBA);

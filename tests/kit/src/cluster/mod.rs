@@ -10,6 +10,7 @@ use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 
 pub use builder::ClusterBuilder;
+pub(crate) use sql::keeping_sessions;
 
 use crate::port::Port;
 use crate::process::{Server, unprivileged};

@@ -1,9 +1,11 @@
 //! The kit's own sessions. They use the Unix socket, which no rule or fault of a test affects.
 
+use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::time::SystemTime;
 
 use tokio_postgres::types::FromSqlOwned;
-use tokio_postgres::{Client, Config, Error, NoTls};
+use tokio_postgres::{Client, Config, Error, NoTls, Row};
 
 use super::{Cluster, quote};
 use crate::eventually;
@@ -11,6 +13,17 @@ use crate::eventually;
 /// Leaves out backends that are still logging in: they have no name yet, and might be the kit's.
 const OTHERS: &str = "FROM pg_stat_activity WHERE backend_type = 'client backend' \
                       AND usename IS NOT NULL AND application_name <> 'testkit'";
+
+tokio::task_local! {
+    /// By the port of their server.
+    static KEPT: RefCell<BTreeMap<u16, Client>>;
+}
+
+/// Lets [`Cluster::value`] use its session again until `wait` ends. A new backend for each look
+/// would take a fifth of a core.
+pub(crate) async fn keeping_sessions(wait: impl Future<Output = ()>) {
+    KEPT.scope(RefCell::default(), wait).await;
+}
 
 impl Cluster {
     /// A new superuser session, which [`backends`](Self::backends) does not count.
@@ -28,9 +41,24 @@ impl Cluster {
 
     /// The first column of a query's only row.
     pub async fn value<T: FromSqlOwned>(&self, sql: &str) -> T {
-        let row = self.client().await.query_one(sql, &[]).await;
+        let row = self.row(sql).await;
         row.and_then(|row| row.try_get(0))
             .unwrap_or_else(|error| panic!("{sql}: {error:?}"))
+    }
+
+    async fn row(&self, sql: &str) -> Result<Row, Error> {
+        let keep = |client| _ = KEPT.try_with(|kept| kept.borrow_mut().insert(self.port(), client));
+        // A fault may have ended the session that was kept.
+        if let Ok(Some(client)) = KEPT.try_with(|kept| kept.borrow_mut().remove(&self.port()))
+            && let Ok(row) = client.query_one(sql, &[]).await
+        {
+            keep(client);
+            return Ok(row);
+        }
+        let client = self.client().await;
+        let row = client.query_one(sql, &[]).await;
+        keep(client);
+        row
     }
 
     /// How many client sessions there are, besides the kit's.
@@ -70,7 +98,12 @@ impl Cluster {
     /// Changes a setting, given without quotes, and waits until the server has reloaded.
     /// Open sessions see it from their next statement. Some settings also need a restart.
     pub async fn set(&self, name: &str, value: impl ToString) {
-        let loaded_at = || self.value::<SystemTime>("SELECT pg_conf_load_time()");
+        // Only a new session shows that the server has told all the open ones.
+        let loaded_at = async || -> SystemTime {
+            let client = self.client().await;
+            let row = client.query_one("SELECT pg_conf_load_time()", &[]).await;
+            row.expect("ask for the time of the last reload").get(0)
+        };
         self.sql(&format!(
             "ALTER SYSTEM SET {name} = {}",
             quote(&value.to_string())

@@ -21,12 +21,22 @@ const INITDB_OPTIONS: [&str; 6] = [
     "--wal-segsize=1",
 ];
 
-pub(super) async fn copy_to(data: &Path) {
-    static TEMPLATE: OnceCell<PathBuf> = OnceCell::const_new();
+/// Two thirds of the files are those of `template0` and `template1`, which few tests need.
+const DROP_TEMPLATES: &str = "\
+UPDATE pg_database SET datistemplate = false
+DROP DATABASE template0
+DROP DATABASE template1
+";
+
+pub(super) async fn copy_to(data: &Path, with_templates: bool) {
+    static WHOLE: OnceCell<PathBuf> = OnceCell::const_new();
+    static LEAN: OnceCell<PathBuf> = OnceCell::const_new();
+    let template = match with_templates {
+        true => WHOLE.get_or_init(|| find_or_build("")).await,
+        false => LEAN.get_or_init(|| find_or_build(DROP_TEMPLATES)).await,
+    };
     let mut copy = unprivileged("cp");
-    copy.arg("-Rp")
-        .arg(TEMPLATE.get_or_init(find_or_build).await)
-        .arg(data);
+    copy.arg("-Rp").arg(template).arg(data);
     run(copy).await;
 }
 
@@ -36,12 +46,13 @@ pub(super) async fn initdb(data: &Path) {
     run(initdb).await;
 }
 
-async fn find_or_build() -> PathBuf {
+/// `sql` runs after `initdb`, a statement to a line.
+async fn find_or_build(sql: &str) -> PathBuf {
     let program = programs::postgres("initdb");
     let mut version = unprivileged(&program);
     version.arg("--version");
     let mut key = DefaultHasher::new();
-    (run(version).await, &program, INITDB_OPTIONS).hash(&mut key);
+    (run(version).await, &program, INITDB_OPTIONS, sql).hash(&mut key);
     let owner = SERVER_USER
         .as_ref()
         .map_or_else(Uid::effective, |user| user.uid);
@@ -51,6 +62,12 @@ async fn find_or_build() -> PathBuf {
         let scratch = Server::new(Signal::SIGKILL);
         let data = scratch.dir().join("data");
         initdb(&data).await;
+        scratch.write("sql", sql);
+        let mut single = unprivileged(programs::postgres("postgres"));
+        single.args(["--single", "-F", "--exit_on_error=on", "--min_wal_size=2MB"]);
+        single.arg("-D").arg(&data).arg("postgres");
+        single.stdin(fs::File::open(scratch.dir().join("sql")).expect("open the statements"));
+        run(single).await;
         // Atomic. It fails if another process was first, whose template is as good.
         let _ = fs::rename(data, &template);
     }
