@@ -105,6 +105,10 @@ impl Server {
     pub(crate) fn new(quit: Signal) -> Self {
         // Not TMPDIR, which may be closed to the servers' user, or too long for a socket's path.
         let parent = std::env::var_os("TESTKIT_DIR").unwrap_or("/tmp".into());
+        Self::new_in(parent.as_ref(), quit)
+    }
+
+    pub(crate) fn new_in(parent: &Path, quit: Signal) -> Self {
         let dir = tempfile::Builder::new()
             .prefix("mendpool-")
             .tempdir_in(parent);

@@ -59,7 +59,8 @@ async fn find_or_build(sql: &str) -> PathBuf {
     let template = PathBuf::from(format!("/tmp/mendpool-template-{owner}-{:x}", key.finish()));
 
     if !template.exists() {
-        let scratch = Server::new(Signal::SIGKILL);
+        // On the template's file system, for the move.
+        let scratch = Server::new_in("/tmp".as_ref(), Signal::SIGKILL);
         let data = scratch.dir().join("data");
         initdb(&data).await;
         scratch.write("sql", sql);
