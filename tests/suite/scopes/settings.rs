@@ -229,9 +229,12 @@ async fn each_tenant_sees_only_its_rows_through_timeouts_and_cuts(route: &Route)
             fastrand::Rng::with_seed(seed),
         );
         let own = pool.scope().set("app.tenant", &name);
-        let mut reads = 0;
-        while reads < 15 {
-            let limit = Duration::from_millis(1 << random.u32(0..12));
+        let mut round = async || {
+            // The short limits end calls at any step. The long one lets some end on a busy machine too.
+            let limit = match random.u32(0..12) {
+                power @ ..7 => Duration::from_millis(1 << power),
+                _ => Duration::from_secs(15),
+            };
             let db = [own.clone(), own.clone().exactly_once()][random.usize(..2)]
                 .clone()
                 .timeout(limit);
@@ -250,13 +253,22 @@ async fn each_tenant_sees_only_its_rows_through_timeouts_and_cuts(route: &Route)
                 true => db.read_only().query(SEEN, &[]).await,
                 false => db.transaction(async |tx| tx.query(SEEN, &[]).await).await,
             };
-            for row in seen.unwrap_or_default() {
+            let seen = seen.unwrap_or_default();
+            for row in &seen {
                 assert_eq!(row.get::<_, &str>(0), name);
-                reads += 1;
             }
             assert!(pool.idempotent().query(SEEN, &[]).await.unwrap().is_empty());
+            seen.len()
+        };
+        let mut reads = 0;
+        for _ in 0..500 {
+            reads += ends(round()).await;
+            if reads >= 15 {
+                return;
+            }
         }
+        panic!("{name} has read its rows only {reads} times");
     };
-    ends(join_all((0..10).map(tenant))).await;
+    join_all((0..10).map(tenant)).await;
     ledger.assert_agrees_with(&route.cluster).await;
 }
