@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use mendpool::{ErrorKind, Outcome};
-use testkit::{Cluster, Shutdown};
+use testkit::{Cluster, Shutdown, eventually};
 
 use super::{Pair, READ, as_app, counted, pause_replay, read, until_a_replica_serves, write};
 use crate::route::{Route, on_both_routes};
@@ -35,7 +35,13 @@ async fn a_replica_on_the_old_timeline_is_never_taken_for_the_new(route: &Route)
     let primary = pool(&heir.url(), config("heir"));
     let after = write(&primary).await;
     let left_behind = primary.scope().replicas(&pair.replicas);
-    until_a_replica_serves(&left_behind.clone().after(before), 1).await;
+    eventually("the replica serves an older position", || async {
+        // On a busy machine any single read may fall back to the primary, which has both rows.
+        let (seen, on_standby) = read(&left_behind.clone().after(before)).await;
+        assert_eq!(seen, if on_standby { 1 } else { 2 });
+        on_standby
+    })
+    .await;
     let recent = left_behind.clone().max_lag(Duration::from_secs(1));
     for db in [left_behind.after(after), recent] {
         assert_eq!(read(&db).await, (2, false));
@@ -81,7 +87,7 @@ async fn a_position_from_after_a_promotion_moves_a_pool_that_has_missed_it() {
         let reads = futures_util::future::join_all([&db; 4].map(read)).await;
         assert_eq!(reads, [(1, false); 4]);
     }
-    assert_eq!(counted("unaware", "primary", "position_missing").await, 0);
+    assert_eq!(counted("unaware", "primary", "position_missing"), 0);
 }
 
 async fn a_replica_that_was_split_off_is_not_believed(route: &Route) {
@@ -92,7 +98,7 @@ async fn a_replica_that_was_split_off_is_not_believed(route: &Route) {
     for _ in 0..5 {
         assert_eq!(read(&db).await.0, 1);
     }
-    assert!(pair.counted("primary", "behind").await > 0);
+    assert!(pair.counted("primary", "behind") > 0);
 }
 
 async fn a_standby_in_the_primarys_place_is_waited_for(route: &Route) {
