@@ -17,6 +17,13 @@ use crate::support::{INSERT, cluster, config, count_numbers, ends, has_locks, po
 /// Longer than the pool relies on what its hosts have told it.
 pub(super) const LULL: Duration = Duration::from_secs(11);
 
+/// Only while the pools are idle: on the paused clock, any reply would come too late.
+async fn skip_a_lull() {
+    tokio::time::pause();
+    sleep(LULL).await;
+    tokio::time::resume();
+}
+
 struct Hosts {
     old: Cluster,
     new: Cluster,
@@ -123,7 +130,7 @@ async fn a_pool_that_was_idle_during_the_promotion_asks_before_it_lends() {
     }
     hosts.new.promote().await;
     address.point_to(hosts.new.addr());
-    sleep(LULL).await;
+    skip_a_lull().await;
     for pool in &pools {
         let client = pool.get().await.unwrap();
         client.execute(INSERT, &[&1_i64]).await.unwrap();
@@ -154,7 +161,7 @@ async fn an_idle_pool_for_diesel_asks_too() {
     let pool = DieselPool::with_backend(backend, config("idle_diesel")).unwrap();
     warm(&pool, 2).await;
     hosts.new.promote().await;
-    sleep(LULL).await;
+    skip_a_lull().await;
     let mut connection = pool.get().await.unwrap();
     let insert = connection.batch_execute("INSERT INTO numbers VALUES (1)");
     insert.await.unwrap();
