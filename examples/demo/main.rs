@@ -1,6 +1,7 @@
 //! Fails a throwaway database over under three apps, and shows what each of them notices.
 //!
-//! Metrics are served on 127.0.0.1:9464, or at the address given as the only argument.
+//! Metrics are served on 127.0.0.1:9464, or at the address given as the first argument. With
+//! `--stay` after it, they are served until the input is closed.
 
 mod app;
 
@@ -70,7 +71,11 @@ async fn main() -> Result<(), Box<dyn Error>> {
     }
     writers.stop().await;
     transaction.await??;
-    print_results(&apps, &standby).await
+    print_results(&apps, &standby).await?;
+    if std::env::args().nth(2).as_deref() == Some("--stay") {
+        tokio::io::copy(&mut tokio::io::stdin(), &mut tokio::io::sink()).await?;
+    }
+    Ok(())
 }
 
 fn serve_metrics() -> Result<SocketAddr, Box<dyn Error>> {

@@ -60,7 +60,7 @@ async fn the_rules_and_the_manual_name_the_real_metrics() {
     let reads = pool.scope().after(pool.position().await.unwrap());
     reads.query("SELECT", &[]).await.unwrap();
 
-    let exported = async || {
+    let exported = || {
         let names = scrape("operators").names(&[("pool", "operators")]);
         metric_names(&Vec::from_iter(names).join(" "))
     };
@@ -71,12 +71,12 @@ async fn the_rules_and_the_manual_name_the_real_metrics() {
             "slot_watch_up",
             "heartbeat_beats_total",
         ];
-        let exported = exported().await;
+        let exported = exported();
         last.iter()
             .all(|name| exported.contains(&format!("mendpool_{name}")))
     })
     .await;
-    let exported = exported().await;
+    let exported = exported();
     assert_eq!(metric_names(MANUAL), exported);
     assert!(metric_names(ALERTS).is_subset(&exported));
     let is_of_cdc = |name: &String| name.contains("_heartbeat_") || name.contains("_slot_");
@@ -94,22 +94,28 @@ async fn the_demo_passes_promtool_and_fills_every_panel() {
     let prometheus = Prometheus::scraping(target).await;
     let start = now();
     let mut demo = Command::new(demo);
-    let fetch = async || http_get(target, "/metrics").await.1;
-    let ((), page) = tokio::join!(run(demo.arg(target.to_string()), ""), async {
+    // On a busy machine the demo's connections are idle only once its writers have stopped.
+    let checks = async {
+        let fetch = async || http_get(target, "/metrics").await.1;
         // Only after the crash does the page have every metric.
         eventually("the demo fails over", || async {
             let page = fetch().await;
             page.contains("_closed_total") && page.contains("mendpool_call_seconds")
         })
         .await;
-        fetch().await
-    });
-    run(
-        Command::new(testkit::program("promtool")).args(["check", "metrics"]),
-        &page,
-    )
-    .await;
+        eventually("Prometheus has both pools", || async {
+            let pools = prometheus.ask("label/pool/values?match[]=", "mendpool_size");
+            list(&pools.await).count() == 2
+        })
+        .await;
+        let mut promtool = Command::new(testkit::program("promtool"));
+        run(promtool.args(["check", "metrics"]), &fetch().await).await;
+        every_panel_fills(&prometheus, start).await;
+    };
+    run_during(demo.args([&target.to_string(), "--stay"]), "", checks).await;
+}
 
+async fn every_panel_fills(prometheus: &Prometheus, start: u64) {
     let dashboard: Value = serde_json::from_str(DASHBOARD).unwrap();
     let mut variables = vec![("$__rate_interval".to_owned(), "5s".to_owned())];
     for variable in list(&dashboard["templating"]["list"]).filter(|v| v["type"] == "query") {
@@ -119,9 +125,8 @@ async fn the_demo_passes_promtool_and_fills_every_panel() {
             .unwrap()
             .strip_suffix(')');
         let (series, label) = arguments.unwrap().rsplit_once(", ").unwrap();
-        let values = prometheus
-            .ask(&format!("label/{label}/values?match[]="), series)
-            .await;
+        let path = format!("label/{label}/values?match[]=");
+        let values = prometheus.ask(&path, series).await;
         let value = match label {
             // Only Prometheus Operator adds these.
             "namespace" | "exported_endpoint" => text(&variable["allValue"]),
@@ -130,15 +135,17 @@ async fn the_demo_passes_promtool_and_fills_every_panel() {
         variables.push((format!("${}", text(&variable["name"])), value.to_owned()));
     }
 
-    let range = format!("query_range?start={start}&end={}&step=1&query=", now());
     for target in list(&dashboard["panels"]).flat_map(|panel| list(&panel["targets"])) {
         let query = expand(&target["expr"], &variables);
-        let data = prometheus.ask(&range, &query).await;
-        let mut points = list(&data["result"]).flat_map(|series| list(&series["values"]));
-        let has_data = points.any(|point| point[1] != "NaN");
         // The demo has neither replicas nor `max_waiters`.
         let is_unused = query.contains("_reads_total") || query.contains("_rejections_total");
-        assert!(has_data || is_unused, "no data: {query}");
+        eventually(&format!("data for {query}"), || async {
+            let range = format!("query_range?start={start}&end={}&step=1&query=", now());
+            let data = prometheus.ask(&range, &query).await;
+            let mut points = list(&data["result"]).flat_map(|series| list(&series["values"]));
+            points.any(|point| point[1] != "NaN") || is_unused
+        })
+        .await;
     }
 }
 
@@ -196,6 +203,11 @@ async fn demo() -> PathBuf {
 }
 
 async fn run(command: &mut Command, input: &str) {
+    run_during(command, input, async {}).await;
+}
+
+/// Keeps the command's input open until `work` is done.
+async fn run_during(command: &mut Command, input: &str, work: impl Future<Output = ()>) {
     command
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
@@ -204,21 +216,23 @@ async fn run(command: &mut Command, input: &str) {
         .kill_on_drop(true)
         .spawn()
         .expect("scripts/test installs it");
-    child
-        .stdin
-        .take()
-        .unwrap()
-        .write_all(input.as_bytes())
-        .await
-        .unwrap();
-    let output = timeout(Duration::from_secs(180), child.wait_with_output()).await;
-    let output = output.expect("it ends").unwrap();
-    let printed = [output.stdout, output.stderr].concat();
-    assert!(
-        output.status.success(),
-        "{command:?}: {}",
-        String::from_utf8_lossy(&printed)
-    );
+    let mut stdin = child.stdin.take().unwrap();
+    stdin.write_all(input.as_bytes()).await.unwrap();
+    let work = async move {
+        work.await;
+        drop(stdin);
+    };
+    let succeeds = async {
+        let output = timeout(Duration::from_secs(180), child.wait_with_output()).await;
+        let output = output.expect("it ends").unwrap();
+        let printed = [output.stdout, output.stderr].concat();
+        assert!(
+            output.status.success(),
+            "{command:?}: {}",
+            String::from_utf8_lossy(&printed)
+        );
+    };
+    tokio::join!(work, succeeds);
 }
 
 /// A histogram's three series count as one name.
