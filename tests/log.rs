@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use log::{Level, LevelFilter, Log, Metadata, Record};
 use mendpool::{PgPool, PoolConfig};
-use testkit::{Cluster, Shutdown};
+use testkit::{Cluster, Shutdown, eventually};
 
 struct Lines(Mutex<Vec<(Level, String)>>);
 
@@ -57,9 +57,12 @@ async fn it_gets_the_warnings_and_no_line_for_a_healthy_call() {
     assert!(warning.starts_with("mendpool") && !warning.contains("s3cret"));
 
     cluster.stop(Shutdown::Fast).await;
-    let limited = pool.scope().read_only().timeout(LIMIT);
-    limited.execute("SELECT 1", &[]).await.unwrap_err();
+    let limited = pool.scope().read_only().timeout(Duration::from_millis(200));
     let is_warning =
         |(level, line): &(Level, String)| *level == Level::Warn && line.contains("cannot connect");
-    assert!(take_lines().iter().any(is_warning));
+    eventually("it warns", || async {
+        limited.execute("SELECT 1", &[]).await.unwrap_err();
+        take_lines().iter().any(is_warning)
+    })
+    .await;
 }

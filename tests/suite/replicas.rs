@@ -62,8 +62,8 @@ impl<'a> Pair<'a> {
         self.standby.wait_for_replay(&self.route.cluster).await;
     }
 
-    async fn counted(&self, server: &str, reason: &str) -> u32 {
-        counted(self.route.name(), server, reason).await
+    fn counted(&self, server: &str, reason: &str) -> u32 {
+        counted(self.route.name(), server, reason)
     }
 }
 
@@ -101,7 +101,7 @@ async fn pause_replay(standby: &Cluster) {
     standby.set("recovery_min_apply_delay", "1h").await;
 }
 
-async fn counted(pool: &str, server: &str, reason: &str) -> u32 {
+fn counted(pool: &str, server: &str, reason: &str) -> u32 {
     let labels = [("pool", pool), ("server", server), ("reason", reason)];
     scrape(pool).sum("mendpool_reads_total", &labels) as u32
 }

@@ -51,7 +51,7 @@ impl Route {
         setup.close().await;
         let address = Proxy::start(cluster.addr()).await;
         let bouncer = match is_pooled {
-            true => Some(PgBouncer::in_front_of(address.addr()).await),
+            true => Some(PgBouncer::eager_in_front_of(address.addr()).await),
             false => None,
         };
         let link = Proxy::start(bouncer.as_ref().map_or(address.addr(), PgBouncer::addr)).await;
@@ -86,7 +86,7 @@ impl Route {
     }
 
     /// How many settlings ended as applied, not applied, and unknown.
-    pub async fn settlings(&self) -> [u32; 3] {
+    pub fn settlings(&self) -> [u32; 3] {
         let scrape = scrape(&self.name);
         ["applied", "not_applied", "unknown"].map(|result| {
             let labels = [("pool", self.name.as_str()), ("result", result)];

@@ -74,12 +74,12 @@ impl Watched {
         }
     }
 
-    async fn gauge(&self, suffix: &str) -> Option<f64> {
+    fn gauge(&self, suffix: &str) -> Option<f64> {
         scrape(self.name).value(&format!("mendpool_slot_{suffix}"), &[("pool", self.name)])
     }
 
     async fn reads(&self, suffix: &str, value: f64) {
-        eventually(suffix, || async { self.gauge(suffix).await == Some(value) }).await;
+        eventually(suffix, || async { self.gauge(suffix) == Some(value) }).await;
     }
 
     /// Waits for this warning, and sees that the next ticks do not repeat it.
@@ -102,7 +102,7 @@ async fn a_quiet_slot_falls_behind_without_the_heartbeat_and_advances_with_it() 
     be_busy(&cluster, 12).await;
     consume(&cluster).await;
     watched.warns_once("70%").await;
-    assert_eq!(watched.gauge("healthy").await, Some(0.0));
+    assert_eq!(watched.gauge("healthy"), Some(0.0));
 
     let beats = HeartbeatConfig::default().interval(TICK);
     let _heartbeat = Heartbeat::start(&watched.pool, beats).unwrap();
@@ -111,13 +111,13 @@ async fn a_quiet_slot_falls_behind_without_the_heartbeat_and_advances_with_it() 
             // A slot restarts from a record that the server otherwise writes every 15 s.
             cluster.sql("CHECKPOINT").await;
             consume(&cluster).await;
-            watched.gauge("retained_ratio").await.unwrap() < 0.1
+            watched.gauge("retained_ratio").unwrap() < 0.1
         })
         .await;
         watched.reads("healthy", 1.0).await;
         be_busy(&cluster, 6).await;
         eventually("the watch sees it", || async {
-            watched.gauge("retained_ratio").await.unwrap() > 0.3
+            watched.gauge("retained_ratio").unwrap() > 0.3
         })
         .await;
     }
@@ -133,18 +133,18 @@ async fn warns_once_at_each_step_down_and_a_lost_slot_looks_bad() {
     let _all = watched.pool.get().await.unwrap();
     be_busy(&cluster, 12).await;
     watched.warns_once("70%").await;
-    let megabytes = watched.gauge("retained_bytes").await.unwrap() / f64::from(1 << 20);
+    let megabytes = watched.gauge("retained_bytes").unwrap() / f64::from(1 << 20);
     assert!((11.2..13.0).contains(&megabytes), "{megabytes}");
-    assert!((0.7..0.85).contains(&watched.gauge("retained_ratio").await.unwrap()));
+    assert!((0.7..0.85).contains(&watched.gauge("retained_ratio").unwrap()));
     be_busy(&cluster, 2).await;
     watched.warns_once("85%").await;
     be_busy(&cluster, 20).await;
     watched.warns_once("is unreserved").await;
 
     let looks_bad = async || {
-        assert_eq!(watched.gauge("healthy").await, Some(0.0));
-        assert_eq!(watched.gauge("retained_ratio").await, Some(1.0));
-        assert!(watched.gauge("retained_bytes").await.unwrap().is_nan());
+        assert_eq!(watched.gauge("healthy"), Some(0.0));
+        assert_eq!(watched.gauge("retained_ratio"), Some(1.0));
+        assert!(watched.gauge("retained_bytes").unwrap().is_nan());
     };
     cluster.sql("CHECKPOINT").await;
     watched.warns_once("is lost").await;
@@ -164,8 +164,8 @@ async fn an_inactive_slot_warns_until_a_consumer_connects() {
     let settings = quick().warn_inactive_after(Duration::from_millis(200));
     let watched = Watched::start("slot_inactive", &cluster.url(), settings);
     watched.warns_once("inactive").await;
-    assert_eq!(watched.gauge("active").await, Some(0.0));
-    assert_eq!(watched.gauge("healthy").await, Some(0.0));
+    assert_eq!(watched.gauge("active"), Some(0.0));
+    assert_eq!(watched.gauge("healthy"), Some(0.0));
     let _consumer = tokio::process::Command::new(cluster.program("pg_recvlogical"))
         .args([
             "--dbname",
@@ -207,11 +207,11 @@ async fn follows_a_failover_that_leaves_the_slot_behind() {
     watched.reads("retained_ratio", 0.0).await;
     primary.stop(Shutdown::Immediate).await;
     watched.reads("watch_up", 0.0).await;
-    assert_eq!(watched.gauge("healthy").await, Some(0.0));
+    assert_eq!(watched.gauge("healthy"), Some(0.0));
     standby.promote().await;
     watched.warns_once("is gone").await;
     watched.reads("watch_up", 1.0).await;
-    assert_eq!(watched.gauge("healthy").await, Some(0.0));
+    assert_eq!(watched.gauge("healthy"), Some(0.0));
 }
 
 #[tokio::test]
@@ -233,8 +233,8 @@ async fn a_named_slot_that_was_never_seen_is_gone_also_behind_pgbouncer() {
     let bouncer = PgBouncer::start(&cluster, "").await;
     let watched = Watched::start("slot_named", &bouncer.url(), quick().slots(["other"]));
     watched.warns_once("slot=other").await;
-    assert_eq!(watched.gauge("healthy").await, Some(0.0));
-    assert_eq!(watched.gauge("watch_up").await, Some(1.0));
+    assert_eq!(watched.gauge("healthy"), Some(0.0));
+    assert_eq!(watched.gauge("watch_up"), Some(1.0));
 }
 
 #[tokio::test]
@@ -248,8 +248,8 @@ async fn a_watch_that_cannot_read_or_has_stopped_does_not_look_healthy() {
         .sql("REVOKE SELECT ON pg_replication_slots FROM PUBLIC")
         .await;
     watched.warns_once("cannot read").await;
-    assert_eq!(watched.gauge("healthy").await, Some(0.0));
-    assert_eq!(watched.gauge("watch_up").await, Some(0.0));
+    assert_eq!(watched.gauge("healthy"), Some(0.0));
+    assert_eq!(watched.gauge("watch_up"), Some(0.0));
     cluster
         .sql("GRANT SELECT ON pg_replication_slots TO PUBLIC")
         .await;
@@ -321,7 +321,7 @@ async fn the_watch_and_the_heartbeat_find_the_primary_in_a_list_of_hosts() {
     let url = format!("postgres://postgres@{hosts}/postgres?target_session_attrs=any");
     let watched = Watched::start("slot_host_list", &url, quick().slots(["cdc"]));
     watched.reads("watch_up", 1.0).await;
-    assert_eq!(watched.gauge("healthy").await, Some(1.0));
+    assert_eq!(watched.gauge("healthy"), Some(1.0));
 
     let beats = HeartbeatConfig::default().interval(TICK);
     let _heartbeat = Heartbeat::start(&watched.pool, beats).unwrap();

@@ -33,7 +33,7 @@ async fn a_settling_is_not_turned_away() {
     assert_eq!(pool.status().acquire_rejections, 1);
     assert_eq!(written.unwrap(), 1);
     assert_eq!(route.numbers().await, [1]);
-    assert_eq!(route.settlings().await, [1, 0, 0]);
+    assert_eq!(route.settlings(), [1, 0, 0]);
 }
 
 #[tokio::test]

@@ -32,13 +32,13 @@ async fn a_replica_that_is_away_is_passed_over_until_it_returns(route: &Route) {
     pair.replicas = pool(&as_app(&pair.link), brisk.max_size(2));
     let db = pair.reads().after(pair.write().await);
     let labels = [("pool", name.as_str())];
-    let waits = async || scrape(&name).sum("mendpool_acquire_seconds_count", &labels);
+    let waits = || scrape(&name).sum("mendpool_acquire_seconds_count", &labels);
     let twenty_reads = async || {
-        let before = waits().await;
+        let before = waits();
         for _ in 0..20 {
             assert_eq!(read(&db).await, (1, false));
         }
-        let waited = waits().await - before;
+        let waited = waits() - before;
         assert!(waited < 15.0, "{waited} reads waited for the replica");
     };
     for mode in [Mode::Refuse, Mode::Hold] {
@@ -62,7 +62,7 @@ async fn a_replica_that_is_away_is_passed_over_until_it_returns(route: &Route) {
 
     pair.replicas.close().await;
     twenty_reads().await;
-    assert!(pair.counted("primary", "unavailable").await >= 100);
+    assert!(pair.counted("primary", "unavailable") >= 100);
     // A read that falls back to the primary must not count as a timeout, which would raise an
     // alert.
     assert_eq!(pair.replicas.status().acquire_timeouts, 0);
@@ -144,7 +144,7 @@ async fn a_read_that_the_replica_ends_is_repeated(route: &Route) {
             pair.standby.start_again().await;
         }
     }
-    assert_eq!(pair.counted("primary", "failed").await, 4);
+    assert_eq!(pair.counted("primary", "failed"), 4);
 }
 
 async fn only_the_replicas_own_errors_are_tried_on_the_primary(route: &Route) {

@@ -59,8 +59,8 @@ async fn a_read_after_a_write_is_never_stale(route: &Route) {
             }
         }
     }
-    assert!(pair.counted("primary", "behind").await > 0);
-    assert_eq!(pair.counted("primary", "position_missing").await, 0);
+    assert!(pair.counted("primary", "behind") > 0);
+    assert_eq!(pair.counted("primary", "position_missing"), 0);
 }
 
 async fn a_write_that_is_replayed_during_the_check_is_in_the_snapshot(route: &Route) {
@@ -116,7 +116,7 @@ async fn an_address_that_deals_to_a_lagging_replica_is_never_stale(route: &Route
     pause_replay(&lagging).await;
     (pair.address).deal_to(&[pair.standby.addr(), lagging.addr()]);
     let (mut rows, mut served) = (0, 0);
-    while rows < 20 || served < 20 || pair.counted("primary", "behind").await < 20 {
+    while rows < 20 || served < 20 || pair.counted("primary", "behind") < 20 {
         let db = pair.reads().after(pair.write().await);
         rows += 1;
         pair.catch_up().await;
@@ -243,8 +243,8 @@ async fn a_replica_takes_the_scopes_terms(route: &Route) {
     .await;
     let serializable = db.clone().isolation_level(Serializable);
     assert_eq!(terms(&serializable).await, "7 serializable on f");
-    assert_eq!(pair.counted("primary", "serializable").await, 1);
-    assert_eq!(pair.counted("replica", "caught_up").await, 1);
+    assert_eq!(pair.counted("primary", "serializable"), 1);
+    assert_eq!(pair.counted("replica", "caught_up"), 1);
 
     for db in [db, serializable] {
         let error = db.execute(INSERT, &[&2_i64]).await.unwrap_err();

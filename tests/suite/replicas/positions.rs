@@ -119,7 +119,7 @@ async fn a_made_up_position_is_read_from_the_primary(route: &Route) {
     let searches = (route.link.attempts() - dials) as u64;
     assert!(searches <= began.elapsed().as_secs() + status.opened);
     assert_eq!((status.resets, status.retries), (0, 0));
-    assert_eq!(pair.counted("primary", "position_missing").await, 60);
+    assert_eq!(pair.counted("primary", "position_missing"), 60);
     until_a_replica_serves(&pair.reads().after(real), 1).await;
 }
 
@@ -147,7 +147,7 @@ async fn a_server_that_withholds_its_lsn_says_so(route: &Route) {
         let refusals = server.log().matches("permission denied").count();
         assert!(refusals < 10, "{refusals}");
     }
-    assert!(pair.counted("primary", "lag_unknown").await > 0);
+    assert!(pair.counted("primary", "lag_unknown") > 0);
     until_a_replica_serves(&pair.reads(), 1).await;
 
     // A standby that hides its position must not serve the read, even when it is the scope's main
@@ -172,5 +172,5 @@ async fn the_later_of_two_positions_holds(route: &Route) {
     ] {
         assert_eq!(read(&db).await, (2, false));
     }
-    assert_eq!(pair.counted("primary", "no_replicas").await, 1);
+    assert_eq!(pair.counted("primary", "no_replicas"), 1);
 }

@@ -15,10 +15,10 @@ async fn a_serializable_default_keeps_only_its_own_reads_from_a_replica(route: &
     let position = pair.write().await;
     pair.catch_up().await;
     for db in [pair.reads().after(position), pair.reads()] {
-        let before = pair.counted("primary", "serializable").await;
+        let before = pair.counted("primary", "serializable");
         eventually("the reason is counted", || async {
             assert_eq!(read(&db).await, (1, false));
-            pair.counted("primary", "serializable").await > before
+            pair.counted("primary", "serializable") > before
         })
         .await;
     }
@@ -31,7 +31,7 @@ async fn a_serializable_default_keeps_only_its_own_reads_from_a_replica(route: &
     pair.link.cut();
     eventually("the replica is passed over", || async {
         read(&db).await;
-        pair.counted("primary", "unavailable").await > 0
+        pair.counted("primary", "unavailable") > 0
     })
     .await;
     pair.link.on_connect(Mode::Forward);

@@ -34,7 +34,7 @@ async fn a_lost_reply_is_settled_and_the_work_not_run_again(route: &Route) {
     let (result, runs) = insert(&db, 1, async || route.link.drop_reply_to(COMMIT)).await;
     assert_eq!((result.unwrap(), runs), (1, 1));
     assert_eq!(route.numbers().await, [1]);
-    assert_eq!(route.settlings().await, [1, 0, 0]);
+    assert_eq!(route.settlings(), [1, 0, 0]);
 }
 
 async fn a_cut_batch_is_run_again_whatever_its_text(route: &Route) {
@@ -64,7 +64,7 @@ async fn a_commit_that_failed_unheard_is_run_again(route: &Route) {
     let (result, runs) = insert(&db, 2, lose_reply).await;
     assert_eq!((result.unwrap(), runs), (1, 2));
     assert_eq!(route.numbers().await, [2]);
-    assert_eq!(route.settlings().await, [0, 2, 0]);
+    assert_eq!(route.settlings(), [0, 2, 0]);
 }
 
 /// The old backend holds the lock on the row, so the rerun has to get past it.
@@ -94,7 +94,7 @@ async fn update_with_commit_withheld(route: &Route, delay: Option<Duration>) {
     })
     .await;
     assert_eq!(route.numbers().await, [4]);
-    let [applied, not_applied, unknown] = route.settlings().await;
+    let [applied, not_applied, unknown] = route.settlings();
     assert_eq!((applied + not_applied, unknown), (4, 0));
 }
 
@@ -184,7 +184,7 @@ async fn a_deadline_that_passes_while_settling_leaves_it_unknown(route: &Route) 
     db.execute(INSERT, &[&3_i64]).await.unwrap();
     assert_eq!(route.numbers().await, [1, 2, 3]);
     assert_eq!(
-        (route.settlings().await, pool.status().unknown_outcomes),
+        (route.settlings(), pool.status().unknown_outcomes),
         ([0, 0, 1], 1)
     );
 }
@@ -207,7 +207,7 @@ async fn a_proxys_own_error_is_settled_apart_from_the_next_call(route: &Route) {
         (1, 1, 1, 2)
     );
     assert_eq!(route.numbers().await, [1, 2]);
-    assert_eq!(route.settlings().await, [1, 1, 0]);
+    assert_eq!(route.settlings(), [1, 1, 0]);
 }
 
 async fn a_proxy_that_refuses_the_mark_causes_no_repeat_and_no_false_success(route: &Route) {
@@ -251,7 +251,7 @@ async fn a_row_deleted_before_the_settling_leaves_it_unknown(route: &Route) {
     let (result, runs) = insert(&db, 1, async || route.link.drop_reply_to(COMMIT)).await;
     assert_eq!((told(result), runs), (UNKNOWN, 1));
     assert_eq!(route.numbers().await, [1]);
-    assert_eq!(route.settlings().await, [0, 0, 1]);
+    assert_eq!(route.settlings(), [0, 0, 1]);
 }
 
 async fn assert_unknown_if_settled_on(route: &Route, other: &Cluster, prepare: impl AsyncFn()) {

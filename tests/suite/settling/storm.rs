@@ -88,7 +88,7 @@ async fn eight_writers_see_no_error_through_every_fault(route: &Route) {
         stored.len(),
         returned.len()
     );
-    let [applied, _, unknown] = route.settlings().await;
+    let [applied, _, unknown] = route.settlings();
     assert!(
         applied >= 3 && unknown == 0,
         "{applied} applied, {unknown} unknown"

@@ -98,21 +98,20 @@ impl Cluster {
     /// Changes a setting, given without quotes, and waits until the server has reloaded.
     /// Open sessions see it from their next statement. Some settings also need a restart.
     pub async fn set(&self, name: &str, value: impl ToString) {
-        // Only a new session shows that the server has told all the open ones.
-        let loaded_at = async || -> SystemTime {
-            let client = self.client().await;
+        let loaded_at = async |client: &Client| -> SystemTime {
             let row = client.query_one("SELECT pg_conf_load_time()", &[]).await;
             row.expect("ask for the time of the last reload").get(0)
         };
-        self.sql(&format!(
-            "ALTER SYSTEM SET {name} = {}",
-            quote(&value.to_string())
-        ))
-        .await;
-        let before = loaded_at().await;
-        self.sql("SELECT pg_reload_conf()").await;
+        let client = self.client().await;
+        let before = loaded_at(&client).await;
+        let change = format!("ALTER SYSTEM SET {name} = {}", quote(&value.to_string()));
+        for sql in [&change, "SELECT pg_reload_conf()"] {
+            let result = client.batch_execute(sql).await;
+            result.unwrap_or_else(|error| panic!("{sql}: {error:?}"));
+        }
+        // Only a new session shows that the server has told all the open ones.
         eventually("the server reloads", || async {
-            loaded_at().await != before
+            loaded_at(&self.client().await).await != before
         })
         .await;
     }
