@@ -99,7 +99,7 @@ async fn each_read_gets_its_own_rows_or_its_own_error() {
         tasks.spawn(async move {
             for n in 0..150_i64 {
                 let code = async |db: &Scope, sql, divisor: i64| {
-                    let error = db.query(sql, &[&n, &divisor]).await.unwrap_err();
+                    let error = ends(db.query(sql, &[&n, &divisor])).await.unwrap_err();
                     assert_eq!(error.outcome(), Outcome::NotApplied, "{error}");
                     error.code().map(|code| code.code().to_owned()).unwrap()
                 };
@@ -112,7 +112,7 @@ async fn each_read_gets_its_own_rows_or_its_own_error() {
                     ),
                     3 => drop(within_polls(rng.usize(1..4), db.query(OWN, &[&n, &1_i64])).await),
                     _ => {
-                        let row = db.query_one(OWN, &[&n, &1_i64]).await.unwrap();
+                        let row = ends(db.query_one(OWN, &[&n, &1_i64])).await.unwrap();
                         let seen: (String, String, i64) = (row.get(0), row.get(1), row.get(2));
                         assert_eq!(seen, (schema.clone(), task.to_string(), n));
                     }
@@ -126,7 +126,7 @@ async fn each_read_gets_its_own_rows_or_its_own_error() {
             route.link.cut();
         }
     };
-    tokio::join!(ends(tasks.join_all()), cuts);
+    tokio::join!(tasks.join_all(), cuts);
     assert_eq!(pool.status().unknown_outcomes, 0);
 }
 
