@@ -7,6 +7,7 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::LazyLock;
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::{Pid, Uid, User};
@@ -103,6 +104,13 @@ pub(crate) struct Server {
 impl Server {
     /// `quit` is the signal that ends this kind of server at once.
     pub(crate) fn new(quit: Signal) -> Self {
+        match std::env::var_os("TESTKIT_MEMORY_DIR") {
+            Some(parent) => Self::new_in(parent.as_ref(), quit),
+            None => Self::on_disk(quit),
+        }
+    }
+
+    pub(crate) fn on_disk(quit: Signal) -> Self {
         // Not TMPDIR, which may be closed to the servers' user, or too long for a socket's path.
         let parent = std::env::var_os("TESTKIT_DIR").unwrap_or("/tmp".into());
         Self::new_in(parent.as_ref(), quit)
@@ -250,8 +258,16 @@ impl Server {
 impl Drop for Server {
     fn drop(&mut self) {
         self.thaw();
+        let mut since = Instant::now();
         while self.signal(self.quit) {
-            std::thread::sleep(std::time::Duration::from_millis(5));
+            // PostgreSQL waits a minute for a late client to log in, which one on this thread cannot.
+            if since.elapsed() > Duration::from_secs(1) {
+                for child in self.pid().map(children).unwrap_or_default() {
+                    let _ = kill(child, Signal::SIGKILL);
+                }
+                since = Instant::now();
+            }
+            std::thread::sleep(Duration::from_millis(5));
         }
     }
 }
