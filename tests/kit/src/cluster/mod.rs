@@ -83,6 +83,10 @@ impl Cluster {
             Shutdown::Immediate => Signal::SIGQUIT,
         };
         self.server.stop(signal).await;
+        // One turn for the runtime to see the closed sockets, and one for their tasks to read them.
+        for _ in 0..2 {
+            tokio::task::yield_now().await;
+        }
     }
 
     /// Starts a stopped server, and waits until it takes connections.
