@@ -41,7 +41,7 @@ async fn a_proxys_own_error_in_place_of_a_commit_is_an_unknown_outcome() {
         assert_eq!(told(pool.execute(INSERT, &[&NEEDLE]).await), LOST, "{code}");
         proxy.replace_reply_to(&NEEDLE.to_be_bytes(), code);
         assert_eq!(told(through_run(&pool, NEEDLE).await), LOST, "{code}");
-        proxy.replace_reply_to(b"COMMIT", code);
+        proxy.replace_reply_to(b"COMMIT\0", code);
         assert_eq!(told(in_transaction(&pool, 1).await), LOST, "{code}");
         proxy.replace_reply_to(&NEEDLE.to_be_bytes(), code);
         assert_eq!(told(borrowed(&pool, NEEDLE).await), LOST, "{code}");
@@ -98,7 +98,7 @@ async fn a_commit_that_is_acknowledged_together_with_a_fatal_is_ok() {
     let cluster = cluster().await;
     let proxy = Proxy::start(cluster.addr()).await;
     let pool = pool(&proxy.url(), config("commit_and_fatal"));
-    proxy.hold_reply_to(b"COMMIT");
+    proxy.hold_reply_to(b"COMMIT\0");
     let (result, ()) = tokio::join!(in_transaction(&pool, 1), async {
         eventually("it commits", || async {
             count_numbers(&cluster).await == 1

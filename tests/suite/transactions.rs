@@ -182,7 +182,7 @@ async fn a_connection_lost_before_commit_is_safe_and_after_it_unknown() {
         (2, 2)
     );
 
-    proxy.drop_reply_to(b"COMMIT");
+    proxy.drop_reply_to(b"COMMIT\0");
     assert_eq!(write().await.unwrap_err().kind(), ErrorKind::OutcomeUnknown);
     assert_eq!(count_numbers(&cluster).await, 3);
 }
@@ -192,7 +192,7 @@ async fn a_failed_rerun_does_not_hide_that_the_first_run_may_have_committed() {
     let cluster = cluster().await;
     let proxy = Proxy::start(cluster.addr()).await;
     let pool = pool(&proxy.url(), config("doubt_stays"));
-    proxy.drop_reply_to(b"COMMIT");
+    proxy.drop_reply_to(b"COMMIT\0");
     let outcome = pool.idempotent().transaction(async |tx| {
         if !tx.query("TABLE numbers", &[]).await?.is_empty() {
             return Err(AppError::Declined);
