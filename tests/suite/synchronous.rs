@@ -217,7 +217,6 @@ async fn behind_a_pooler_one_login_that_meets_a_standby_protects_the_older_conne
 #[tokio::test]
 async fn a_cancel_handle_reaches_a_statement_that_writes_much_wal() {
     let primary = Cluster::builder()
-        .on_disk()
         .setting("fsync", "on")
         .setting("wal_buffers", "64kB")
         .start()

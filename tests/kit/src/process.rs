@@ -104,13 +104,6 @@ pub(crate) struct Server {
 impl Server {
     /// `quit` is the signal that ends this kind of server at once.
     pub(crate) fn new(quit: Signal) -> Self {
-        match std::env::var_os("TESTKIT_MEMORY_DIR") {
-            Some(parent) => Self::new_in(parent.as_ref(), quit),
-            None => Self::on_disk(quit),
-        }
-    }
-
-    pub(crate) fn on_disk(quit: Signal) -> Self {
         // Not TMPDIR, which may be closed to the servers' user, or too long for a socket's path.
         let parent = std::env::var_os("TESTKIT_DIR").unwrap_or("/tmp".into());
         Self::new_in(parent.as_ref(), quit)

@@ -23,7 +23,7 @@ host all all samenet trust
 host replication all samenet trust
 ";
 
-/// What a [`Cluster`] starts with. Its standbys inherit all of it but the namespace and the disk.
+/// What a [`Cluster`] starts with. Its standbys inherit all of it but the namespace.
 #[derive(Default)]
 #[must_use]
 pub struct ClusterBuilder {
@@ -33,7 +33,6 @@ pub struct ClusterBuilder {
     namespace: Option<Namespace>,
     unrelated: bool,
     with_templates: bool,
-    on_disk: bool,
 }
 
 impl ClusterBuilder {
@@ -79,15 +78,9 @@ impl ClusterBuilder {
         self
     }
 
-    /// Keeps its folder out of memory, so that `fsync` takes time.
-    pub fn on_disk(mut self) -> Self {
-        self.on_disk = true;
-        self
-    }
-
     /// Starts the server, and waits until it takes connections.
     pub async fn start(self) -> Cluster {
-        let cluster = Cluster::empty(self.namespace, self.on_disk);
+        let cluster = Cluster::empty(self.namespace);
         match self.unrelated {
             true => template::initdb(&cluster.dir()).await,
             false => template::copy_to(&cluster.dir(), self.with_templates).await,
@@ -106,12 +99,9 @@ impl ClusterBuilder {
 
 impl Cluster {
     /// A folder and a port, with no data yet.
-    pub(super) fn empty(namespace: Option<Namespace>, on_disk: bool) -> Self {
+    pub(super) fn empty(namespace: Option<Namespace>) -> Self {
         Self {
-            server: match on_disk {
-                true => Server::on_disk(Signal::SIGQUIT),
-                false => Server::new(Signal::SIGQUIT),
-            },
+            server: Server::new(Signal::SIGQUIT),
             port: Port::reserve(),
             namespace,
         }

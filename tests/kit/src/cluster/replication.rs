@@ -7,7 +7,7 @@ impl Cluster {
     pub async fn standby(&self) -> Cluster {
         // Keeps WAL for the standby. A slot would do that too, but would show up in tests of slots.
         self.set("wal_keep_size", "256MB").await;
-        let standby = Cluster::empty(None, false);
+        let standby = Cluster::empty(None);
         let source = format!(
             "host={} port={} user=postgres",
             self.socket_dir().display(),

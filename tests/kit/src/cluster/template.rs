@@ -48,11 +48,10 @@ pub(super) async fn initdb(data: &Path) {
 
 /// `sql` runs after `initdb`, a statement to a line.
 async fn find_or_build(sql: &str) -> PathBuf {
-    let program = programs::postgres("initdb");
-    let mut version = unprivileged(&program);
+    let mut version = unprivileged(programs::postgres("initdb"));
     version.arg("--version");
     let mut key = DefaultHasher::new();
-    (run(version).await, &program, INITDB_OPTIONS, sql).hash(&mut key);
+    (run(version).await, INITDB_OPTIONS, sql).hash(&mut key);
     let owner = SERVER_USER
         .as_ref()
         .map_or_else(Uid::effective, |user| user.uid);
