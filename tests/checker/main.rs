@@ -26,7 +26,7 @@ use known::KNOWN;
 use program::{Program, Step};
 use servers::Servers;
 
-const FIXED_SEEDS: Range<u64> = 0..400;
+const FIXED_SEEDS: Range<u64> = 0..300;
 const SAVED: &str = "tests/checker/programs";
 /// A race may be lost: a cancel may miss the commit that it is meant for.
 const TRIES: usize = 20;

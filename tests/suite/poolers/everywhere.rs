@@ -106,9 +106,10 @@ async fn portals(client: &mut Client) {
 
 async fn copies(client: &Client) {
     let mut sink = Box::pin(client.copy_in("COPY copied FROM STDIN").await.unwrap());
-    let lines = "a line\n".repeat(20_000);
+    // More than one read of the socket takes.
+    let lines = format!("{}\n", "a line ".repeat(40)).repeat(500);
     sink.send(Cursor::new(lines.clone())).await.unwrap();
-    assert_eq!(sink.as_mut().finish().await.unwrap(), 20_000);
+    assert_eq!(sink.as_mut().finish().await.unwrap(), 500);
 
     let copy = client.copy_out("COPY (DELETE FROM copied RETURNING t) TO STDOUT");
     let chunks: Vec<_> = copy.await.unwrap().try_collect().await.unwrap();
