@@ -110,7 +110,10 @@ async fn each_read_gets_its_own_rows_or_its_own_error() {
                         code(&db.clone().set("work_mem", "x"), OWN, 1).await,
                         "22023"
                     ),
-                    3 => drop(within_polls(rng.usize(1..4), db.query(OWN, &[&n, &1_i64])).await),
+                    3 => {
+                        let polls = rng.usize(1..4);
+                        drop(ends(within_polls(polls, db.query(OWN, &[&n, &1_i64]))).await);
+                    }
                     _ => {
                         let row = ends(db.query_one(OWN, &[&n, &1_i64])).await.unwrap();
                         let seen: (String, String, i64) = (row.get(0), row.get(1), row.get(2));
