@@ -7,6 +7,7 @@ use std::time::Duration;
 use futures_util::future::try_join_all;
 use mendpool::postgres::Scope;
 use mendpool::{Error, Outcome, PgConnection, PgPool, PoolConfig, Postgres};
+use testkit::within_polls;
 use tokio_postgres::IsolationLevel;
 
 use crate::handle::Handle;
@@ -36,7 +37,11 @@ impl Pools {
 
     pub async fn run(&self, program: &Program, call: &Call, first: i64) -> Transcript {
         let caller = Caller::new(call, first, program.style, false);
-        let result = within_polls(call.polls.unwrap_or(usize::MAX), self.call(&caller)).await;
+        let polls = call.polls.unwrap_or(usize::MAX);
+        let result = match within_polls(polls, self.call(&caller)).await {
+            Poll::Ready(result) => Some(result),
+            Poll::Pending => None,
+        };
         let mut transcript = caller.transcript.into_inner();
         let all = first..i64::MAX;
         let is_rolled_back = call.is_enclosed()
@@ -147,17 +152,4 @@ fn pool(program: &Program, address: SocketAddr) -> PgPool {
         .backoff([Duration::from_millis(2)])
         .cancel_abandoned_after(Duration::from_millis(5));
     PgPool::with_backend(postgres, config).expect("valid settings")
-}
-
-async fn within_polls<T>(mut polls: usize, call: impl Future<Output = T>) -> Option<T> {
-    let mut call = std::pin::pin!(call);
-    let counted = std::future::poll_fn(|cx| {
-        polls -= 1;
-        match call.as_mut().poll(cx) {
-            Poll::Pending if polls > 0 => Poll::Pending,
-            Poll::Pending => Poll::Ready(None),
-            Poll::Ready(output) => Poll::Ready(Some(output)),
-        }
-    });
-    counted.await
 }

@@ -215,7 +215,7 @@ async fn run_during(command: &mut Command, input: &str, work: impl Future<Output
     let mut child = command
         .kill_on_drop(true)
         .spawn()
-        .expect("scripts/test installs it");
+        .expect("start the program");
     let mut stdin = child.stdin.take().unwrap();
     stdin.write_all(input.as_bytes()).await.unwrap();
     let work = async move {

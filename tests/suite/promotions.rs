@@ -150,7 +150,7 @@ async fn a_borrower_cannot_go_on_writing_to_a_replaced_primary() {
 #[tokio::test]
 async fn a_pooler_that_goes_back_to_the_old_primary_is_refused() {
     let brain = SplitBrain::start(config("unused"), 0).await;
-    let bouncer = PgBouncer::in_front_of(brain.address.addr()).await;
+    let bouncer = PgBouncer::in_front_of(brain.address.addr(), "").await;
     let pool = pool(&bouncer.url(), config("pooler_flaps"));
     pool.execute(INSERT, &[&1_i64]).await.unwrap();
     brain.address.point_to(brain.old.addr());

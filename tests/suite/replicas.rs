@@ -34,8 +34,10 @@ impl<'a> Pair<'a> {
         route.cluster.sql(app).await;
         let standby = route.cluster.standby().await;
         let address = Proxy::start(standby.addr()).await;
+        // Each transaction takes another of its server connections.
+        let ini = "server_login_retry = 1\nserver_round_robin = 1";
         let bouncer = match route.is_pooled() {
-            true => Some(PgBouncer::dealing_in_front_of(address.addr()).await),
+            true => Some(PgBouncer::in_front_of(address.addr(), ini).await),
             false => None,
         };
         let link = Proxy::start(bouncer.as_ref().map_or(address.addr(), PgBouncer::addr)).await;

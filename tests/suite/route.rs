@@ -50,8 +50,10 @@ impl Route {
         setup.create_commit_table().await.unwrap();
         setup.close().await;
         let address = Proxy::start(cluster.addr()).await;
+        // By default it waits 15 s before it tries a server that has failed again.
+        let ini = "server_login_retry = 1";
         let bouncer = match is_pooled {
-            true => Some(PgBouncer::eager_in_front_of(address.addr()).await),
+            true => Some(PgBouncer::in_front_of(address.addr(), ini).await),
             false => None,
         };
         let link = Proxy::start(bouncer.as_ref().map_or(address.addr(), PgBouncer::addr)).await;

@@ -1,12 +1,11 @@
 //! What the tests on real servers share.
 
-use std::task::Poll;
 use std::time::Duration;
 
 use futures_util::TryFutureExt;
 use mendpool::tokio_postgres::Client;
 use mendpool::{Error, ErrorKind, Outcome, PgPool, PoolConfig, Postgres};
-pub use testkit::CREATE_TABLE;
+pub use testkit::{CREATE_TABLE, within_polls};
 use testkit::{Cluster, Ledger, Pace, Told, eventually, told_by};
 
 pub use crate::recorder::scrape;
@@ -175,19 +174,6 @@ pub async fn drop_at<T: std::fmt::Debug>(
         ended = call => panic!("the call ended: {ended:?}"),
         () = moment => {}
     }
-}
-
-/// Drops `call` unless it ends within that many polls.
-pub async fn within_polls<T>(mut polls: usize, call: impl Future<Output = T>) -> Poll<T> {
-    let mut call = std::pin::pin!(call);
-    let counted = std::future::poll_fn(|cx| {
-        polls -= 1;
-        match call.as_mut().poll(cx) {
-            Poll::Pending if polls > 0 => Poll::Pending,
-            last => Poll::Ready(last),
-        }
-    });
-    counted.await
 }
 
 /// What a call that failed has told its caller.

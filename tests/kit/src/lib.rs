@@ -44,5 +44,5 @@ pub use proxy::{Mode, Proxy, Withheld};
 pub use scrape::Scrape;
 pub use stand_in::{Rules, StandIn};
 pub use tracing::Level;
-pub use wait::eventually;
+pub use wait::{eventually, within_polls};
 pub use writers::{Pace, Writers};

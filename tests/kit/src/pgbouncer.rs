@@ -35,19 +35,8 @@ impl PgBouncer {
     }
 
     /// Like [`start`](Self::start), in front of any address, such as a load balancer's.
-    pub async fn in_front_of(target: SocketAddr) -> Self {
-        Self::launch(OLD, target, "trust", "", "").await
-    }
-
-    /// The same, but it tries a server that has failed again after 1 s, and not 15.
-    pub async fn eager_in_front_of(target: SocketAddr) -> Self {
-        Self::launch(OLD, target, "trust", "", "server_login_retry = 1").await
-    }
-
-    /// The same, and each transaction takes another of its server connections.
-    pub async fn dealing_in_front_of(target: SocketAddr) -> Self {
-        let ini = "server_login_retry = 1\nserver_round_robin = 1";
-        Self::launch(OLD, target, "trust", "", ini).await
+    pub async fn in_front_of(target: SocketAddr, extra_ini: &str) -> Self {
+        Self::launch(OLD, target, "trust", "", extra_ini).await
     }
 
     pub fn addr(&self) -> SocketAddr {

@@ -1,3 +1,4 @@
+use std::task::Poll;
 use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
@@ -18,4 +19,17 @@ pub async fn eventually<F: Future<Output = bool>>(what: &str, mut condition: imp
     if timeout(PATIENCE, keeping_sessions(holds)).await.is_err() {
         panic!("waited {PATIENCE:?} in vain for: {what}");
     }
+}
+
+/// Drops `call` unless it ends within that many polls.
+pub async fn within_polls<T>(mut polls: usize, call: impl Future<Output = T>) -> Poll<T> {
+    let mut call = std::pin::pin!(call);
+    let counted = std::future::poll_fn(|cx| {
+        polls -= 1;
+        match call.as_mut().poll(cx) {
+            Poll::Pending if polls > 0 => Poll::Pending,
+            last => Poll::Ready(last),
+        }
+    });
+    counted.await
 }

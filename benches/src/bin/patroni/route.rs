@@ -30,7 +30,7 @@ impl Route {
                 hosts.collect::<Vec<_>>().join(",")
             }
             Self::PgBouncer => {
-                let started = PgBouncer::in_front_of(haproxy.addr()).await;
+                let started = PgBouncer::in_front_of(haproxy.addr(), "").await;
                 pooler.insert(started).addr().to_string()
             }
         };
