@@ -337,11 +337,9 @@ async fn a_lone_standby_is_watched_whatever_its_isolation_level() {
     standby.sql(slot).await;
     let serializable = "ALTER ROLE postgres SET default_transaction_isolation = serializable";
     primary.sql(serializable).await;
-    let is_set = "SHOW default_transaction_isolation";
-    eventually("the standby has the setting", || async {
-        standby.value::<String>(is_set).await == "serializable"
-    })
-    .await;
+    standby.wait_for_replay(&primary).await;
+    let level: String = standby.value("SHOW default_transaction_isolation").await;
+    assert_eq!(level, "serializable");
     let watched = Watched::start("slot_serializable", &standby.url(), quick());
     watched.reads("healthy", 1.0).await;
 }
