@@ -20,4 +20,6 @@ macro_rules! warning {
     ($($event:tt)*) => {{ $crate::shield::shield(|| ::tracing::warn!($($event)*)); }};
 }
 
-pub(crate) use {debug, info, warning as warn};
+pub(crate) use debug;
+pub(crate) use info;
+pub(crate) use warning as warn;

@@ -37,7 +37,7 @@ impl<B: Backend> Round<B> {
         if Instant::now() >= self.deadline {
             return Err(late());
         }
-        let in_flight = self.connection.link().clone().doom_if_dropped();
+        let in_flight = self.connection.link().clone().close_if_dropped();
         let answer = timeout_at(self.deadline, request(&mut self.connection)).await;
         let answer = answer.map_err(|_| late())?;
         let link = ScopeGuard::into_inner(in_flight);
@@ -52,6 +52,6 @@ impl<B: Backend> Round<B> {
 
     /// Whether the time is up or the connection is lost.
     pub(super) fn is_over(&self) -> bool {
-        Instant::now() >= self.deadline || self.connection.link().doomed().is_some()
+        Instant::now() >= self.deadline || self.connection.link().close_reason().is_some()
     }
 }

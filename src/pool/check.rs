@@ -31,7 +31,7 @@ pub(super) fn task<B: Backend>(
     // Frees the slot if the task panics, or is dropped with its runtime.
     let slot = guard((shared.clone(), entry.link.clone()), |(shared, link)| {
         shared.update(|state| {
-            state.forget(&link, link.doomed().unwrap_or("probe_failed"));
+            state.forget(&link, link.close_reason().unwrap_or("probe_failed"));
             state.jobs.push(Job::Wake);
         });
     });

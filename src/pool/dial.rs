@@ -35,7 +35,7 @@ pub(super) fn task<B: Backend>(
             era: shared.era.load(Relaxed),
             current_era: shared.era.clone(),
             needs: shared.needs,
-            doom: SetOnce::new(),
+            close_reason: SetOnce::new(),
         };
         let over = ticket.generation_over;
         let outcome = over

@@ -43,7 +43,7 @@ impl<B: Backend> Pooled<B> {
 
     /// Closes the connection instead of returning it.
     pub fn discard(self) {
-        self.link().doom("discarded");
+        self.link().mark_for_close("discarded");
     }
 
     /// Takes the connection out of the pool for good, which frees its slot.

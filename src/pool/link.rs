@@ -1,6 +1,7 @@
 //! A connection's line to its pool.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
 use scopeguard::ScopeGuard;
@@ -36,7 +37,7 @@ pub(crate) struct Link {
     pub(crate) era: u64,
     pub(super) current_era: Arc<AtomicU64>,
     pub(crate) needs: Needs,
-    pub(super) doom: SetOnce<&'static str>,
+    pub(super) close_reason: SetOnce<&'static str>,
 }
 
 impl Link {
@@ -50,7 +51,7 @@ impl Link {
             era: 0,
             current_era: Arc::default(),
             needs: Needs::Nothing,
-            doom: SetOnce::new(),
+            close_reason: SetOnce::new(),
         }
     }
 
@@ -71,28 +72,28 @@ impl Link {
             config: self.config.clone(),
             era,
             current_era: self.current_era.clone(),
-            doom: SetOnce::new(),
+            close_reason: SetOnce::new(),
             ..*self
         }
     }
 
     /// Marks the connection never to be lent again. The first reason stands.
-    pub(crate) fn doom(&self, reason: &'static str) {
-        let _ = self.doom.set(reason);
+    pub(crate) fn mark_for_close(&self, reason: &'static str) {
+        let _ = self.close_reason.set(reason);
     }
 
     /// For the length of a request, since half of one leaves a connection in a state that nobody
     /// knows. Undo it with `ScopeGuard::into_inner`.
-    pub(crate) fn doom_if_dropped(self: Arc<Self>) -> ScopeGuard<Arc<Self>, fn(Arc<Self>)> {
-        scopeguard::guard(self, |link| link.doom("abandoned"))
+    pub(crate) fn close_if_dropped(self: Arc<Self>) -> ScopeGuard<Arc<Self>, fn(Arc<Self>)> {
+        scopeguard::guard(self, |link| link.mark_for_close("abandoned"))
     }
 
-    pub(crate) fn doomed(&self) -> Option<&'static str> {
-        self.doom.get().copied()
+    pub(crate) fn close_reason(&self) -> Option<&'static str> {
+        self.close_reason.get().copied()
     }
 
-    pub(crate) async fn until_doomed(&self) -> &'static str {
-        self.doom.wait().await
+    pub(crate) async fn until_marked_for_close(&self) -> &'static str {
+        self.close_reason.wait().await
     }
 
     pub(crate) fn note(&self, writes: Writes) {
@@ -104,7 +105,7 @@ impl Link {
     /// Has the pool act on a fault. With `Keep`, it only looks over its idle connections.
     pub(crate) fn report(&self, action: Action, reason: &'static str) {
         if action != Action::Keep {
-            self.doom(reason);
+            self.mark_for_close(reason);
         }
         if let Some(pool) = self.pool.as_ref().and_then(Weak::upgrade) {
             pool.hear(self, action, reason);

@@ -52,7 +52,7 @@ pub(crate) use {
     call::{Doubt, Failure, Limits},
     context::{Dial, observed_verdict},
     link::Link,
-    observer::{Condition, Judgement, Observer},
+    observer::{AttemptReport, Condition, Observer},
     patience::patiently,
     retry::Underway,
     state::Supply,

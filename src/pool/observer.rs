@@ -59,7 +59,7 @@ pub(crate) trait Observer: Any + Send + Sync {
     fn attempt_succeeded(&self);
 
     /// What became of the requests since `begin_attempt`, given that they ended in `error`.
-    fn judge(&self, error: &(dyn Error + 'static)) -> BoxFuture<'_, Judgement>;
+    fn judge(&self, error: &(dyn Error + 'static)) -> BoxFuture<'_, AttemptReport>;
 
     /// What became of them, given that their attempt has been dropped. It waits for no reply.
     fn outcome_so_far(&self) -> BoxFuture<'_, Outcome>;
@@ -86,7 +86,7 @@ pub(crate) enum Condition {
     Untidy,
 }
 
-pub(crate) struct Judgement {
+pub(crate) struct AttemptReport {
     pub(crate) outcome: Outcome,
     pub(crate) verdict: Verdict,
     /// Why the connection ended, if it did.

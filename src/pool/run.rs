@@ -77,7 +77,7 @@ async fn attempt<B: Backend, T>(
     connection: &mut Pooled<B>,
     request: impl AsyncFnOnce(&mut B::Connection) -> Result<T, B::Error>,
 ) -> Result<T, Failure<T, Error>> {
-    let if_dropped = connection.link().clone().doom_if_dropped();
+    let if_dropped = connection.link().clone().close_if_dropped();
     let result = request(connection).await;
     ScopeGuard::into_inner(if_dropped);
     let error = match result {

@@ -2,9 +2,10 @@
 
 use tokio_postgres::error::{DbError, SqlState};
 
-use super::meaning::{Decision, Facts, Work, decide};
-use super::wire::{Fate, Fates, ServerError, Trouble};
 use crate::error::{Error, ErrorKind, chain};
+use crate::postgres::protocol::{
+    Decision, Facts, Outcomes, RequestOutcome, ServerError, WireError, Work, decide,
+};
 use crate::verdict::{Effect, Verdict};
 
 impl Error {
@@ -36,15 +37,18 @@ impl From<tokio_postgres::Error> for Error {
 }
 
 /// The decision for an error that comes without the wire's account.
-pub(super) fn decide_alone(error: &tokio_postgres::Error, fate: Option<Fate>) -> Decision {
+pub(crate) fn decide_alone(
+    error: &tokio_postgres::Error,
+    fate: Option<RequestOutcome>,
+) -> Decision {
     decide(&Facts {
-        fates: fate.map(|fate| Fates::default().and(fate)),
+        fates: fate.map(|fate| Outcomes::default().and(fate)),
         ..Facts::of(trouble_of(error, false).as_ref())
     })
 }
 
 /// The same for work that stores nothing. Any error that a stale statement can draw counts as one.
-pub(super) fn verdict_on_read(error: &tokio_postgres::Error) -> Verdict {
+pub(crate) fn verdict_on_read(error: &tokio_postgres::Error) -> Verdict {
     let trouble = trouble_of(error, true);
     let facts = Facts {
         work: Work::Harmless,
@@ -53,13 +57,13 @@ pub(super) fn verdict_on_read(error: &tokio_postgres::Error) -> Verdict {
     decide(&facts).verdict
 }
 
-fn trouble_of(error: &tokio_postgres::Error, rebinding: bool) -> Option<Trouble> {
+fn trouble_of(error: &tokio_postgres::Error, rebinding: bool) -> Option<WireError> {
     match error.as_db_error() {
-        Some(error) => Some(Trouble::Error {
+        Some(error) => Some(WireError::Error {
             error: ServerError::from_driver(error),
             rebinding,
         }),
-        None => error.is_closed().then_some(Trouble::Lost {
+        None => error.is_closed().then_some(WireError::Lost {
             outstanding: true,
             forewarned: false,
         }),
@@ -67,28 +71,28 @@ fn trouble_of(error: &tokio_postgres::Error, rebinding: bool) -> Option<Trouble>
 }
 
 /// The driver has no accessor for it, and a wrapping backend may have put it in an error of its own.
-pub(super) fn is_wrong_row_count(error: &(dyn std::error::Error + 'static)) -> bool {
+pub(crate) fn is_wrong_row_count(error: &(dyn std::error::Error + 'static)) -> bool {
     chain(error)
         .filter_map(|error| error.downcast_ref::<tokio_postgres::Error>())
         .any(|error| error.to_string().contains("unexpected number of rows"))
 }
 
 /// Whether the server itself says that the statement failed.
-pub(super) fn is_refusal(error: &tokio_postgres::Error) -> bool {
-    proven_fate(error) == Some(Fate::Refused)
+pub(crate) fn is_refusal(error: &tokio_postgres::Error) -> bool {
+    proven_fate(error) == Some(RequestOutcome::Refused)
 }
 
 /// Whether the driver has refused to send a request. It says so only in the text of its error.
-pub(super) fn is_drivers_objection(text: &str) -> bool {
+pub(crate) fn is_drivers_objection(text: &str) -> bool {
     let objections = ["error serializing parameter", "expected ", "error encoding"];
     objections.iter().any(|start| text.starts_with(start))
 }
 
-fn proven_fate(error: &tokio_postgres::Error) -> Option<Fate> {
+fn proven_fate(error: &tokio_postgres::Error) -> Option<RequestOutcome> {
     let Some(refusal) = error.as_db_error() else {
-        return is_drivers_objection(&error.to_string()).then_some(Fate::NotSent);
+        return is_drivers_objection(&error.to_string()).then_some(RequestOutcome::NotSent);
     };
     // With a context it comes from inside a routine, which may be a procedure that has committed.
     let is_plain = refusal.where_().is_none() && ServerError::from_driver(refusal).is_refusal();
-    is_plain.then_some(Fate::Refused)
+    is_plain.then_some(RequestOutcome::Refused)
 }

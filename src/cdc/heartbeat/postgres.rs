@@ -10,8 +10,7 @@ use tokio_postgres::Error;
 use tokio_postgres::error::SqlState;
 
 use super::{HeartbeatBackend, HeartbeatFault, HeartbeatTable};
-use crate::postgres::Postgres;
-use crate::postgres::text_row::TextRow;
+use crate::postgres::{Postgres, TextRow};
 
 impl HeartbeatBackend for Postgres {
     async fn create_table(&self, client: &mut Client, table: &HeartbeatTable) -> Result<(), Error> {

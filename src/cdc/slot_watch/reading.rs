@@ -6,8 +6,7 @@ use std::time::Duration;
 use crate::cdc::round::Round;
 use crate::error::{Error, ErrorKind};
 use crate::pool::Dedicated;
-use crate::postgres::Postgres;
-use crate::postgres::text_row::TextRow;
+use crate::postgres::{Postgres, TextRow};
 
 /// A simple query, which is safe behind any pooler. `inactive_since` is read through JSON because
 /// servers before 17 lack it. A standby runs nothing at SERIALIZABLE, which may be the default.

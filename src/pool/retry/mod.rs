@@ -121,8 +121,8 @@ impl<B: Backend> Underway<'_, B> {
             };
             self.clock.note_failure();
             // If it costs this connection, each of the others may fail in the same way once.
-            let doomed = connection.link().doomed();
-            let stale_limit = STALE_RETRIES + doomed.map_or(0, |_| shared.status().max_size);
+            let close_reason = connection.link().close_reason();
+            let stale_limit = STALE_RETRIES + close_reason.map_or(0, |_| shared.status().max_size);
             let failure = match Box::pin(self.look_into(failure, connection)).await {
                 Ok(output) => return Ok(output),
                 Err(failure) => failure,

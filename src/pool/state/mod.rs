@@ -234,7 +234,7 @@ impl<C: 'static> State<C> {
 
     /// Why a connection must not be lent again, whatever a check might find.
     fn unwanted(&self, entry: &Entry<C>, now: Instant) -> Option<&'static str> {
-        (entry.link.doomed())
+        (entry.link.close_reason())
             .or(self.closed.then_some("pool_closed"))
             .or((entry.link.generation != self.generation).then_some("reset"))
             .or((now >= entry.expires_at).then_some("max_age"))
@@ -263,7 +263,7 @@ impl<C: 'static> State<C> {
     fn has_working_connection(&self) -> bool {
         self.open
             .values()
-            .any(|record| record.link.doomed().is_none())
+            .any(|record| record.link.close_reason().is_none())
     }
 
     fn announce(&mut self, event: Event) {

@@ -33,7 +33,7 @@ impl<C: 'static> State<C> {
         }
         let links = self.open.values().map(|record| &record.link);
         let working = links
-            .filter(|link| link.generation == self.generation && link.doomed().is_none())
+            .filter(|link| link.generation == self.generation && link.close_reason().is_none())
             .count();
         let missing = self.config.min_idle.max(1).saturating_sub(working);
         // A full pool needs only one, since loans from before a reset may hold the other slots.

@@ -6,8 +6,7 @@ use tokio_postgres::IsolationLevel;
 use super::terms::Terms;
 use crate::error::Error;
 use crate::pool::Idempotent;
-use crate::postgres::backend::Postgres;
-use crate::postgres::pool::PgPool;
+use crate::postgres::backend::{PgPool, Postgres};
 
 impl PgPool {
     /// Runs `work` in a transaction: commits on `Ok`, rolls back on `Err`.

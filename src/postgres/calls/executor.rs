@@ -7,7 +7,7 @@ use super::scope::Scope;
 use super::terms::Terms;
 use super::tx::Tx;
 use crate::error::Error;
-use crate::postgres::pool::PgPool;
+use crate::postgres::backend::PgPool;
 
 mod sealed {
     pub trait Sealed {}

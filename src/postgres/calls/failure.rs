@@ -4,8 +4,8 @@ use std::borrow::Cow;
 
 use crate::error::{BoxError, Error, ErrorKind};
 use crate::pool::Failure;
-use crate::postgres::meaning::Work;
-use crate::postgres::session::{Account, Session};
+use crate::postgres::connection::{Account, Session};
+use crate::postgres::protocol::Work;
 
 /// Where an attempt stopped.
 pub(super) struct Setback {

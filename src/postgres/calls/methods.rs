@@ -8,8 +8,7 @@ use super::terms::Terms;
 use super::tx::Tx;
 use crate::error::Error;
 use crate::pool::Idempotent;
-use crate::postgres::backend::Postgres;
-use crate::postgres::pool::PgPool;
+use crate::postgres::backend::{PgPool, Postgres};
 
 macro_rules! statements {
     ($($(#[$doc:meta])* $method:ident -> $output:ty;)*) => {

@@ -10,8 +10,8 @@ use tokio_postgres::types::{ToSql, WrongType};
 use tokio_postgres::{Client, Row, Statement};
 
 use super::terms::Terms;
-use crate::postgres::pool::PgConnection;
-use crate::postgres::session::Session;
+use crate::postgres::backend::PgConnection;
+use crate::postgres::connection::Session;
 
 pub(super) type Params<'a> = &'a [&'a (dyn ToSql + Sync)];
 pub(super) type DriverResult<T> = Result<T, tokio_postgres::Error>;
@@ -102,7 +102,7 @@ impl<'a> Runner<'a> {
         Self {
             client: connection,
             cache: Some(&connection.statement_cache),
-            session: &connection.member().session,
+            session: &connection.pg().session,
             namespace: terms.settings.namespace(),
         }
     }

@@ -12,7 +12,7 @@ use super::terms::{CallOptions, Terms};
 use super::tx::Tx;
 use super::{sharing, statement, transaction};
 use crate::error::Error;
-use crate::postgres::pool::PgPool;
+use crate::postgres::backend::PgPool;
 
 /// The values of `synchronous_commit` under which a commit is flushed before it is acknowledged.
 const FLUSHING: [&str; 4] = ["on", "local", "remote_write", "remote_apply"];

@@ -7,7 +7,8 @@
 //! next. The pool rolls back the last, as it would any that a borrower left open.
 
 use std::pin::{Pin, pin};
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -23,9 +24,9 @@ use super::statement::{has_escaped, open};
 use super::terms::{Ending, Terms};
 use crate::error::{Error, ErrorKind, Outcome};
 use crate::pool::{Call, Failure, Supply, patiently};
+use crate::postgres::backend::PgConnection;
 use crate::postgres::error::{is_refusal, is_wrong_row_count, verdict_on_read};
-use crate::postgres::pool::PgConnection;
-use crate::postgres::wire::Sql;
+use crate::postgres::protocol::Sql;
 use crate::verdict::{Effect, Verdict};
 
 /// A ride takes new reads for one to two times this, so that they do not all end at once. Other
@@ -45,7 +46,7 @@ struct Rides {
 /// The connection goes back when the last read has left.
 struct Ride {
     connection: PgConnection,
-    /// Held from a read's `BEGIN` until its statement is queued.
+    /// DedicatedSession from a read's `BEGIN` until its statement is queued.
     turn: tokio::sync::Mutex<Ahead>,
     reads_ended: AtomicUsize,
 }
@@ -68,7 +69,7 @@ pub(super) async fn attempt<T: Output>(
     if !text.looks_like_read || text.may_end_transaction() || terms.ending() != Ending::Rollback {
         return Ok(None);
     }
-    let rides = pool.backend().rooms.get::<Rides>();
+    let rides = pool.backend().extensions.get::<Rides>();
     let joined = match pool.supply() {
         Supply::NotFull => return Ok(None),
         Supply::Idle => None,
@@ -181,7 +182,7 @@ impl Ride {
 
 impl Rides {
     fn open(&self, connection: PgConnection) -> Arc<Ride> {
-        let session = &connection.member().session;
+        let session = &connection.pg().session;
         session.begin_attempt();
         // A pooler takes one transaction at a time, so nothing would be gained.
         let is_shareable = !session.server().shares_backend();

@@ -11,10 +11,9 @@ use super::terms::{Ending, Terms};
 use super::transaction;
 use crate::error::Error;
 use crate::pool::Failure;
+use crate::postgres::backend::PgConnection;
 use crate::postgres::error::is_wrong_row_count;
-use crate::postgres::meaning::Work;
-use crate::postgres::pool::PgConnection;
-use crate::postgres::wire::{Fate, ServerError, Sql};
+use crate::postgres::protocol::{RequestOutcome, ServerError, Sql, Work};
 
 impl<'a> Terms<'a> {
     #[track_caller]
@@ -75,7 +74,7 @@ async fn bare<T: Output>(runner: Runner<'_>, sql: &str, params: Params<'_>) -> R
     let result = T::run(runner, sql, params, || ()).await;
     let output = with_held_rows(runner, result).await?;
     // The pool would roll it back, after the caller had been told of a success.
-    if T::IS_BATCH && runner.session.fates().last == Some(Fate::Done) {
+    if T::IS_BATCH && runner.session.fates().last == Some(RequestOutcome::Done) {
         return Err(Setback::new("the batch left a transaction open", None));
     }
     Ok(output)
@@ -118,7 +117,7 @@ async fn enclosed<T: Output>(
     // The wire decides. A second commit shows that the statement ran outside the transaction.
     let fates = session.fates();
     let has_ended_well = match ending {
-        Ending::Rollback => fates.commits == 0 && fates.last == Some(Fate::RolledBack),
+        Ending::Rollback => fates.commits == 0 && fates.last == Some(RequestOutcome::RolledBack),
         Ending::Commit | Ending::UndoAndCommit => fates.commits == 1 && fates.all_committed(),
     };
     if has_ended_well {

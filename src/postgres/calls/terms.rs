@@ -5,12 +5,11 @@ use tokio_postgres::{Client, IsolationLevel};
 
 use super::failure::Setback;
 use super::pipeline::queue;
-use super::reads::Screen;
+use super::reads::LsnCheck;
 use super::settings::LocalSettings;
 use crate::pool::{Call, Idempotent, Limits, Trace};
-use crate::postgres::backend::Postgres;
-use crate::postgres::pool::PgPool;
-use crate::postgres::session::Session;
+use crate::postgres::backend::{PgPool, Postgres};
+use crate::postgres::connection::Session;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct CallOptions {
@@ -28,7 +27,7 @@ pub(super) struct Terms<'a> {
     pub pool: &'a PgPool,
     pub options: CallOptions,
     pub settings: &'a LocalSettings,
-    pub screen: Option<&'a Screen>,
+    pub screen: Option<&'a LsnCheck>,
     /// For attempts that find their own connection. The retry loop notes the others.
     pub trace: &'a Trace,
 }

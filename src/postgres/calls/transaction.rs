@@ -9,11 +9,9 @@ use super::terms::{Ending, Terms};
 use super::tx::{ENDED_BY_THE_WORK, Tx};
 use crate::error::{Error, Outcome};
 use crate::pool::Failure;
-use crate::postgres::meaning::Work;
-use crate::postgres::member::Member;
-use crate::postgres::pool::PgConnection;
-use crate::postgres::session::{Account, Session};
-use crate::postgres::wire::Fate;
+use crate::postgres::backend::{PgConnection, PgObserver};
+use crate::postgres::connection::{Account, Session};
+use crate::postgres::protocol::{RequestOutcome, Work};
 use crate::verdict::{Effect, Verdict};
 
 pub(super) const CANNOT_BEGIN: &str = "cannot begin a transaction";
@@ -37,7 +35,7 @@ pub(super) async fn attempt<T, E>(
     connection: &mut PgConnection,
     work: impl AsyncFnOnce(&Tx<'_>) -> Result<T, E>,
 ) -> Result<T, Failure<T, E>> {
-    let member = connection.member().clone();
+    let member = connection.pg().clone();
     let session = &*member.session;
     if terms.need_mark() {
         exactly_once::register(terms, connection, session).await?;
@@ -88,14 +86,14 @@ async fn begin<'c>(
 }
 
 /// Why work that returned `Ok` must not be committed.
-async fn objection(terms: &Terms<'_>, member: &Member, tx: &Tx<'_>) -> Option<&'static str> {
+async fn objection(terms: &Terms<'_>, member: &PgObserver, tx: &Tx<'_>) -> Option<&'static str> {
     let session = &member.session;
     if tx.has_dropped_savepoint() {
         return Some("the transaction was rolled back, because a savepoint was left unfinished");
     }
     let is_intact = terms.options.lenient || {
         let fates = session.fates_at_rest().await;
-        fates.first_commit_or_rollback.is_none() && fates.last == Some(Fate::Done)
+        fates.first_commit_or_rollback.is_none() && fates.last == Some(RequestOutcome::Done)
     };
     // What a replaced primary commits is lost. A pooler may have left it since the login.
     let server = session.server();
@@ -150,7 +148,7 @@ async fn fail<T, E>(session: &Session, setback: Setback) -> Failure<T, E> {
 fn explain<T, E>(mut setback: Setback, account: Account) -> Failure<T, E> {
     let context = match account.fates.first_commit_or_rollback {
         _ if account.decision.outcome == Outcome::NotApplied => None,
-        Some(Fate::Committed) => {
+        Some(RequestOutcome::Committed) => {
             Some("the closure committed a part of its work, and the rest failed")
         }
         Some(_) => {

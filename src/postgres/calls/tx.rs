@@ -5,7 +5,8 @@ use std::future::poll_fn;
 use std::ops::Deref;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use deadpool_postgres::Transaction;
 use parking_lot::Mutex;
@@ -17,7 +18,7 @@ use tokio_postgres::types::Type;
 use super::runner::{Output, Params, Runner};
 use crate::error::{Error, ErrorKind, Outcome};
 use crate::pool::{CallSpan, Conclusion};
-use crate::postgres::session::Session;
+use crate::postgres::connection::Session;
 
 pub(super) const ENDED_BY_THE_WORK: &str =
     "the work ended its transaction by itself, with a COMMIT or ROLLBACK of its own";

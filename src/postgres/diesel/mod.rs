@@ -16,15 +16,13 @@ use diesel_async::{AsyncConnection, AsyncPgConnection};
 use tokio_postgres::NoTls;
 use tokio_postgres::error::SqlState;
 
-use super::backend::Postgres;
-use super::cancel::CancelHandle;
-use super::error::is_drivers_objection;
-use super::member::Member;
-use super::session::Versions;
-use super::wire::ServerError;
 use crate::backend::{Backend, ConnectError};
 use crate::error::Error;
 use crate::pool::{Dial, Pool, observed_verdict};
+use crate::postgres::backend::{CancelHandle, PgObserver, Postgres};
+use crate::postgres::connection::Versions;
+use crate::postgres::error::is_drivers_objection;
+use crate::postgres::protocol::ServerError;
 use crate::verdict::{Action, Effect, Verdict, reason};
 
 /// A pool of diesel-async's PostgreSQL connections.
@@ -49,7 +47,7 @@ pub struct Diesel(Postgres);
 /// handle around it, wherever it takes a connection.
 pub struct DieselConnection {
     diesel: AsyncPgConnection,
-    member: Member,
+    member: PgObserver,
     /// The session's, when Diesel's own state was last brought into line with it.
     seen: Versions,
     /// The session ends when this is dropped, though the driver's client is no longer in it.

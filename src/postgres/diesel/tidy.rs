@@ -12,8 +12,8 @@ use futures_util::future::try_join_all;
 use tokio_postgres::types::Type;
 
 use super::DieselConnection;
-use crate::postgres::session::{Connection, Requests};
-use crate::postgres::wire::Query;
+use crate::postgres::connection::{Connection, Requests};
+use crate::postgres::protocol::Query;
 
 /// Diesel fixes a parameter's type at compile time. With this one the server infers it.
 #[derive(SqlType)]

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use tokio_postgres::Notification;
 
 use crate::pool::Link;
-use crate::postgres::session::Session;
+use crate::postgres::connection::Session;
 use crate::shield::warn;
 
 const MOST_BYTES: usize = 32 << 20;
@@ -89,7 +89,7 @@ impl Inbox {
     fn put(&self, notification: Notification, from: &Link) {
         let mut queue = self.queue.lock();
         // A connection that is slow to close would repeat what its successor delivers.
-        if from.doomed().is_some() {
+        if from.close_reason().is_some() {
             return;
         }
         queue.bytes += weigh(&notification);

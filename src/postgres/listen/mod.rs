@@ -14,10 +14,9 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::identifier::quote;
-use super::pool::PgPool;
 use crate::error::{Error, ErrorKind, Outcome};
 use crate::pool::{Dedicated, Needs};
+use crate::postgres::backend::{PgPool, quote};
 use inbox::Inbox;
 pub use inbox::ListenEvent;
 use subscriber::{Change, Channels, Subscriber, Verb};

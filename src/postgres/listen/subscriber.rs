@@ -10,8 +10,7 @@ use tokio::time::sleep;
 use super::inbox::Inbox;
 use crate::error::{Error, ErrorKind};
 use crate::pool::Dedicated;
-use crate::postgres::backend::Postgres;
-use crate::postgres::held::{Held, PROBE_INTERVAL};
+use crate::postgres::backend::{DedicatedSession, PROBE_INTERVAL, Postgres};
 use crate::shield::{info, warn};
 
 /// Quoted names.
@@ -37,7 +36,7 @@ pub(super) struct Subscriber {
 }
 
 impl Subscriber {
-    pub(super) async fn run(mut self, dedicated: Dedicated<Postgres>, mut held: Held) {
+    pub(super) async fn run(mut self, dedicated: Dedicated<Postgres>, mut held: DedicatedSession) {
         let pool = &dedicated.config().name;
         loop {
             let reason = tokio::select! {
@@ -56,7 +55,7 @@ impl Subscriber {
         }
     }
 
-    async fn serve(&mut self, held: &Held) -> Infallible {
+    async fn serve(&mut self, held: &DedicatedSession) -> Infallible {
         loop {
             tokio::select! {
                 Some(change) = self.changes.recv() => self.make(change, held).await,
@@ -66,7 +65,7 @@ impl Subscriber {
         }
     }
 
-    async fn make(&mut self, change: Change, held: &Held) {
+    async fn make(&mut self, change: Change, held: &DedicatedSession) {
         if change.done.is_closed() {
             return;
         }
@@ -99,7 +98,10 @@ impl Verb {
     }
 }
 
-pub(super) async fn subscribe(held: Held, channels: &Channels) -> Result<Held, Error> {
+pub(super) async fn subscribe(
+    held: DedicatedSession,
+    channels: &Channels,
+) -> Result<DedicatedSession, Error> {
     held.ask(&Verb::Listen.sql(channels)).await?;
     Ok(held)
 }

@@ -9,9 +9,8 @@ use tokio::time::{Instant, sleep, timeout};
 use super::lease::{GIVEN_UP, Lease, ON_THE_SERVER, POOL_CLOSED};
 use crate::error::{Error, ErrorKind, Outcome};
 use crate::pool::{Dedicated, backoff};
-use crate::postgres::backend::Postgres;
-use crate::postgres::held::{Held, PROBE_INTERVAL};
-use crate::postgres::text_row::TextRow;
+use crate::postgres::backend::{DedicatedSession, PROBE_INTERVAL, Postgres};
+use crate::postgres::connection::TextRow;
 use crate::shield::{debug, warn};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
@@ -19,7 +18,7 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 const FIRST_WITH_IDLE_SESSION_TIMEOUT: u32 = 140_000;
 
 pub(super) struct Claim {
-    held: Held,
+    held: DedicatedSession,
     /// Only an open transaction can time out on this server. Each request then begins a new one,
     /// which is empty, and so holds no snapshot.
     rests_in_transaction: bool,
@@ -30,7 +29,7 @@ pub(super) struct Claim {
 
 impl Claim {
     /// Tries for the lock once. The timeout comes first, since the link may go silent at any moment.
-    pub(super) async fn make(held: Held, key: i64) -> Result<Self, Error> {
+    pub(super) async fn make(held: DedicatedSession, key: i64) -> Result<Self, Error> {
         let version = held.ask("SHOW server_version_num;").await?.parse(0);
         let rests_in_transaction = version < Some(FIRST_WITH_IDLE_SESSION_TIMEOUT);
         let millis = ON_THE_SERVER.as_millis();
@@ -61,7 +60,7 @@ impl Claim {
             let link = self.held.session().link();
             let polled = tokio::select! {
                 biased;
-                reason = link.until_doomed() => Err(reason.to_owned()),
+                reason = link.until_marked_for_close() => Err(reason.to_owned()),
                 // A waiter starts again after any reset, or it could win on a server that the pool has left.
                 _ = dedicated.generation_after(link.generation) => Err("reset".to_owned()),
                 polled = self.poll_until_free() => polled.map_err(|error| error.to_string()),

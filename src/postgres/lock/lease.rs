@@ -41,13 +41,13 @@ impl Lease {
     }
 
     pub(super) fn give_up(&self) {
-        self.link.doom(GIVEN_UP);
+        self.link.mark_for_close(GIVEN_UP);
     }
 
     /// Ends it because the pool has closed. False if it was over before that.
     pub(super) fn end_with_pool(&self) -> bool {
-        self.link.doom(POOL_CLOSED);
-        self.link.doomed() == Some(POOL_CLOSED)
+        self.link.mark_for_close(POOL_CLOSED);
+        self.link.close_reason() == Some(POOL_CLOSED)
     }
 
     /// Resolves with the reason. Each caller keeps the time itself, since the runtime that should
@@ -56,12 +56,12 @@ impl Lease {
         loop {
             let expiry = *self.renewed_at.lock() + IN_THE_HOLDER;
             if Instant::now() >= expiry {
-                self.link.doom("lease_expired");
+                self.link.mark_for_close("lease_expired");
             }
             if Handle::try_current().is_err() {
-                return self.link.until_doomed().await;
+                return self.link.until_marked_for_close().await;
             }
-            if let Ok(reason) = timeout_at(expiry, self.link.until_doomed()).await {
+            if let Ok(reason) = timeout_at(expiry, self.link.until_marked_for_close()).await {
                 return reason;
             }
         }

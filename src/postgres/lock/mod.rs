@@ -9,10 +9,9 @@ use std::sync::Arc;
 use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
 
-use super::backend::Postgres;
-use super::pool::PgPool;
 use crate::error::Error;
 use crate::pool::{Dedicated, Needs, patiently};
+use crate::postgres::backend::{PgPool, Postgres};
 use claim::Claim;
 use lease::Lease;
 

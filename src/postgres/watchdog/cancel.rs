@@ -6,28 +6,27 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::Watchdog;
-use super::errands::Task;
+use super::admin::Task;
 use crate::backend::ConnectError;
 use crate::pool::backoff;
-use crate::postgres::meaning::Pooler;
-use crate::postgres::session::{Session, Signalled};
-use crate::postgres::wire::Stake;
+use crate::postgres::connection::{Session, Signalled};
+use crate::postgres::protocol::{CommitRisk, Pooler};
 
 /// Between two looks at a backend that waits for its standby.
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 
 impl Watchdog {
     /// Cancels once. Work that may commit is looked at first, since a standby can have become
-    /// synchronous at any time. Where that fails, the stakes from `spared_unseen` up are spared.
+    /// synchronous at any time. Where that fails, the risks from `spared_unseen` up are spared.
     pub async fn cancel(
         self: &Arc<Self>,
         session: &Arc<Session>,
-        spared_unseen: Stake,
+        spared_unseen: CommitRisk,
         limit: Duration,
     ) -> Result<Signalled, ConnectError> {
         let server = session.server();
-        let synchronous = if server.is_traceable() && session.stake() > Stake::Nothing {
-            match self.send_errand(session, Task::Cancel).await {
+        let synchronous = if server.is_traceable() && session.commit_risk() > CommitRisk::Nothing {
+            match self.send_admin_request(session, Task::Cancel).await {
                 Some(Ok(signalled)) => return Ok(signalled),
                 Some(Err(server)) => server.synchronous,
                 // The look failed. Behind a session pooler that may only mean that it is full.
@@ -54,7 +53,7 @@ impl Watchdog {
         let mut looks = 0;
         while session.is_working() {
             let signalled = self
-                .cancel(session, Stake::Write, config.check_timeout)
+                .cancel(session, CommitRisk::Write, config.check_timeout)
                 .await;
             let patience = match signalled {
                 Ok(Signalled::Sent) => config.check_timeout,

@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::patrol::Patrol;
+use super::evidence::{Activity, Evidence, weigh};
+use super::task::WatchdogTask;
 use super::watch::SECOND_LOOK;
 use crate::backend::{ConnectError, DialFailure};
 use crate::pool::backoff;
-use crate::postgres::dial::Connected;
-use crate::postgres::meaning::{Activity, Evidence, Identity, weigh};
-use crate::postgres::session::Session;
+use crate::postgres::connection::{Identity, Session};
+use crate::postgres::hosts::Connected;
 use crate::shield::warn;
 use crate::verdict::{Action, reason};
 
@@ -27,7 +27,7 @@ struct Answer {
     activity: Option<Vec<Activity>>,
 }
 
-impl Patrol {
+impl WatchdogTask {
     /// Asks every host about the silent connections to `host`, and ends those that are dead.
     pub(super) async fn inquire(&mut self, host: usize) {
         let config = self.link.config.clone();

@@ -4,12 +4,13 @@
 //! Its task runs while any connection is open, or the backend of a lost one may be. Its questions
 //! to a host share one connection, and so does the ending of that host's lost backends.
 
+mod admin;
 mod cancel;
-mod errands;
+mod evidence;
 mod inquiry;
 mod orphans;
-mod patrol;
 mod signal;
+mod task;
 mod watch;
 
 use std::collections::HashMap;
@@ -21,30 +22,30 @@ use tokio::sync::Notify;
 use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
-use super::dial::Dialer;
-use super::session::{News, Overseer, Session};
+use crate::postgres::connection::{EventSink, Session, SessionEvent};
+use crate::postgres::hosts::Dialer;
 use crate::verdict::{Action, reason};
-use errands::Errand;
+use admin::AdminRequest;
 use orphans::Orphan;
-use patrol::Patrol;
+use task::WatchdogTask;
 
 pub(crate) struct Watchdog {
     pub dialer: Arc<Dialer>,
     /// No session is called under it.
     roster: Mutex<Roster>,
-    /// Cuts the patrol's pause short.
-    errand_added: Notify,
+    /// Cuts the task's pause short.
+    request_added: Notify,
 }
 
 #[derive(Default)]
 struct Roster {
     /// By `Session::key`.
     sessions: HashMap<usize, Weak<Session>>,
-    /// Those that the patrol has not taken over yet. One that is lost meanwhile may leave an orphan.
+    /// Those that the task has not taken over yet. One that is lost meanwhile may leave an orphan.
     unwatched: Vec<Arc<Session>>,
-    errands: Vec<Errand>,
+    requests: Vec<AdminRequest>,
     orphans: Vec<Orphan>,
-    patrol: Option<JoinHandle<()>>,
+    task: Option<JoinHandle<()>>,
 }
 
 impl Watchdog {
@@ -52,7 +53,7 @@ impl Watchdog {
         Arc::new(Self {
             dialer: Arc::new(dialer),
             roster: Mutex::default(),
-            errand_added: Notify::new(),
+            request_added: Notify::new(),
         })
     }
 
@@ -64,14 +65,16 @@ impl Watchdog {
             .retain(|_, session| session.strong_count() > 0);
         roster.sessions.insert(key, Arc::downgrade(session));
         roster.unwatched.push(session.clone());
-        self.ensure_patrol(&mut roster, session);
+        self.ensure_task(&mut roster, session);
         drop(roster);
         self.reset_if_superseded();
     }
 
     /// Ends a check. The connection is then trusted, or doomed because its server has been replaced.
     pub async fn confirm_primary(&self, session: &Session) {
-        if session.link().doomed().is_none() && !self.dialer.is_trusted(session, Instant::now()) {
+        if session.link().close_reason().is_none()
+            && !self.dialer.is_trusted(session, Instant::now())
+        {
             self.dialer.survey(&session.link().renewed()).await;
             self.reset_if_superseded();
         }
@@ -85,12 +88,12 @@ impl Watchdog {
             .upgrade()
     }
 
-    fn ensure_patrol(self: &Arc<Self>, roster: &mut Roster, session: &Session) {
-        if roster.patrol.as_ref().is_none_or(JoinHandle::is_finished) {
-            // The last patrol may have ended with its runtime, so the new one takes every connection.
+    fn ensure_task(self: &Arc<Self>, roster: &mut Roster, session: &Session) {
+        if roster.task.as_ref().is_none_or(JoinHandle::is_finished) {
+            // The last task may have ended with its runtime, so the new one takes every connection.
             roster.unwatched = roster.sessions.values().filter_map(Weak::upgrade).collect();
-            let patrol = Patrol::new(self.clone(), session.link().clone());
-            roster.patrol = Some(tokio::spawn(patrol.run()));
+            let task = WatchdogTask::new(self.clone(), session.link().clone());
+            roster.task = Some(tokio::spawn(task.run()));
         }
     }
 
@@ -105,10 +108,10 @@ impl Watchdog {
             if !self.dialer.leads_to_superseded(&session) {
                 continue;
             }
-            if session.link().doomed().is_none() {
+            if session.link().close_reason().is_none() {
                 session.link().report(Action::Reset, reason::ROLE_CHANGE);
             }
-            // Its commit would be lost. The patrol ends the other loans, if they last.
+            // Its commit would be lost. The task ends the other loans, if they last.
             if session.is_in_transaction() {
                 abort_superseded(&session);
             }
@@ -123,21 +126,21 @@ fn abort_superseded(session: &Session) {
     }
 }
 
-impl Overseer for Watchdog {
-    fn hear(&self, news: News) {
-        match news {
-            News::SchemaChanged => self
+impl EventSink for Watchdog {
+    fn hear(&self, event: SessionEvent) {
+        match event {
+            SessionEvent::SchemaChanged => self
                 .sessions()
                 .iter()
                 .for_each(|session| session.clear_caches()),
-            News::StatementIsStale => {
+            SessionEvent::StatementIsStale => {
                 for session in self.sessions() {
                     session.stop_naming_statements();
                     session.clear_caches();
                 }
             }
-            News::WriteRefused => self.dialer.note_refused_write(),
-            News::CommitModeSet => self.dialer.note_async_commits(),
+            SessionEvent::WriteRefused => self.dialer.note_refused_write(),
+            SessionEvent::CommitModeSet => self.dialer.note_async_commits(),
         }
     }
 }

@@ -7,14 +7,14 @@ use scopeguard::guard;
 use tokio::time::{Instant, timeout};
 
 use super::Watchdog;
-use super::patrol::Patrol;
+use super::evidence::weigh;
 use super::signal::{Signal, look_and_signal};
+use super::task::WatchdogTask;
 use super::watch::SECOND_LOOK;
 use crate::pool::{Link, backoff};
-use crate::postgres::dial::{Connected, Search};
-use crate::postgres::meaning::{Identity, weigh};
-use crate::postgres::session::{Session, Signalled};
-use crate::postgres::wire::Stake;
+use crate::postgres::connection::{Identity, Session, Signalled};
+use crate::postgres::hosts::{Connected, Search};
+use crate::postgres::protocol::CommitRisk;
 use crate::shield::info;
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
@@ -26,7 +26,7 @@ const BLIND_LOGINS: usize = 8;
 pub(super) struct Orphan {
     host: usize,
     backend: Identity,
-    stake: Stake,
+    risk: CommitRisk,
     since: Instant,
     tries: usize,
     blind_logins: usize,
@@ -42,7 +42,7 @@ impl Orphan {
         Some(Self {
             host: session.host(),
             backend: session.server().clone(),
-            stake: session.stake(),
+            risk: session.commit_risk(),
             since,
             tries: 0,
             blind_logins: 0,
@@ -51,8 +51,8 @@ impl Orphan {
         })
     }
 
-    /// Whether the patrol must run for its sake. After the pool is dropped it gets only a first try.
-    pub(super) fn needs_patrol(&self, pool_exists: bool) -> bool {
+    /// Whether the task must run for its sake. After the pool is dropped it gets only a first try.
+    pub(super) fn needs_task(&self, pool_exists: bool) -> bool {
         self.tries == 0 || pool_exists && self.blind_logins < BLIND_LOGINS
     }
 
@@ -69,7 +69,7 @@ impl Orphan {
                 || weigh(&self.backend, server, None).is_some();
         }
         let signal = Signal::Terminate(self.since.elapsed());
-        let signalled = look_and_signal(own, &self.backend, self.stake, signal).await;
+        let signalled = look_and_signal(own, &self.backend, self.risk, signal).await;
         if signalled == Some(Signalled::Sent) {
             info!(
                 pool = own.session.config().name,
@@ -82,7 +82,7 @@ impl Orphan {
     }
 }
 
-impl Patrol {
+impl WatchdogTask {
     /// Each host gets a task, so that one which stays silent holds up nothing else.
     pub(super) fn pursue_orphans(&mut self) {
         for (host, contact) in self.hosts.iter_mut().enumerate() {

@@ -7,10 +7,9 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 
-use crate::postgres::dial::Connected;
-use crate::postgres::meaning::Identity;
-use crate::postgres::session::Signalled;
-use crate::postgres::wire::Stake;
+use crate::postgres::connection::{Identity, Signalled};
+use crate::postgres::hosts::Connected;
+use crate::postgres::protocol::CommitRisk;
 
 /// After `ALTER ROLE … SET role`, a login may not see even its own user's backends.
 /// A standby runs nothing at SERIALIZABLE, which may be the default.
@@ -43,10 +42,10 @@ impl Signal {
 pub(super) async fn look_and_signal(
     Connected { client, session }: &Connected,
     backend: &Identity,
-    stake: Stake,
+    risk: CommitRisk,
     signal: Signal,
 ) -> Option<Signalled> {
-    let sql = statement(backend, session.server(), stake, signal)?;
+    let sql = statement(backend, session.server(), risk, signal)?;
     for _ in 0..LOOKS_AT_A_WRITER {
         let (_, rows, _) = tokio::join!(biased;
             client.batch_execute(AS_THE_LOGIN),
@@ -72,19 +71,21 @@ pub(super) async fn look_and_signal(
 fn statement(
     backend: &Identity,
     server: &Identity,
-    stake: Stake,
+    risk: CommitRisk,
     signal: Signal,
 ) -> Option<String> {
     let (pid, logged_in) = (backend.pid, backend.instance.as_ref()?.asked_at);
-    let is_committing = match stake {
-        Stake::Commit => "wait_event IS DISTINCT FROM 'ClientRead'",
+    let is_committing = match risk {
+        CommitRisk::Commit => "wait_event IS DISTINCT FROM 'ClientRead'",
         _ => "wait_event = 'SyncRep'",
     };
     let synchronous = if server.standby { "false" } else { SYNCHRONOUS };
     let function = signal.function();
     let (is_elsewhere, has_moved_on) = match signal {
         // pgpool-II may have sent a read to a standby.
-        Signal::Cancel if stake == Stake::Read => ("wait_event = 'ClientRead'", "false".to_owned()),
+        Signal::Cancel if risk == CommitRisk::Read => {
+            ("wait_event = 'ClientRead'", "false".to_owned())
+        }
         Signal::Cancel => ("false", "false".to_owned()),
         // A pooler that passes on real pids may have given the backend to another client since.
         Signal::Terminate(ago) => (

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::postgres::meaning::Evidence;
-use crate::postgres::session::Session;
+use super::evidence::Evidence;
+use crate::postgres::connection::Session;
 
 /// Evidence that could be a passing state must be seen again after this long.
 pub(super) const SECOND_LOOK: Duration = Duration::from_secs(1);

@@ -1,7 +1,7 @@
 //! Making the commit table.
 
 use crate::error::{Error, ErrorKind};
-use crate::postgres::pool::PgPool;
+use crate::postgres::backend::PgPool;
 
 impl PgPool {
     /// Creates the table that [exactly-once](crate::postgres::Scope::exactly_once) writes use,

@@ -11,13 +11,13 @@ use super::settle::settle;
 use super::writer::{Kept, Writer};
 use crate::error::Outcome;
 use crate::pool::{Doubt, Failure};
+use crate::postgres::backend::commit_table::{FENCED, mark_sql};
 use crate::postgres::calls::failure::Setback;
 use crate::postgres::calls::runner::DriverResult;
 use crate::postgres::calls::settings::LocalSettings;
 use crate::postgres::calls::terms::Terms;
-use crate::postgres::commit_table::{FENCED, mark_sql};
-use crate::postgres::meaning::Work;
-use crate::postgres::session::Session;
+use crate::postgres::connection::Session;
+use crate::postgres::protocol::Work;
 use crate::verdict::Verdict;
 
 /// Each rerun has a new row, so more would mean that something deletes them as they are made.

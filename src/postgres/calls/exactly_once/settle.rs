@@ -5,10 +5,10 @@ use tokio::time::sleep;
 use super::writer::Writer;
 use crate::error::{Error, ErrorKind};
 use crate::pool::backoff;
-use crate::postgres::commit_table::{Manner, fence_sql};
-use crate::postgres::meaning::is_of;
-use crate::postgres::pool::PgPool;
-use crate::postgres::text_row::TextRow;
+use crate::postgres::backend::PgPool;
+use crate::postgres::backend::commit_table::{Manner, fence_sql};
+use crate::postgres::connection::TextRow;
+use crate::postgres::protocol::is_of;
 use crate::shield::info;
 
 /// A missing table, schema or grant, which waiting does not cure.
@@ -42,7 +42,7 @@ pub(super) async fn settle(
 
 async fn fence(pool: &PgPool, sql: &str) -> Result<TextRow, Error> {
     let connection = pool.get_again().await?;
-    let session = &connection.member().session;
+    let session = &connection.pg().session;
     session.begin_attempt();
     let messages = connection.simple_query(sql).await?;
     // Only a fence that has committed stops a late mark, and shows that a standby has the work.

@@ -8,12 +8,11 @@ use tokio_postgres::{Client, Statement};
 use uuid::Uuid;
 
 use crate::pool::Failure;
+use crate::postgres::backend::commit_table::{CommitTable, Manner, mark_sql};
 use crate::postgres::calls::failure::Setback;
 use crate::postgres::calls::terms::Terms;
-use crate::postgres::commit_table::{CommitTable, Manner, mark_sql};
-use crate::postgres::meaning::Work;
-use crate::postgres::session::Session;
-use crate::postgres::text_row::TextRow;
+use crate::postgres::connection::{Session, TextRow};
+use crate::postgres::protocol::Work;
 
 const CANNOT_REGISTER: &str = "cannot register in the commit table";
 
@@ -49,7 +48,7 @@ pub(super) enum Kept {
     #[default]
     Nothing,
     Writer(Box<Writer>),
-    /// Held until the next registration, since an abandoned request may still be writing it.
+    /// DedicatedSession until the next registration, since an abandoned request may still be writing it.
     Row {
         _row: Arc<Row>,
     },
@@ -58,7 +57,7 @@ pub(super) enum Kept {
 impl Kept {
     /// Returns what the session kept before.
     pub fn store_in(self, session: &Session) -> Self {
-        std::mem::replace(&mut session.rooms.get::<Mutex<Self>>().lock(), self)
+        std::mem::replace(&mut session.extensions.get::<Mutex<Self>>().lock(), self)
     }
 }
 

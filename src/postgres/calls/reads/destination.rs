@@ -4,7 +4,7 @@ use std::ops::Deref;
 
 use parking_lot::Mutex;
 
-use crate::postgres::pool::PgPool;
+use crate::postgres::backend::PgPool;
 use crate::telemetry::Count;
 
 #[derive(Clone, Copy)]

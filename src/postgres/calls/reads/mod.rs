@@ -1,13 +1,13 @@
 //! Reads that may take a replica or share a connection, and where each of them goes.
 
-mod chore;
 mod destination;
+mod lsn_check;
 mod position;
 mod primary;
 mod progress;
 mod replica;
 mod samples;
-mod screen;
+mod single_flight;
 
 use std::pin::pin;
 use std::time::Duration;
@@ -17,10 +17,10 @@ use tokio::runtime::Handle;
 use super::terms::Terms;
 use crate::error::Error;
 use crate::pool::{Call, Failure};
-use crate::postgres::pool::{PgConnection, PgPool};
+use crate::postgres::backend::{PgConnection, PgPool};
 use destination::{Destination, Reason};
+pub(super) use lsn_check::LsnCheck;
 pub use position::Position;
-pub(super) use screen::Screen;
 
 /// The terms of a scope that say where it may read.
 #[derive(Clone, Debug, Default)]
@@ -63,7 +63,7 @@ impl Reads {
                 let (alone, shared) = (alone.clone(), shared.clone());
                 let work = async |terms: &Terms<'_>| match shared(terms).await? {
                     // A shared read that was screened has had its one try on a replica.
-                    None if terms.screen.and_then(Screen::finding).is_none() => {
+                    None if terms.screen.and_then(LsnCheck::status).is_none() => {
                         replica::alone(terms, call, alone).await.map(Some)
                     }
                     output => Ok(output),

@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use crate::error::{Error, ErrorKind};
-use crate::postgres::meaning::Lineage;
+use crate::postgres::connection::Lineage;
 
 const VERSION: &str = "1";
 

@@ -4,12 +4,11 @@ use std::pin::pin;
 
 use super::Reads;
 use super::destination::{Destination, Reason};
-use super::screen::{Finding, Screen};
+use super::lsn_check::{LsnCheck, LsnStatus};
 use crate::error::Error;
 use crate::pool::{Failure, Underway};
-use crate::postgres::backend::Postgres;
+use crate::postgres::backend::{PgConnection, Postgres};
 use crate::postgres::calls::terms::Terms;
-use crate::postgres::pool::PgConnection;
 use crate::verdict::Verdict;
 
 pub(super) async fn run<T, E, A, S>(
@@ -27,7 +26,7 @@ where
 {
     let mut may_search = true;
     loop {
-        let screen = Screen::for_primary(terms.pool, reads, may_search);
+        let screen = LsnCheck::for_primary(terms.pool, reads, may_search);
         let terms = Terms {
             screen: screen.as_ref(),
             ..terms
@@ -44,10 +43,10 @@ where
                 Box::pin(underway.retry(attempt)).await
             }
         };
-        match screen.as_ref().and_then(Screen::finding) {
-            Some(Finding::Searching) => drop(result),
-            finding => {
-                if finding == Some(Finding::Missing) {
+        match screen.as_ref().and_then(LsnCheck::status) {
+            Some(LsnStatus::Searching) => drop(result),
+            status => {
+                if status == Some(LsnStatus::Missing) {
                     destination.set(Reason::PositionMissing);
                 }
                 return result;
@@ -55,7 +54,7 @@ where
         }
         // The connection has gone back by now, so a made-up position holds up nobody else.
         let search = pin!(async {
-            Screen::search_ended(terms.pool).await;
+            LsnCheck::search_ended(terms.pool).await;
             Ok(None)
         });
         if let Some(timed_out) = underway.shortcut(search).await {
@@ -67,12 +66,14 @@ where
 
 /// If the screen has turned the attempt away, the next connection may do better.
 fn judge<T, E>(terms: &Terms<'_>, failure: Failure<T, E>) -> Failure<T, E> {
-    let verdict = match terms.screen.and_then(Screen::finding) {
-        Some(Finding::Behind) => Verdict::not_run("behind"),
+    let verdict = match terms.screen.and_then(LsnCheck::status) {
+        Some(LsnStatus::Behind) => Verdict::not_run("behind"),
         // If the refusal lasts, the next attempt on a primary does not ask.
-        Some(Finding::Withheld) => Verdict::not_run("lag_unknown").at_most(3),
-        Some(Finding::Searching) => Verdict::failed(),
-        Some(Finding::Fit | Finding::Missing | Finding::Serializable) | None => failure.verdict,
+        Some(LsnStatus::Withheld) => Verdict::not_run("lag_unknown").at_most(3),
+        Some(LsnStatus::Searching) => Verdict::failed(),
+        Some(LsnStatus::Fit | LsnStatus::Missing | LsnStatus::Serializable) | None => {
+            failure.verdict
+        }
     };
     Failure { verdict, ..failure }
 }

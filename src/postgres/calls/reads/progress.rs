@@ -1,6 +1,7 @@
 //! Asking a server how far it has come, and remembering the answer.
 
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 use tokio::time::Instant;
@@ -10,13 +11,11 @@ use tokio_postgres::{Client, IsolationLevel, Row};
 use super::position::Position;
 use crate::error::{Error, ErrorKind, Outcome};
 use crate::pool::{Call, Limits};
+use crate::postgres::backend::PgPool;
 use crate::postgres::calls::statement;
 use crate::postgres::calls::terms::Terms;
-use crate::postgres::meaning::{Lineage, is_of, timeline_of};
-use crate::postgres::pool::PgPool;
-use crate::postgres::session::Session;
-use crate::postgres::text_row::TextRow;
-use crate::postgres::wire::BEGIN_AFRESH;
+use crate::postgres::connection::{Lineage, Session, TextRow, timeline_of};
+use crate::postgres::protocol::{BEGIN_AFRESH, is_of};
 
 /// A standby has no row. The insert LSN is read with the setting, since a commit that is
 /// asynchronous can lie past the flushed one.
@@ -146,11 +145,11 @@ pub(super) struct Timeline(AtomicU32);
 
 impl Timeline {
     pub fn of(pool: &PgPool) -> u32 {
-        pool.backend().rooms.get::<Self>().0.load(Relaxed)
+        pool.backend().extensions.get::<Self>().0.load(Relaxed)
     }
 
     pub fn note(pool: &PgPool, primary: Position) {
-        let timeline = pool.backend().rooms.get::<Self>();
+        let timeline = pool.backend().extensions.get::<Self>();
         timeline.0.store(primary.lineage.timeline, Relaxed);
     }
 }

@@ -2,22 +2,23 @@
 
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 use tokio_postgres::IsolationLevel;
 
-use super::chore::Chore;
 use super::destination::{Destination, Reason};
-use super::screen::{Finding, Screen};
+use super::lsn_check::{LsnCheck, LsnStatus};
+use super::single_flight::SingleFlight;
 use super::{Reads, samples};
 use crate::error::{Error, ErrorKind, Outcome};
 use crate::pool::{Call, Failure, patiently};
+use crate::postgres::backend::{PgConnection, PgPool};
 use crate::postgres::calls::terms::Terms;
-use crate::postgres::meaning::{is_of, is_serializable_on_standby};
-use crate::postgres::pool::{PgConnection, PgPool};
+use crate::postgres::protocol::{is_of, is_serializable_on_standby};
 use crate::shield::info;
 use crate::verdict::{Effect, Verdict};
 
@@ -35,7 +36,7 @@ const OF_THE_REPLICA: [&str; 7] = ["0A", "55", "3F", "42", "53", "58", "XX"];
 struct Standing {
     /// No read waits for it until a trial has succeeded.
     is_out: AtomicBool,
-    trial: Chore,
+    trial: SingleFlight,
     last_behind: Mutex<Option<Instant>>,
 }
 
@@ -54,7 +55,7 @@ pub(super) async fn attempt<T, E>(
     if let Some(IsolationLevel::Serializable) = terms.options.isolation_level {
         return pass_over(Reason::Serializable);
     }
-    let standing = replicas.backend().rooms.get::<Standing>();
+    let standing = replicas.backend().extensions.get::<Standing>();
     if standing.is_out.load(Relaxed) {
         standing.try_again(replicas);
         return pass_over(Reason::Unavailable);
@@ -74,7 +75,7 @@ pub(super) async fn attempt<T, E>(
     });
 
     let is_wary = (standing.last_behind.lock()).is_some_and(|at| at.elapsed() < WARY_FOR);
-    let screen = Screen::for_replicas(terms.pool, wanted, is_wary);
+    let screen = LsnCheck::for_replicas(terms.pool, wanted, is_wary);
     let terms = Terms {
         pool: replicas,
         screen: Some(&screen),
@@ -86,15 +87,15 @@ pub(super) async fn attempt<T, E>(
         () = until_unfit(&screen, patience) => None,
     };
     if screen
-        .finding()
-        .is_some_and(|finding| finding != Finding::Fit)
+        .status()
+        .is_some_and(|status| status != LsnStatus::Fit)
     {
         *standing.last_behind.lock() = Some(Instant::now());
     }
-    match (screen.finding(), result) {
-        (Some(Finding::Behind), _) => pass_over(Reason::Behind),
-        (Some(Finding::Withheld), _) => pass_over(Reason::LagUnknown),
-        (Some(Finding::Serializable), _) => pass_over(Reason::Serializable),
+    match (screen.status(), result) {
+        (Some(LsnStatus::Behind), _) => pass_over(Reason::Behind),
+        (Some(LsnStatus::Withheld), _) => pass_over(Reason::LagUnknown),
+        (Some(LsnStatus::Serializable), _) => pass_over(Reason::Serializable),
         (_, Some(Err(failure)))
             if (failure.error.as_db_error()).is_some_and(is_serializable_on_standby) =>
         {
@@ -132,16 +133,16 @@ pub(super) async fn alone<T, E>(
     drop(waiting);
     let mut connection = connection.map_err(|error| Failure::new(Verdict::failed(), error))?;
     terms.trace.attempt_begins(connection.observer());
-    connection.member().session.begin_attempt();
+    connection.pg().session.begin_attempt();
     let output = attempt(terms, &mut connection).await?;
-    connection.member().session.attempt_succeeded();
+    connection.pg().session.attempt_succeeded();
     Ok(output)
 }
 
 /// A read that went out with its check is not waited for, once that has failed.
-async fn until_unfit(screen: &Screen, patience: Duration) {
+async fn until_unfit(screen: &LsnCheck, patience: Duration) {
     if patiently(patience, screen.until(|_| true)).await.is_some() {
-        screen.until(|finding| finding != Finding::Fit).await;
+        screen.until(|status| status != LsnStatus::Fit).await;
     }
 }
 
@@ -175,7 +176,7 @@ impl Standing {
         let config = replicas.config();
         let mut answer = pin!(async {
             let connection = replicas.get_timeout(Duration::MAX).await?;
-            let rows = connection.member().session.ask(&connection, "SELECT 1");
+            let rows = connection.pg().session.ask(&connection, "SELECT 1");
             Ok::<_, Error>(rows.await?.is_some())
         });
         let mut answered = patiently(PATIENCE, &mut answer).await;

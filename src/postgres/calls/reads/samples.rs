@@ -6,12 +6,12 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::chore::Chore;
 use super::position::Position;
 use super::progress::timed_position;
+use super::single_flight::SingleFlight;
 use crate::error::ErrorKind;
 use crate::pool::{Call, Limits};
-use crate::postgres::pool::PgPool;
+use crate::postgres::backend::PgPool;
 use crate::shield::warn;
 
 /// So a replica may be held to a quarter less than its limit.
@@ -23,13 +23,16 @@ const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(10);
 struct Samples {
     /// The oldest comes first.
     taken: Mutex<Vec<(Instant, Position)>>,
-    sampling: Chore,
+    sampling: SingleFlight,
 }
 
 /// A position that covers all that the primary had committed `lag` ago, if it will tell. The caller
 /// sets the deadline.
 pub(super) async fn as_of(primary: &PgPool, lag: Duration) -> Option<Position> {
-    let (samples, now) = (primary.backend().rooms.get::<Samples>(), Instant::now());
+    let (samples, now) = (
+        primary.backend().extensions.get::<Samples>(),
+        Instant::now(),
+    );
     let oldest_within = |age| {
         let taken = samples.taken.lock();
         let sample = taken.iter().find(|(at, _)| now - *at <= age);

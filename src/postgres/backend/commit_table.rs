@@ -1,0 +1,151 @@
+//! The commit table, format 1, and all the SQL that touches it.
+
+use std::fmt::Display;
+
+use parking_lot::Mutex;
+use postgres_protocol::escape::escape_literal;
+
+use crate::error::Error;
+use crate::postgres::backend::quote;
+
+/// The rows that one registration deletes at most.
+const PRUNED_AT_ONCE: usize = 1000;
+const CLUSTER: &str = "(SELECT system_identifier FROM pg_catalog.pg_control_system())";
+/// Plain SQL cannot raise an error, so the mark casts this to a number, and the server quotes it.
+pub(crate) const FENCED: &str = "mendpool: this writer is fenced or gone";
+
+pub(crate) struct CommitTable {
+    /// These two are quoted.
+    schema: Option<String>,
+    table: String,
+    /// Writers of this pool about which nobody will ask again, so that their rows can go early.
+    retired: Mutex<Vec<String>>,
+}
+
+impl Default for CommitTable {
+    fn default() -> Self {
+        Self {
+            schema: None,
+            table: "mendpool_commits".to_owned(),
+            retired: Mutex::default(),
+        }
+    }
+}
+
+impl CommitTable {
+    pub fn named(schema: &str, table: &str) -> Result<Self, Error> {
+        Ok(Self {
+            schema: Some(quote("commit_table", schema)?),
+            table: quote("commit_table", table)?,
+            ..Self::default()
+        })
+    }
+
+    pub fn name(&self) -> String {
+        match &self.schema {
+            Some(schema) => self.name_in(schema),
+            None => self.table.clone(),
+        }
+    }
+
+    pub fn name_in(&self, quoted_schema: &str) -> String {
+        format!("{quoted_schema}.{}", self.table)
+    }
+
+    /// The spare room lets a mark update its row in place, with no new index entry.
+    pub fn create_sql(&self) -> String {
+        format!(
+            "CREATE TABLE IF NOT EXISTS {} (
+    writer uuid PRIMARY KEY,
+    attempt bigint NOT NULL,
+    fenced boolean NOT NULL,
+    used_at timestamptz NOT NULL
+) WITH (fillfactor = 50);",
+            self.name()
+        )
+    }
+
+    /// Prunes, and adds a writer. It needs each grant that marking and fencing will.
+    ///
+    /// Returns the table's quoted schema, the connection's role, and the cluster.
+    pub fn register_sql(&self, writer: &str, retired: &[String], manner: &Manner<'_>) -> String {
+        let (name, retired) = (self.name(), retired.join(","));
+        let (preamble, cluster) = (manner.preamble(), manner.cluster());
+        format!(
+            "{preamble} DELETE FROM {name} WHERE writer IN (SELECT writer FROM {name} \
+             WHERE used_at < pg_catalog.now() - interval '1 day' OR writer = ANY ({retired}) \
+             LIMIT {PRUNED_AT_ONCE} FOR UPDATE SKIP LOCKED); \
+             INSERT INTO {name} AS own (writer, attempt, fenced, used_at) \
+             VALUES ({writer}, 0, false, pg_catalog.now()) \
+             RETURNING (SELECT relnamespace::pg_catalog.regnamespace \
+             FROM pg_catalog.pg_class WHERE oid = own.tableoid), current_user, {cluster}",
+            writer = escape_literal(writer),
+            retired = escape_literal(&format!("{{{retired}}}")),
+        )
+    }
+
+    pub fn retire(&self, writer: String) {
+        let mut retired = self.retired.lock();
+        // The oldest has most likely been pruned, by a registration whose caller gave up.
+        if retired.len() == PRUNED_AT_ONCE {
+            retired.remove(0);
+        }
+        retired.push(writer);
+    }
+
+    pub fn retired(&self) -> Vec<String> {
+        self.retired.lock().clone()
+    }
+
+    pub fn forget(&self, pruned: &[String]) {
+        self.retired.lock().retain(|id| !pruned.contains(id));
+    }
+}
+
+/// How a registration or a fence runs.
+pub(crate) struct Manner<'a> {
+    /// The scope's, so that it waits for a standby just as the scope's commits do.
+    pub synchronous_commit: Option<&'a str>,
+    /// Not every server tells it.
+    pub asks_cluster: bool,
+}
+
+impl Manner<'_> {
+    /// At a higher level, reading the table would make unrelated transactions conflict.
+    fn preamble(&self) -> String {
+        let waiting = (self.synchronous_commit.map(escape_literal))
+            .map(|value| format!(" SET LOCAL synchronous_commit = {value};"));
+        let waiting = waiting.unwrap_or_default();
+        format!("SET TRANSACTION ISOLATION LEVEL READ COMMITTED;{waiting}")
+    }
+
+    fn cluster(&self) -> &'static str {
+        if self.asks_cluster { CLUSTER } else { "NULL" }
+    }
+}
+
+/// Stores the number for the writer, or fails if that is fenced or gone. Both are SQL.
+///
+/// It is an upsert because an `UPDATE` would take predicate locks under SERIALIZABLE. The time
+/// limit frees the row if the `COMMIT` behind it never arrives.
+pub(crate) fn mark_sql(table: &str, writer: &str, number: impl Display) -> String {
+    format!(
+        "INSERT INTO {table} (writer, attempt, fenced, used_at) \
+         VALUES ({writer}::pg_catalog.text::pg_catalog.uuid, {number}, true, \
+         pg_catalog.clock_timestamp()) \
+         ON CONFLICT (writer) DO UPDATE SET attempt = excluded.attempt, used_at = excluded.used_at \
+         RETURNING (CASE WHEN fenced THEN '{FENCED}' ELSE '0' END)::pg_catalog.int4, \
+         pg_catalog.set_config('idle_in_transaction_session_timeout', '2s', true)"
+    )
+}
+
+/// Waits for a mark that is committing, and stops any later one. Since it writes, it also waits
+/// for a synchronous standby. Returns the writer's number and the cluster.
+pub(crate) fn fence_sql(table: &str, writer: &str, manner: &Manner<'_>) -> String {
+    let (preamble, cluster) = (manner.preamble(), manner.cluster());
+    format!(
+        "{preamble} UPDATE {table} SET fenced = true, used_at = pg_catalog.clock_timestamp() \
+         WHERE writer = {} RETURNING attempt, {cluster}",
+        escape_literal(writer)
+    )
+}

@@ -1,0 +1,86 @@
+//! PostgreSQL's side of the engine's contract.
+
+use std::sync::Arc;
+
+use deadpool_postgres::Client;
+use tokio::time::timeout_at;
+
+use crate::backend::{Backend, ConnectError, DialFailure};
+use crate::pool::{Dial, observed_verdict};
+use crate::postgres::backend::{PgObserver, Postgres};
+use crate::postgres::connect::dial_failure;
+use crate::postgres::connection::EventSink;
+use crate::postgres::error::decide_alone;
+use crate::postgres::hosts::Connected;
+use crate::postgres::watchdog::Watchdog;
+use crate::verdict::{Effect, Verdict};
+
+impl Backend for Postgres {
+    type Connection = Client;
+    type Error = tokio_postgres::Error;
+
+    /// Opens a connection: for the pool that is dialing, or else with the default timeouts.
+    async fn connect(&self) -> Result<Client, ConnectError> {
+        let (client, member) = self.open().await?;
+        Dial::current().observe_with::<Self>(Arc::new(member));
+        Ok(client)
+    }
+
+    /// Also rolls back an open transaction, and cleans the session.
+    async fn exercise(&self, client: &mut Client) -> Result<(), Self::Error> {
+        let watchdog = self.watchdog().clone();
+        match watchdog.session_of(client) {
+            Some(session) => PgObserver { session, watchdog }.exercise(client).await,
+            None => client.check_connection().await,
+        }
+    }
+
+    /// For [`Pool::run`](crate::Pool::run), the verdict on all of the closure's requests. Elsewhere
+    /// an error proves nothing about the requests before it, so nothing counts as not run. There
+    /// is never an action, because the pool has already acted on what it saw on the wire.
+    fn classify(&self, error: &Self::Error) -> Verdict {
+        let alone = decide_alone(error, None).verdict;
+        // An error of which the wire knows nothing may have come from another connection.
+        let observed = observed_verdict().filter(|observed| observed.effect != Effect::Failed);
+        observed.unwrap_or(alone)
+    }
+
+    fn endpoint(&self) -> String {
+        self.hosts()
+    }
+}
+
+impl Postgres {
+    pub(crate) async fn open(&self) -> Result<(Client, PgObserver), ConnectError> {
+        let (dial, watchdog) = (Dial::current(), self.watchdog().clone());
+        let Connected { client, session } = Dial::hidden_from(set_up(&watchdog, &dial)).await?;
+        session.lend();
+        Ok((client, PgObserver { session, watchdog }))
+    }
+}
+
+async fn set_up(watchdog: &Arc<Watchdog>, dial: &Dial) -> Result<Connected, ConnectError> {
+    let Connected {
+        mut client,
+        session,
+    } = watchdog
+        .dialer
+        .find_server(&dial.link, dial.deadline)
+        .await?;
+    watchdog.watch(&session);
+    let event_sink = Arc::downgrade(&(watchdog.clone() as Arc<dyn EventSink>));
+    let set_up = timeout_at(dial.deadline, session.set_up(event_sink, &mut client)).await;
+    set_up
+        .unwrap_or_else(|_| Err("it timed out".into()))
+        .map_err(|error| {
+            let reason = error
+                .downcast_ref()
+                .map_or(DialFailure::Unreachable, dial_failure);
+            ConnectError::new(reason, error).context("the on-connect hook failed")
+        })?;
+    if let Some(reason) = session.link().close_reason() {
+        let message = format!("the connection was lost as it opened ({reason})");
+        return Err(ConnectError::new(DialFailure::Unreachable, message));
+    }
+    Ok(Connected { client, session })
+}

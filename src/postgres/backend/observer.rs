@@ -1,0 +1,205 @@
+//! One connection, as the engine observes it.
+
+use std::any::Any;
+use std::error::Error;
+use std::sync::Arc;
+
+use deadpool_postgres::Client;
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use tokio::time::{Instant, timeout};
+
+use crate::error::Outcome;
+use crate::pool::{AttemptReport, Condition, Database, Link, Observer};
+use crate::postgres::connection::{Connection, Session};
+use crate::postgres::error::is_wrong_row_count;
+use crate::postgres::watchdog::Watchdog;
+use crate::shield::info;
+use crate::verdict::{Action, reason};
+
+#[derive(Clone)]
+pub(crate) struct PgObserver {
+    pub(crate) session: Arc<Session>,
+    pub(crate) watchdog: Arc<Watchdog>,
+}
+
+impl PgObserver {
+    pub(crate) async fn exercise<C: Connection>(&self, connection: &mut C) -> Result<(), C::Error> {
+        if self.session.is_lent() {
+            self.check_unobserved(connection).await
+        } else {
+            self.probe_and_tidy(connection).await
+        }
+    }
+
+    /// Tidying makes round trips of its own. A probe can bring news that calls for it.
+    async fn probe_and_tidy<C: Connection>(&self, connection: &mut C) -> Result<(), C::Error> {
+        if self.session.is_tidy() {
+            connection.probe().await?;
+        }
+        self.session.tidy(connection).await;
+        Ok(())
+    }
+
+    /// A whole check, for a connection whose pool got no observer from the dial: the app's backend
+    /// opened it in another task, or holds several in one.
+    async fn check_unobserved<C: Connection>(&self, connection: &mut C) -> Result<(), C::Error> {
+        self.session.release();
+        let finished =
+            self.finish_work(connection.client().map_or(&() as &dyn Any, |client| client));
+        finished.await;
+        self.probe_and_tidy(connection).await?;
+        self.end_check(true).await;
+        self.session.lend();
+        let Some(reason) = self.session.link().close_reason() else {
+            return Ok(());
+        };
+        // The caller needs an error of the driver's type, which an aborted connection gives.
+        self.session.abort(reason);
+        connection.probe().await
+    }
+}
+
+/// Queues a probe, if the connection is a plain client. The scanner sees the answer.
+fn send_probe(connection: &dyn Any) -> bool {
+    let client = connection.downcast_ref::<Client>();
+    client
+        .map(|client| client.check_connection().now_or_never())
+        .is_some()
+}
+
+impl Observer for PgObserver {
+    fn link(&self) -> &Arc<Link> {
+        self.session.link()
+    }
+
+    fn database(&self) -> &dyn Database {
+        &*self.session
+    }
+
+    fn is_held(&self) -> bool {
+        self.session.has_client()
+    }
+
+    fn adopt(&self) {
+        self.session.adopt();
+    }
+
+    fn condition(&self) -> Condition {
+        self.session.condition()
+    }
+
+    fn is_trusted(&self, now: Instant) -> bool {
+        self.watchdog.dialer.is_trusted(&self.session, now)
+    }
+
+    fn lend(&self, connection: &mut dyn Any) {
+        self.session.lend();
+        self.session.refresh(connection);
+    }
+
+    fn release(&self, connection: &dyn Any, probe: bool) -> Condition {
+        let condition = self.session.release();
+        // A connection that is not quiet already has a Sync on its way, which serves as the probe.
+        if condition == Condition::Quiet && probe && self.link().close_reason().is_none() {
+            self.session.expect_idle_probe();
+            send_probe(connection);
+        }
+        condition
+    }
+
+    fn finish_work(&self, connection: &dyn Any) -> BoxFuture<'_, ()> {
+        self.session.catch_up();
+        let probed = self.session.is_working() && send_probe(connection);
+        Box::pin(async move {
+            if !self.session.outwait_borrower(probed).await {
+                info!(
+                    pool = self.session.config().name,
+                    "cancelling an abandoned statement"
+                );
+                self.link().mark_for_close("abandoned");
+                self.watchdog.cancel_work(&self.session).await;
+            }
+        })
+    }
+
+    fn end_check(&self, exercised: bool) -> BoxFuture<'_, ()> {
+        Box::pin(async move {
+            if exercised && !self.session.is_tidy() {
+                self.link().mark_for_close("probe_failed");
+            }
+            if exercised {
+                self.watchdog.confirm_primary(&self.session).await;
+            }
+            if !self.session.is_role_in_doubt() {
+                return;
+            }
+            // A doomed connection could not ask the server itself, so the watchdog does.
+            let changed = match self.link().close_reason() {
+                Some(_) => self.watchdog.has_server_changed(&self.session).await,
+                None => None,
+            };
+            if changed == Some(true) {
+                self.link().report(Action::Reset, reason::ROLE_CHANGE);
+            }
+            self.session.resolve_role(changed != Some(false));
+        })
+    }
+
+    fn catch_up(&self) {
+        self.session.catch_up();
+    }
+
+    fn on_probe_timeout(&self) -> Action {
+        // A probe queues in a pooler like any statement, so a late answer may only mean that it is busy.
+        if self.session.server().shares_backend() {
+            Action::Close
+        } else {
+            Action::Reset
+        }
+    }
+
+    fn begin_attempt(&self, afresh: bool) {
+        self.session.begin_attempt();
+        if afresh {
+            self.session.stop_naming_statements();
+            self.session.clear_statements();
+        }
+    }
+
+    fn attempt_succeeded(&self) {
+        self.session.attempt_succeeded();
+    }
+
+    fn judge(&self, error: &(dyn Error + 'static)) -> BoxFuture<'_, AttemptReport> {
+        let account = self.session.account_for_closure(is_wrong_row_count(error));
+        Box::pin(account.map(|account| AttemptReport {
+            outcome: account.decision.outcome,
+            verdict: account.decision.verdict,
+            cause_of_end: account.cause_of_end,
+        }))
+    }
+
+    fn outcome_so_far(&self) -> BoxFuture<'_, Outcome> {
+        Box::pin(self.session.outcome_so_far())
+    }
+
+    fn refused_by_role(&self) -> BoxFuture<'static, bool> {
+        Box::pin(self.session.refused_by_role())
+    }
+
+    fn evict(&self) -> BoxFuture<'_, ()> {
+        Box::pin(async {
+            self.link().mark_for_close("pool_closed");
+            // Time for a look at the backend, and for a cancel without one if that fails.
+            let limit = self.session.config().check_timeout * 3 / 2;
+            self.session.catch_up();
+            let _ = timeout(limit, self.watchdog.cancel_work(&self.session)).await;
+            self.session.abort("the pool was closed");
+        })
+    }
+
+    fn ended(&self) -> BoxFuture<'_, ()> {
+        Box::pin(self.session.ended())
+    }
+}

@@ -1,0 +1,44 @@
+//! The engine's pool and handle, for PostgreSQL.
+
+use std::any::Any;
+
+use crate::config::PoolConfig;
+use crate::error::Error;
+use crate::pool::{Pool, Pooled};
+use crate::postgres::backend::{CancelHandle, PgObserver, Postgres};
+
+/// A pool of PostgreSQL connections.
+pub type PgPool = Pool<Postgres>;
+
+/// A borrowed PostgreSQL connection. It derefs to [`deadpool_postgres::Client`].
+pub type PgConnection = Pooled<Postgres>;
+
+impl PgPool {
+    /// Builds a pool from a libpq connection string, in URL or keyword form. It does not wait for
+    /// the server. For TLS of your own, credentials or hooks, see [`Postgres`].
+    ///
+    /// # Errors
+    /// [`ErrorKind::Config`](crate::ErrorKind::Config) if the string or a setting is invalid.
+    pub fn new(connection_string: &str, config: PoolConfig) -> Result<Self, Error> {
+        Self::with_backend(Postgres::new(connection_string)?, config)
+    }
+}
+
+impl PgConnection {
+    /// A way to cancel this borrower's running statement from another task.
+    pub fn cancel_handle(&self) -> CancelHandle {
+        CancelHandle::new(self.pg().clone())
+    }
+
+    /// The same, under the driver's name. The driver's own token does not know the server's address.
+    pub fn cancel_token(&self) -> CancelHandle {
+        self.cancel_handle()
+    }
+
+    pub(crate) fn pg(&self) -> &PgObserver {
+        let observer = self.observer().map(|observer| &**observer as &dyn Any);
+        observer
+            .and_then(<dyn Any>::downcast_ref)
+            .expect("every PostgreSQL connection is observed")
+    }
+}

@@ -1,0 +1,117 @@
+//! Keeping the cache of prepared statements small, and true.
+
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::sync::{Arc, Weak};
+
+use deadpool_postgres::{Client, StatementCache};
+
+use super::Session;
+
+/// A prepared statement takes 50 to 100 times its text in the server's memory, so the text is
+/// bounded too: by this much for each place in the cache, and at least that many places.
+const BYTES_PER_PLACE: usize = 1024;
+const FEWEST_PLACES: usize = 256;
+/// A statement of this size is likely to be generated, and never to be seen again.
+const LARGE: usize = 4000;
+const LARGE_REMEMBERED: usize = 256;
+
+impl Session {
+    /// A number that this session and its client have in common with no other.
+    pub fn key(&self) -> usize {
+        self.cache.get().map_or(0, |cache| cache.as_ptr().addr())
+    }
+
+    pub fn key_of(client: &Client) -> usize {
+        Arc::as_ptr(&client.statement_cache).addr()
+    }
+
+    pub fn has_client(&self) -> bool {
+        self.cache().is_some()
+    }
+
+    /// Whether one of the pool's own calls should keep this statement.
+    pub fn is_worth_caching(&self, sql: &str) -> bool {
+        sql.len() < LARGE || sql.len() <= self.cache_bytes() / 2 && self.has_seen(sql)
+    }
+
+    fn has_seen(&self, large_sql: &str) -> bool {
+        let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(large_sql);
+        self.update(|state| {
+            let seen = &mut state.large_statements;
+            if seen.len() >= LARGE_REMEMBERED && !seen.contains(&hash) {
+                seen.clear();
+            }
+            !seen.insert(hash)
+        })
+    }
+
+    /// Dropping the statements also closes them on the server.
+    pub fn clear_statements(&self) {
+        self.update(|state| {
+            state.scanner.tare_statements();
+            state.versions.statements += 1;
+        });
+        if let Some(cache) = self.cache() {
+            cache.clear();
+        }
+    }
+
+    /// A pooler that tracks statements keeps a stale one, and serves it to whoever prepares the
+    /// same text.
+    pub fn stop_naming_statements(&self) {
+        self.adapt(|adapter| adapter.stop_naming());
+    }
+
+    /// The types go at the next `refresh_types`, since that takes the client.
+    pub fn clear_caches(&self) {
+        self.update(|state| state.types_are_stale = true);
+        self.clear_statements();
+    }
+
+    pub fn refresh_types(&self, client: &Client) {
+        if self.update(|state| std::mem::take(&mut state.types_are_stale)) {
+            client.clear_type_cache();
+        }
+    }
+
+    pub(super) fn weigh_cache(&self) {
+        let state = self.state.lock();
+        let (prepared, bytes) = (
+            state.scanner.statements(),
+            state.scanner.statements_weight(),
+        );
+        drop(state);
+        // Counting the cached ones takes a walk, so the wire's count of all comes first.
+        let places = self.config().statement_cache_size;
+        if bytes > self.cache_bytes() || prepared > places && self.cached() > places {
+            self.clear_statements();
+        }
+    }
+
+    pub(super) fn forget_statements(&self) {
+        let prepared = self.state.lock().scanner.statements();
+        let have_names = !self.server().shares_backend() || self.options.pooler_prepares;
+        if prepared > self.cached() && have_names {
+            self.lose_statements();
+        }
+        self.clear_statements();
+    }
+
+    /// The driver keeps private statements for looking up types, and cannot be made to forget them.
+    pub(super) fn lose_statements(&self) {
+        self.link.mark_for_close("statements_lost");
+    }
+
+    fn cache(&self) -> Option<Arc<StatementCache>> {
+        self.cache.get().and_then(Weak::upgrade)
+    }
+
+    fn cached(&self) -> usize {
+        self.cache().map_or(0, |cache| cache.size())
+    }
+
+    fn cache_bytes(&self) -> usize {
+        let places = self.config().statement_cache_size.max(FEWEST_PLACES);
+        places.saturating_mul(BYTES_PER_PLACE)
+    }
+}

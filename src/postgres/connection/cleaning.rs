@@ -1,0 +1,181 @@
+//! What it takes to give the next borrower the session as it was set up.
+
+use std::sync::Arc;
+
+use postgres_protocol::escape::escape_literal;
+
+use super::connection::Requests;
+use crate::postgres::protocol::{Query, Recording, Scanner, TrackedSettings};
+
+/// `DISCARD ALL`, less the prepared statements and the sequences, whose cached numbers it would
+/// burn. The isolation level is given because a standby refuses a `SERIALIZABLE` query.
+const CLEAN: &str = "/*mendpool*/ begin isolation level read committed; \
+    set session authorization default; reset all; reset role; close all; unlisten *; \
+    select pg_catalog.pg_advisory_unlock_all(); discard temp; end";
+/// pgpool-II sends a lone `SET` to its standby too, and a batch to the primary alone.
+const CLEAN_EVERY_NODE: [&str; 3] = [
+    "set session authorization default",
+    "reset all",
+    "reset role",
+];
+
+pub(super) enum Cleaning {
+    Off,
+    /// The connection keeps its backend. A function can change that unseen, so any work counts.
+    Reset(Reset),
+    /// The next request may reach another backend. Only the settings that the pooler tracks are
+    /// this connection's own, and they go back to these values.
+    Restore(TrackedSettings),
+}
+
+pub(super) struct Reset {
+    /// Until a pool adopts the connection: a backend that wraps ours may set things too.
+    recording: Option<Box<Recording>>,
+    /// The cleaning and then the set-up, or why that cannot be replayed.
+    requests: Result<Requests, &'static str>,
+    has_worked: bool,
+    has_set: bool,
+    /// `RESET ALL` leaves what SQL's `PREPARE` has made, and `DEALLOCATE ALL` would break the driver.
+    has_prepared: bool,
+    set_up_has_prepared: bool,
+}
+
+pub(super) enum Uncleanable {
+    SqlPrepare,
+    NoReplay(&'static str),
+}
+
+impl Cleaning {
+    pub(super) fn new(is_on: bool, shares_backend: bool) -> Self {
+        match (is_on, shares_backend) {
+            (false, _) => Self::Off,
+            (true, true) => Self::Restore(TrackedSettings::new()),
+            (true, false) => Self::Reset(Reset {
+                recording: Some(Box::default()),
+                requests: Ok(vec![Query::simple(CLEAN).into()]),
+                has_worked: false,
+                has_set: false,
+                has_prepared: false,
+                set_up_has_prepared: false,
+            }),
+        }
+    }
+
+    /// Call it once the scanner has had these bytes.
+    pub(super) fn sent(&mut self, bytes: &[u8], scanner: &Scanner) {
+        if let Self::Reset(reset) = self {
+            reset.has_worked |= scanner.is_working();
+        }
+        if let Some(recording) = self.recording() {
+            recording.sent(bytes);
+        }
+    }
+
+    pub(super) fn received(&mut self, bytes: &[u8]) {
+        if let Some(recording) = self.recording() {
+            recording.received(bytes);
+        }
+    }
+
+    pub(super) fn note_set(&mut self) {
+        if let Self::Reset(reset) = self {
+            reset.has_set = true;
+        }
+    }
+
+    pub(super) fn note_sql_prepare(&mut self) {
+        if let Self::Reset(reset) = self {
+            reset.has_prepared = true;
+        }
+    }
+
+    pub(super) fn note_all_deallocated(&mut self) {
+        if let Self::Reset(reset) = self {
+            reset.has_prepared |= reset.set_up_has_prepared;
+        }
+    }
+
+    /// What has been recorded becomes a part of the set-up.
+    pub(super) fn keep_recorded(&mut self, scanner: &Scanner) {
+        match self {
+            Self::Off => {}
+            Self::Restore(settings) => settings.clone_from(scanner.tracked_settings()),
+            Self::Reset(reset) => {
+                let Some(more) = reset.recording.as_mut().map(|recording| recording.take()) else {
+                    return;
+                };
+                match (&mut reset.requests, more) {
+                    (Ok(requests), Ok(more)) => requests.extend(more.into_iter().map(Arc::from)),
+                    (requests, Err(obstacle)) => *requests = Err(obstacle),
+                    (Err(_), Ok(_)) => {}
+                }
+                reset.set_up_has_prepared |= std::mem::take(&mut reset.has_prepared);
+            }
+        }
+    }
+
+    pub(super) fn may_miss_settings(&mut self) -> bool {
+        self.recording().is_some_and(|it| it.has_left_out())
+    }
+
+    pub(super) fn expect_temporary_tables(&mut self, count: usize) {
+        if let Some(recording) = self.recording() {
+            recording.expect_temporary_tables(count);
+        }
+    }
+
+    /// For the pool's own questions, which are no part of the set-up.
+    pub(super) fn discard_recorded(&mut self) {
+        self.recording().map(Recording::take);
+    }
+
+    /// What has been recorded and not kept is dropped, since it may be a borrower's.
+    pub(super) fn stop_recording(&mut self) {
+        if let Self::Reset(reset) = self {
+            reset.recording = None;
+        }
+    }
+
+    pub(super) fn loan_begins(&mut self) {
+        if let Self::Reset(reset) = self {
+            (reset.has_worked, reset.has_set) = (false, false);
+        }
+    }
+
+    pub(super) fn is_due(&self, scanner: &Scanner) -> bool {
+        match self {
+            Self::Off => false,
+            Self::Reset(reset) => reset.has_worked,
+            Self::Restore(settings) => settings != scanner.tracked_settings(),
+        }
+    }
+
+    pub(super) fn requests(&self, scanner: &Scanner) -> Result<Requests, Uncleanable> {
+        match self {
+            Self::Off => Ok(Vec::new()),
+            Self::Reset(reset) if reset.has_prepared => Err(Uncleanable::SqlPrepare),
+            Self::Reset(reset) => {
+                let rest = reset.requests.clone().map_err(Uncleanable::NoReplay)?;
+                let first = CLEAN_EVERY_NODE.into_iter().filter(|_| reset.has_set);
+                Ok(first
+                    .map(|sql| Query::simple(sql).into())
+                    .chain(rest)
+                    .collect())
+            }
+            Self::Restore(settings) => {
+                let now = scanner.tracked_settings();
+                let sets = (settings.iter())
+                    .filter(|&(name, value)| now.get(name) != Some(value))
+                    .map(|(name, value)| format!("SET {name} = {};", escape_literal(value)));
+                Ok(vec![Query::simple(sets.collect::<String>()).into()])
+            }
+        }
+    }
+
+    fn recording(&mut self) -> Option<&mut Recording> {
+        match self {
+            Self::Reset(reset) => reset.recording.as_deref_mut(),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,162 @@
+//! One PostgreSQL connection. Nothing outside this module touches the wire's state: others call
+//! the verbs, and get snapshots.
+
+mod attempt;
+mod cache;
+mod cleaning;
+mod connection;
+mod driver;
+mod extensions;
+mod identity;
+mod line;
+mod login;
+mod phase;
+mod questions;
+mod refused;
+mod respond;
+mod signal;
+mod state;
+mod tap;
+mod text_row;
+mod tidy;
+mod traffic;
+mod work;
+
+use std::any::Any;
+use std::sync::{Arc, OnceLock, Weak};
+use std::task::Waker;
+
+use deadpool_postgres::StatementCache;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio_postgres::Notification;
+
+use crate::config::PoolConfig;
+use crate::pool::Link;
+use crate::postgres::connect::settings::Settings;
+use crate::postgres::connect::transport::{Address, SocketControl};
+use crate::postgres::connect::{Options, Route};
+pub(crate) use attempt::Account;
+pub(crate) use connection::Connection;
+#[cfg(feature = "diesel")]
+pub(crate) use connection::Requests;
+use driver::Driver;
+pub(crate) use extensions::Extensions;
+pub(crate) use identity::{Identity, Instance, Lineage, timeline_of};
+pub(crate) use questions::{FILLER, TO_THE_PRIMARY};
+pub(crate) use refused::Refused;
+pub(crate) use signal::Signalled;
+use state::State;
+#[cfg(feature = "diesel")]
+pub(crate) use state::Versions;
+pub(crate) use text_row::TextRow;
+pub(crate) use tidy::READ_ONLY;
+use traffic::Pulse;
+
+pub(crate) struct Session {
+    link: Arc<Link>,
+    options: Arc<Options>,
+    refused: Arc<Refused>,
+    route: Route,
+    socket: Arc<SocketControl>,
+    /// These four are set once, as the connection opens.
+    task: OnceLock<Waker>,
+    cache: OnceLock<Weak<StatementCache>>,
+    server: OnceLock<Identity>,
+    event_sink: OnceLock<Weak<dyn EventSink>>,
+    /// Set by a listener.
+    on_notification: OnceLock<Box<dyn Fn(Notification) + Send + Sync>>,
+    /// Set by a backend that wraps the driver's client in a type with state of its own.
+    on_lend: OnceLock<fn(&mut dyn Any)>,
+    /// May be taken under the pool's lock. No other is taken under it. Change it through `update`.
+    state: Mutex<State>,
+    /// DedicatedSession only to take the driver's connection out, and to put it back.
+    driver: Mutex<Driver>,
+    /// Notified whenever the connection's task has run.
+    progressed: Notify,
+    pub extensions: Extensions,
+}
+
+/// Whoever looks after all the sessions of a backend.
+pub(crate) trait EventSink: Send + Sync {
+    fn hear(&self, news: SessionEvent);
+}
+
+/// What one session finds out that concerns the others.
+pub(crate) enum SessionEvent {
+    SchemaChanged,
+    StatementIsStale,
+    /// By a server that was read-only from the start.
+    WriteRefused,
+    /// A statement has set `synchronous_commit`.
+    CommitModeSet,
+}
+
+impl Session {
+    pub fn link(&self) -> &Arc<Link> {
+        &self.link
+    }
+
+    pub fn config(&self) -> &PoolConfig {
+        &self.link.config
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.options.settings
+    }
+
+    /// An index into the connection string's hosts.
+    pub fn host(&self) -> usize {
+        self.route.host
+    }
+
+    pub fn address(&self) -> &Address {
+        &self.route.address
+    }
+
+    pub fn server(&self) -> &Identity {
+        static NOT_YET_ASKED: Identity = Identity::NOT_YET_ASKED;
+        self.server.get().unwrap_or(&NOT_YET_ASKED)
+    }
+
+    pub fn versions(&self) -> state::Versions {
+        self.state.lock().versions
+    }
+
+    pub fn pulse(&self) -> Pulse {
+        self.state.lock().pulse()
+    }
+
+    /// Until this is called, notifications are dropped. `receive` runs as each is read.
+    pub fn on_notification(&self, receive: impl Fn(Notification) + Send + Sync + 'static) {
+        let _ = self.on_notification.set(Box::new(receive));
+    }
+
+    /// `refresh` gets the pool's connection just before each borrower does.
+    #[cfg(feature = "diesel")]
+    pub fn on_lend(&self, refresh: fn(&mut dyn Any)) {
+        let _ = self.on_lend.set(refresh);
+    }
+
+    /// Brings what the borrower will get up to date with the session.
+    pub fn refresh(&self, connection: &mut dyn Any) {
+        if let Some(refresh) = self.on_lend.get() {
+            refresh(connection);
+        } else if let Some(client) = connection.downcast_ref() {
+            self.refresh_types(client);
+        }
+    }
+
+    fn update<R>(&self, change: impl FnOnce(&mut State) -> R) -> R {
+        let mut state = self.state.lock();
+        let result = change(&mut state);
+        if !state.follow_ups.is_empty() {
+            let follow_ups = std::mem::take(&mut state.follow_ups);
+            drop(state);
+            follow_ups
+                .into_iter()
+                .for_each(|follow_up| self.run(follow_up));
+        }
+        result
+    }
+}

@@ -1,0 +1,200 @@
+//! Setting a connection up, and bringing a returned one back to that state.
+
+use std::panic::AssertUnwindSafe;
+use std::sync::Weak;
+
+use deadpool_postgres::Client;
+use futures_util::FutureExt;
+
+use super::cleaning::{Cleaning, Uncleanable};
+use super::connection::Connection;
+use super::phase::{Phase, Step};
+use super::state::State;
+use super::{EventSink, Session};
+use crate::error::{BoxError, describe};
+use crate::pool::patiently;
+use crate::postgres::protocol::{Pooler, Query};
+use crate::shield::warn;
+use crate::verdict::{Action, reason};
+
+/// These two write SQL that makes the session's settings again, and its user. Custom settings are
+/// not listed.
+const SETTINGS: &str = "SELECT pg_catalog.string_agg(pg_catalog.format( \
+    'SELECT pg_catalog.set_config(%L, %L, false)', name, pg_catalog.current_setting(name)), ';') \
+    FROM pg_catalog.pg_settings \
+    WHERE source = 'session' AND context = 'user' AND name NOT LIKE 'transaction%'";
+const USER: &str = "SELECT pg_catalog.format('SET SESSION AUTHORIZATION %I; SET ROLE %I', \
+    session_user, pg_catalog.current_setting('role'))";
+const TEMPORARY_TABLES: &str = "SELECT pg_catalog.count(*) FROM pg_catalog.pg_class \
+    WHERE relnamespace = pg_catalog.pg_my_temp_schema() AND relkind = 'r'";
+/// Whether the server is read-only, and whether this session is.
+const ROLE: &str = "SELECT pg_catalog.pg_is_in_recovery() OR reset_val = 'on', setting = 'on' \
+    FROM pg_catalog.pg_settings WHERE name = 'default_transaction_read_only'";
+/// Whether either of them is read-only. It needs no grant.
+pub(crate) const READ_ONLY: &str = "SHOW transaction_read_only";
+
+impl Session {
+    /// Makes a logged-in connection one for borrowers. The caller sets the deadline.
+    pub async fn set_up(
+        &self,
+        event_sink: Weak<dyn EventSink>,
+        client: &mut Client,
+    ) -> Result<(), BoxError> {
+        let _ = self.event_sink.set(event_sink);
+        let cleaning = Cleaning::new(self.options.clean_on_return, self.server().shares_backend());
+        if matches!(cleaning, Cleaning::Restore(_)) {
+            self.adapt(|adapter| adapter.refuse_session_state());
+        }
+        // A pooler makes the login's settings with `SET`, so `RESET ALL` would undo them.
+        let is_set_by_pooler =
+            self.options.clean_on_return && self.server().pooler == Pooler::Session;
+        self.update(|state| {
+            state.cleaning = cleaning;
+            state.advance(Step::SetUpBegins);
+        });
+        if is_set_by_pooler {
+            self.record_settings(client).await?;
+        }
+        self.run_hook(client).await?;
+        if self.update(|state| state.cleaning.may_miss_settings()) {
+            self.record_settings(client).await?;
+        }
+        self.update(|state| {
+            state.cleaning.keep_recorded(&state.scanner);
+            state.advance(Step::SetUpSucceeds);
+        });
+        // Only at the login can a read-only session be put down to the hook. After a cleaning it
+        // may be the server's doing.
+        if self.options.on_connect.is_some() {
+            let read_only = self.ask_row(client, READ_ONLY).await?.flag(0);
+            self.update(|state| state.read_only_by_hook = read_only == Some(true));
+        }
+        if self.is_role_in_doubt() {
+            self.ask_role(client).await?;
+        }
+        self.update(|state| state.cleaning.discard_recorded());
+        Ok(())
+    }
+
+    pub fn is_tidy(&self) -> bool {
+        self.state.lock().is_tidy()
+    }
+
+    pub fn is_in_transaction(&self) -> bool {
+        self.state.lock().scanner.in_transaction()
+    }
+
+    /// Leaves a connection that is at rest either tidy or doomed.
+    pub async fn tidy(&self, connection: &mut impl Connection) {
+        if self.is_in_transaction() {
+            let rollback = async {
+                Ok(connection
+                    .run(vec![Query::simple("ROLLBACK").into()])
+                    .await?)
+            };
+            self.step("rollback_failed", rollback).await;
+        }
+        if self.state.lock().phase() == Phase::Used {
+            self.step("cleaning_failed", self.clean(connection)).await;
+        }
+        match (connection.client(), self.is_role_in_doubt()) {
+            (Some(client), true) => self.step("probe_failed", self.ask_role(client)).await,
+            // Once it is doomed, the watchdog asks.
+            (None, true) => self.link.mark_for_close("read_only_session"),
+            (_, false) => {}
+        }
+        if let Some(client) = connection.client() {
+            self.refresh_types(client);
+        }
+    }
+
+    pub fn is_role_in_doubt(&self) -> bool {
+        self.state.lock().is_role_in_doubt()
+    }
+
+    /// Ends the doubt with an answer that came some other way.
+    pub fn resolve_role(&self, changed: bool) {
+        self.update(|state| state.resolve_role(changed));
+    }
+
+    async fn step(&self, failure: &'static str, step: impl Future<Output = Result<(), BoxError>>) {
+        if self.link.close_reason().is_some() {
+            return;
+        }
+        match patiently(self.config().check_timeout, step).await {
+            Some(Ok(())) => {}
+            Some(Err(error)) => {
+                let (pool, error) = (&self.config().name, describe(&*error));
+                if self.link.close_reason().is_none() {
+                    warn!(pool, reason = failure, error, "cannot tidy a connection");
+                }
+                self.link.mark_for_close(failure);
+            }
+            None => self.link.report(Action::Close, failure),
+        }
+    }
+
+    async fn clean(&self, connection: &mut impl Connection) -> Result<(), BoxError> {
+        let requests = self.update(|state| {
+            state.advance(Step::SetUpBegins);
+            state.cleaning.requests(&state.scanner)
+        });
+        match requests {
+            Ok(requests) => connection.run(requests).await?,
+            Err(Uncleanable::SqlPrepare) => self.link.mark_for_close("sql_prepare"),
+            Err(Uncleanable::NoReplay(cause)) => {
+                return Err(format!("the on-connect hook cannot be replayed: {cause}").into());
+            }
+        }
+        self.update(|state| state.advance(Step::SetUpSucceeds));
+        Ok(())
+    }
+
+    /// Makes the present settings again, so that the recording has them.
+    async fn record_settings(&self, client: &Client) -> Result<(), BoxError> {
+        self.update(|state| state.cleaning.keep_recorded(&state.scanner));
+        let questions = [SETTINGS, USER, TEMPORARY_TABLES];
+        let [settings, user, tables] = self.ask_together(client, questions).await?;
+        self.update(|state| {
+            state.cleaning.discard_recorded();
+            (state.cleaning).expect_temporary_tables(tables.parse(0).unwrap_or(0));
+        });
+        let settings = settings.text(0).unwrap_or_default();
+        let user = user.text(0).ok_or("the server does not name its role")?;
+        let sql = format!("BEGIN ISOLATION LEVEL READ COMMITTED; {settings}; {user}; END");
+        Ok(client.batch_execute(&sql).await?)
+    }
+
+    async fn run_hook(&self, client: &mut Client) -> Result<(), BoxError> {
+        let Some(hook) = &self.options.on_connect else {
+            return Ok(());
+        };
+        let hooked = AssertUnwindSafe(async { hook(client).await }).catch_unwind();
+        hooked.await.map_err(|_| "it panicked")??;
+        self.wait_until(State::is_at_rest).await;
+        match self.is_in_transaction() {
+            true => Err("it left a transaction open".into()),
+            false => Ok(()),
+        }
+    }
+
+    async fn ask_role(&self, client: &Client) -> Result<(), BoxError> {
+        let row = self.ask_row(client, ROLE).await?;
+        let (server, session) = match row.flag(0) {
+            Some(server) => (Some(server), row.flag(1)),
+            None => (None, self.ask_row(client, READ_ONLY).await?.flag(0)),
+        };
+        let session = session.map(|session| session && !self.state.lock().read_only_by_hook);
+        match (server, session) {
+            (Some(true), _) => self.link.report(Action::Reset, reason::ROLE_CHANGE),
+            (Some(false), Some(true)) => self.link.mark_for_close("read_only_session"),
+            (_, Some(false)) => {}
+            // It may be the server's doing, so the other connections are probed.
+            _ => self.link.report(Action::Close, "read_only_session"),
+        }
+        // Without an answer the role counts as unchanged, or a refused write would be repeated
+        // until its deadline.
+        self.resolve_role(session.is_some() && self.link.close_reason().is_some());
+        Ok(())
+    }
+}

@@ -1,0 +1,135 @@
+//! The questions that end a login. A server may refuse any of them.
+
+use tokio_postgres::{Client, Error};
+
+use super::Dialer;
+use crate::backend::{ConnectError, DialFailure};
+use crate::postgres::connect::dial_failure;
+use crate::postgres::connection::{Identity, Instance, READ_ONLY, Session, TextRow, timeline_of};
+use crate::postgres::protocol::Pooler;
+use crate::shield::warn;
+
+const PID: &str = "SELECT pg_catalog.pg_backend_pid()";
+const STANDBY: &str = "SELECT pg_catalog.pg_is_in_recovery()";
+const SYNCHRONOUS: &str = "SHOW synchronous_standby_names";
+const INSTANCE: &str = "SELECT (EXTRACT(epoch FROM pg_catalog.pg_postmaster_start_time()) * 1000000)::int8, \
+    pg_catalog.concat(pg_catalog.inet_server_addr(), ':', pg_catalog.inet_server_port()), \
+    (EXTRACT(epoch FROM pg_catalog.now()) * 1000000)::int8";
+const CLUSTER: &str = "SELECT system_identifier FROM pg_catalog.pg_control_system()";
+/// The control file's timeline lags until the first checkpoint after a promotion; the WAL's does not.
+const WAL_FILE: &str = "SELECT CASE WHEN NOT pg_catalog.pg_is_in_recovery() \
+    THEN pg_catalog.pg_walfile_name(pg_catalog.pg_current_wal_lsn()) END";
+const QUESTIONS: [&str; 7] = [
+    INSTANCE,
+    PID,
+    READ_ONLY,
+    STANDBY,
+    SYNCHRONOUS,
+    CLUSTER,
+    WAL_FILE,
+];
+/// A promotion is written to the control file at once, so a former primary cannot hide its own.
+/// A server that only replays an archive follows nobody, and may yet reach the later timeline.
+const STANDBYS_TIMELINE: &str = "SELECT greatest(min_recovery_end_timeline, timeline_id) \
+    FROM pg_catalog.pg_control_recovery(), pg_catalog.pg_control_checkpoint() \
+    WHERE EXISTS (SELECT FROM pg_catalog.pg_stat_wal_receiver)";
+
+impl Dialer {
+    /// Finds out who the server is, and notes that.
+    pub(super) async fn identify(
+        &self,
+        session: &Session,
+        client: &Client,
+    ) -> Result<(), ConnectError> {
+        let failed = |error| ConnectError::new(dial_failure(&error), error);
+        let answers = self.ask_questions(session, client).await.map_err(failed)?;
+        let (server, host) = (self.identity(session, answers), session.host());
+        if self.memory.lock().timelines.is_demoted(&server, host) {
+            let row = session.ask_row(client, STANDBYS_TIMELINE).await;
+            let timeline = row.map_err(failed)?.parse(0);
+            self.memory.lock().timelines.follows(&server, timeline);
+        }
+        self.note_login(&server, session);
+        // A passing error must not let a former primary in.
+        let is_withheld = session.is_refused(CLUSTER) || session.is_refused(WAL_FILE);
+        let has_failed_to_say = !server.standby && server.lineage().is_none() && !is_withheld;
+        let may_have_rival = self.options.settings.hosts.len() > 1 && server.pooler == Pooler::None
+            || self.memory.lock().timelines.has_met_promotion();
+        if has_failed_to_say && may_have_rival {
+            let message = "the server failed to name its timeline";
+            return Err(ConnectError::new(DialFailure::Unreachable, message));
+        }
+        session.identify(server);
+        Ok(())
+    }
+
+    /// Takes one round trip, unless a question is refused that was not refused lately.
+    async fn ask_questions(
+        &self,
+        session: &Session,
+        client: &Client,
+    ) -> Result<[TextRow; QUESTIONS.len()], Error> {
+        let refused = &self.refused[session.host()];
+        let refused_by = refused.by();
+        let answers = session.ask_together(client, QUESTIONS).await?;
+        let [instance, ..] = &answers;
+        let server = (session.link().era, instance.parse(0));
+        refused.move_to(server);
+        match refused_by.is_some_and(|other| other != server) {
+            // Some were left out because another server had refused them.
+            true => session.ask_together(client, QUESTIONS).await,
+            false => Ok(answers),
+        }
+    }
+
+    fn identity(&self, session: &Session, answers: [TextRow; QUESTIONS.len()]) -> Identity {
+        let [
+            instance,
+            pid,
+            read_only,
+            standby,
+            synchronous,
+            cluster,
+            wal_file,
+        ] = answers;
+        let (pid, read_only) = (pid.parse(0), read_only.flag(0));
+        // Without the recovery functions, a server that is read-only counts as a standby.
+        let standby = standby.flag(0).or(read_only);
+        let found = Pooler::found(session.announced_pid(), pid);
+        Identity {
+            pid: pid.unwrap_or_default(),
+            standby: standby == Some(true),
+            read_only: read_only != Some(false),
+            role_is_known: standby.is_some(),
+            pooler: self.options.pooler.unwrap_or(found),
+            // A server that will not say counts as synchronous, so that no commit is cancelled.
+            synchronous: standby != Some(true) && synchronous.text(0) != Some(""),
+            instance: pid.and(instance_of(&instance)),
+            cluster: cluster.parse(0),
+            timeline: wal_file.text(0).and_then(timeline_of),
+        }
+    }
+
+    fn note_login(&self, server: &Identity, session: &Session) {
+        let mut memory = self.memory.lock();
+        memory.met_synchronous |= server.synchronous;
+        memory.met_writable |= !server.read_only;
+        let goes_back = (memory.timelines).met(server, session.host(), session.link().era);
+        drop(memory);
+        if goes_back {
+            warn!(
+                pool = session.config().name,
+                timeline = server.timeline,
+                "the promoted server is now a standby of its predecessor: going back to an earlier timeline"
+            );
+        }
+    }
+}
+
+fn instance_of(row: &TextRow) -> Option<Instance> {
+    Some(Instance {
+        started: row.parse(0)?,
+        address: row.parse(1)?,
+        asked_at: row.parse(2)?,
+    })
+}

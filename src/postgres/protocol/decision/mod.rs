@@ -1,0 +1,202 @@
+//! The one decision: from an attempt's fates to its outcome, whether to repeat it, and what to do
+//! about its connection.
+
+#[cfg(test)]
+mod tests;
+
+use crate::error::Outcome;
+use crate::postgres::protocol::{
+    COLUMNS_CHANGED, COLUMNS_MISCOUNTED, Outcomes, PLAN_IS_STALE, ServerError, WireError,
+};
+use crate::verdict::{Action, Effect, Verdict, reason};
+
+/// For trouble that may be over, or may come from the work itself: a proxy's own error can be its
+/// last word on a lost server, or its opinion of the statement.
+const FEW_RERUNS: usize = 3;
+const STALE: &str = "stale_statement";
+
+/// What an attempt set out to do.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Work {
+    /// One statement. If that committed, all of the work did.
+    Single,
+    /// A transaction or a closure. If it fails after a commit, that may have been of a part.
+    Several,
+    /// A read-only transaction, or the pool's own bookkeeping: none of the caller's work is stored.
+    Harmless,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Facts<'a> {
+    pub work: Work,
+    /// `None` where nothing is known but the trouble.
+    pub fates: Option<Outcomes>,
+    pub trouble: Option<&'a WireError>,
+    /// The server was writable when the connection opened.
+    pub writable: bool,
+}
+
+impl<'a> Facts<'a> {
+    pub fn of(trouble: Option<&'a WireError>) -> Self {
+        Self {
+            work: Work::Several,
+            fates: None,
+            trouble,
+            writable: true,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Decision {
+    pub outcome: Outcome,
+    /// Whether to repeat the work. It carries no action.
+    pub verdict: Verdict,
+    /// The session carries it out as it reads the trouble, whoever has the connection.
+    pub response: Response,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Response {
+    Nothing,
+    Report(Action, &'static str),
+    /// Close this connection on return. The others are not in doubt.
+    MarkForClose(&'static str),
+    /// Ask the server, outside any transaction, whether it has turned read-only.
+    AskRole,
+    SeekWritable,
+    /// Clear the statement and type caches of every connection.
+    ClearCaches,
+}
+
+pub(crate) fn decide(facts: &Facts<'_>) -> Decision {
+    let outcome = outcome(facts);
+    let (if_not_applied, response) = match facts.trouble {
+        Some(trouble) => read(trouble, facts),
+        None => (Verdict::failed(), Response::Nothing),
+    };
+    let verdict = match outcome {
+        Outcome::NotApplied => if_not_applied,
+        // `read` says "not run" of a lost or untrusted reply. Without that proof, it is unknown.
+        Outcome::Unknown if if_not_applied.effect == Effect::NotRun => Verdict {
+            effect: Effect::Unknown,
+            ..if_not_applied
+        },
+        Outcome::Unknown | Outcome::Applied => Verdict::failed(),
+    };
+    Decision {
+        outcome,
+        verdict,
+        response,
+    }
+}
+
+fn outcome(facts: &Facts<'_>) -> Outcome {
+    if facts.work == Work::Harmless {
+        return Outcome::NotApplied;
+    }
+    let Some(fates) = facts.fates.filter(|fates| !fates.any_unknown) else {
+        return Outcome::Unknown;
+    };
+    match fates.commits {
+        0 => Outcome::NotApplied,
+        1 if facts.work == Work::Single && fates.all_committed() => Outcome::Applied,
+        _ => Outcome::Unknown,
+    }
+}
+
+/// The verdict on work that was not applied, and the response.
+fn read(trouble: &WireError, facts: &Facts<'_>) -> (Verdict, Response) {
+    let lost = Verdict::not_run(reason::CONNECTION_LOST);
+    let report = Response::Report;
+    match *trouble {
+        WireError::Error { ref error, .. } if error.is_fatal() => match error.code().code() {
+            "57P01" | "57P02" | "57P03" => (lost, report(Action::Reset, reason::SHUTDOWN)),
+            // The transaction outlasted one of the server's limits, and is likely to again.
+            "25P03" | "25P04" => (
+                Verdict::not_run("time_limit").at_most(1),
+                report(Action::Close, "fatal_error"),
+            ),
+            _ if error.routine() == COLUMNS_CHANGED => (
+                Verdict::not_run(STALE).at_most(FEW_RERUNS),
+                Response::ClearCaches,
+            ),
+            // A pooler uses class 08 even to close one idle connection, so only the server's counts.
+            code if code.starts_with("08") && code != "08P01" && error.is_from_server() => {
+                (lost, report(Action::Reset, reason::CONNECTION_LOST))
+            }
+            _ => (lost, report(Action::Close, "fatal_error")),
+        },
+        WireError::Error { ref error, .. } if !error.is_from_server() => (
+            Verdict::not_run("proxy_error").at_most(FEW_RERUNS),
+            Response::MarkForClose("proxy_error"),
+        ),
+        WireError::Error {
+            ref error,
+            rebinding,
+        } => read_refusal(error, rebinding, facts),
+        WireError::Lost {
+            forewarned: true, ..
+        } => (lost, report(Action::Reset, reason::SHUTDOWN)),
+        WireError::Lost {
+            outstanding: true, ..
+        } => (lost, report(Action::Reset, reason::CONNECTION_LOST)),
+        WireError::Lost { .. } => (lost, report(Action::Close, reason::CONNECTION_LOST)),
+        WireError::Aborted => (lost, Response::Nothing),
+        // A rerun could find the row in place, and succeed without waiting for the standby.
+        WireError::Unreplicated => (
+            Verdict::not_run("unreplicated").at_most(0),
+            Response::MarkForClose("unreplicated"),
+        ),
+        WireError::OutOfStep => (Verdict::failed(), Response::MarkForClose("copy_failed")),
+    }
+}
+
+fn read_refusal(error: &ServerError, rebinding: bool, facts: &Facts<'_>) -> (Verdict, Response) {
+    let stale = Verdict::new(Effect::Stale, STALE);
+    let conflict = |reason| (Verdict::new(Effect::Conflict, reason), Response::Nothing);
+    match error.code().code() {
+        _ if !error.is_refusal() => (Verdict::not_run("completion_unknown"), Response::Nothing),
+        "40001" => conflict("serialization_failure"),
+        "40P01" => conflict("deadlock"),
+        _ if is_stale(error, rebinding) => (stale, Response::ClearCaches),
+        _ if refuses_writes(error) && facts.writable => (
+            Verdict::new(Effect::ReadOnly, reason::READ_ONLY),
+            Response::AskRole,
+        ),
+        _ if refuses_writes(error) => (Verdict::failed(), Response::SeekWritable),
+        _ => (Verdict::failed(), Response::Nothing),
+    }
+}
+
+/// A statement that was valid when it was prepared, and no longer is. Only an answer to its Bind
+/// counts: the same codes from inside a running function say nothing about our caches.
+fn is_stale(error: &ServerError, rebinding: bool) -> bool {
+    match error.code().code() {
+        // CockroachDB, and the adapter in a transaction, report it only after the Bind.
+        "0A000"
+            if matches!(
+                error.routine(),
+                "execBind" | "runExecBuilder" | COLUMNS_MISCOUNTED
+            ) =>
+        {
+            true
+        }
+        _ if !rebinding => false,
+        "0A000" => error.routine() == PLAN_IS_STALE,
+        "26000" | "3F000" | "XX000" => true,
+        // A name that is gone, or a parameter whose type no longer fits. The rest of class 42
+        // comes from planning, or from a bad value such as a search phrase.
+        "42703" | "42P01" | "42704" | "42725" | "42804" | "42846" | "42883" => true,
+        _ => false,
+    }
+}
+
+fn refuses_writes(error: &ServerError) -> bool {
+    match error.code().code() {
+        "25006" => true,
+        // `BEGIN READ WRITE` on a standby. From elsewhere the code means any missing feature.
+        "0A000" => error.routine() == "call_bool_check_hook",
+        _ => false,
+    }
+}
