@@ -55,11 +55,11 @@ async fn main() -> Result<(), mendpool::Error> {
     let ada = accounts::balance(&*client, "ada").await?;
     drop(client);
 
-    // The pool's own transactions lend the same `Transaction`, and are run again when that is safe.
+    // The pool's own transactions deref to the same `Transaction`, and are run again when that is safe.
     let bob = pool
         .transaction(async |tx| {
-            accounts::add(tx, "bob", 5).await?;
-            Ok::<_, mendpool::Error>(accounts::balance(tx, "bob").await?)
+            accounts::add(&**tx, "bob", 5).await?;
+            Ok::<_, mendpool::Error>(accounts::balance(&**tx, "bob").await?)
         })
         .await?;
 

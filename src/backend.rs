@@ -45,6 +45,17 @@ pub trait Backend: Send + Sync + Sized + 'static {
     fn disconnect(&self, connection: Self::Connection) -> impl Future<Output = ()> + Send {
         async move { drop(connection) }
     }
+
+    /// Whether the probe that its observer sends does all that `exercise` would for a tidy
+    /// connection. A wrapper's `exercise` may do more.
+    #[doc(hidden)]
+    const IS_PROBED_BY_OBSERVER: bool = false;
+
+    /// Queues a probe behind what the borrower has left, without waiting. False if it cannot.
+    #[doc(hidden)]
+    fn queue_probe(_connection: &Self::Connection) -> bool {
+        false
+    }
 }
 
 /// Why [`Backend::connect`] failed.

@@ -25,13 +25,22 @@ pub enum Action {
 /// let lost = Verdict::unknown("connection_lost").then(Action::Close);
 /// let syntax_error = Verdict::failed();
 /// ```
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Eq)]
 pub struct Verdict {
     pub(crate) effect: Effect,
     pub(crate) action: Action,
     pub(crate) reason: &'static str,
     /// For a cause that is likely to come again: how often the work is repeated at most.
     pub(crate) reruns: Option<usize>,
+    /// It goes by one error alone, so the verdict of whoever saw all the requests is better.
+    pub(crate) defers_to_observer: bool,
+}
+
+impl PartialEq for Verdict {
+    fn eq(&self, other: &Self) -> bool {
+        let meaning = |it: &Self| (it.effect, it.action, it.reason, it.reruns);
+        meaning(self) == meaning(other)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -76,11 +85,17 @@ impl Verdict {
             action: Action::Keep,
             reason,
             reruns: None,
+            defers_to_observer: false,
         }
     }
 
     pub(crate) const fn at_most(mut self, reruns: usize) -> Self {
         self.reruns = Some(reruns);
+        self
+    }
+
+    pub(crate) const fn unless_observed(mut self) -> Self {
+        self.defers_to_observer = true;
         self
     }
 

@@ -117,10 +117,8 @@ impl App {
             }
             3..6 => pool.query(INSERT, &[&n]).await,
             6..9 => {
-                pool.transaction(async |tx| {
-                    Ok(tx.query(&tx.prepare_cached(INSERT).await?, &[&n]).await?)
-                })
-                .await
+                pool.transaction(async |tx| tx.query(INSERT, &[&n]).await)
+                    .await
             }
             9..11 => once.query(INSERT, &[&n]).await,
             _ => {

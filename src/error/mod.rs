@@ -4,7 +4,7 @@ mod detail;
 
 use std::error::Error as StdError;
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 #[cfg(feature = "postgres")]
 pub(crate) use detail::chain;
@@ -72,7 +72,13 @@ pub struct Error {
     cause: Option<Source>,
     /// The cause, as far as it may be printed.
     source: Option<Source>,
+    /// For an error from inside a transaction. Once that has been rolled back, nothing was applied.
+    transaction: Option<RolledBack>,
+    pub(crate) is_no_rows: bool,
 }
+
+/// Set when a transaction or a savepoint has been rolled back.
+pub(crate) type RolledBack = Arc<OnceLock<()>>;
 
 impl Error {
     /// What went wrong.
@@ -82,10 +88,14 @@ impl Error {
 
     /// What became of the work.
     ///
-    /// An error that `?` made from the driver's knows of nothing but the one statement that failed.
-    /// Earlier ones on that connection, or in the same batch, may have been committed.
+    /// An error that `?` made from the driver's speaks of the one request that failed, and earlier
+    /// ones on that connection may have been committed. In a transaction's closure, one that proves
+    /// nothing by itself is `Unknown` until the pool has rolled back, and then `NotApplied`.
     pub fn outcome(&self) -> Outcome {
-        self.outcome
+        match self.transaction.as_deref().and_then(OnceLock::get) {
+            Some(()) => Outcome::NotApplied,
+            None => self.outcome,
+        }
     }
 
     /// The last real error, unchanged. Printing it can show the server's DETAIL.
@@ -106,7 +116,12 @@ impl Error {
     /// ```
     #[must_use]
     pub fn with_outcome(mut self, outcome: Outcome) -> Self {
-        self.outcome = outcome;
+        (self.outcome, self.transaction) = (outcome, None);
+        self
+    }
+
+    pub(crate) fn until(mut self, rolled_back: Option<RolledBack>) -> Self {
+        self.transaction = rolled_back;
         self
     }
 
@@ -120,6 +135,8 @@ impl Error {
             message: message.into(),
             cause: None,
             source: None,
+            transaction: None,
+            is_no_rows: false,
         }
     }
 
@@ -137,7 +154,10 @@ impl Error {
 
     /// An error whose message goes on with that of `source`.
     pub(crate) fn caused(kind: ErrorKind, context: &str, source: impl Into<BoxError>) -> Self {
-        let source = Source::from(source.into());
+        Self::caused_by(kind, context, source.into().into())
+    }
+
+    pub(crate) fn caused_by(kind: ErrorKind, context: &str, source: Source) -> Self {
         Self::new(kind, format!("{context}: {}", describe(&*source))).with_source(source)
     }
 
@@ -197,7 +217,7 @@ impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Error")
             .field("kind", &self.kind)
-            .field("outcome", &self.outcome)
+            .field("outcome", &self.outcome())
             .field("message", &self.message)
             .finish_non_exhaustive()
     }

@@ -7,7 +7,8 @@ use futures_util::future::BoxFuture;
 use tokio::runtime::Handle;
 use tokio::time::{Instant, timeout_at};
 
-use super::state::Caller;
+use super::link::Caller;
+use super::observer::AttemptReport;
 use super::trace::Database;
 use crate::config::MAX_DURATION;
 use crate::error::{Error, ErrorKind};
@@ -93,7 +94,13 @@ pub(crate) struct Failure<T, E> {
     pub(crate) error: Error,
     /// The app's own error, which the caller gets instead unless the outcome is unknown.
     pub(crate) own: Option<E>,
-    pub(crate) doubt: Option<Box<Doubt<T>>>,
+    /// See `AttemptReport`.
+    pub(crate) needs_idempotence: bool,
+    /// The work's result, if it is the commit that failed.
+    pub(crate) output: Option<T>,
+    /// Finds out whether that was applied after all. It may use the pool, and the engine sets its
+    /// deadline.
+    pub(crate) settling: Option<BoxFuture<'static, Result<bool, Error>>>,
 }
 
 impl<T, E> Failure<T, E> {
@@ -102,17 +109,19 @@ impl<T, E> Failure<T, E> {
             verdict,
             error,
             own: None,
-            doubt: None,
+            needs_idempotence: false,
+            output: None,
+            settling: None,
         }
     }
-}
 
-/// An unknown outcome that can still be found out.
-pub(crate) struct Doubt<T> {
-    /// The call's result, if the work was applied.
-    pub(crate) output: T,
-    /// Whether it was. It may use the pool, and the engine sets its deadline.
-    pub(crate) settling: BoxFuture<'static, Result<bool, Error>>,
+    pub(crate) fn reported(report: AttemptReport, error: Error) -> Self {
+        let error = error.adding(report.cause_of_end);
+        Self {
+            needs_idempotence: report.needs_idempotence,
+            ..Self::new(report.verdict, error.with_outcome(report.outcome))
+        }
+    }
 }
 
 /// A call's time. With a timeout, everything ends then. Without one, the first wait for a

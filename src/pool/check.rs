@@ -65,7 +65,8 @@ pub(super) fn task<B: Backend>(
 async fn check<B: Backend>(shared: &Shared<B>, entry: &mut Entry<B::Connection>) {
     // Even a connection that is about to be closed may have a statement to finish or cancel.
     if let Some(observer) = &entry.observer {
-        observer.finish_work(&entry.connection).await;
+        let finished = observer.finish_work(&|| B::queue_probe(&entry.connection));
+        finished.await;
     }
     let suspicions = shared.state.lock().worth_checking(entry, Instant::now());
     if let Some(suspicions) = suspicions {

@@ -1,9 +1,7 @@
-//! What the engine tells a backend on the side, in the task that calls it.
+//! What `Backend::connect` cannot be given or return: the pool's settings, and an observer.
 //!
-//! `Backend` has no parameters for any of this, so an app's backend that forwards its calls to one
-//! of ours passes all of it on without knowing.
+//! They go by a task-local, so an app's backend that forwards the call passes them on without knowing.
 
-use std::any::TypeId;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -13,19 +11,16 @@ use super::entry::Opened;
 use super::link::Link;
 use super::observer::Observer;
 use crate::backend::{Backend, ConnectError};
-use crate::verdict::Verdict;
 
 tokio::task_local! {
     static DIAL: Option<Arc<Dial>>;
-    static OBSERVED: Verdict;
 }
 
 /// One attempt to connect.
 pub(crate) struct Dial {
     pub(crate) link: Link,
     pub(crate) deadline: Instant,
-    /// Each with the type of the backend that it belongs to.
-    observers: Mutex<Vec<(Arc<dyn Observer>, TypeId)>>,
+    observers: Mutex<Vec<Arc<dyn Observer>>>,
 }
 
 impl Dial {
@@ -48,8 +43,8 @@ impl Dial {
         DIAL.scope(None, future)
     }
 
-    pub(crate) fn observe_with<B: Backend>(&self, observer: Arc<dyn Observer>) {
-        self.observers.lock().push((observer, TypeId::of::<B>()));
+    pub(crate) fn observe_with(&self, observer: Arc<dyn Observer>) {
+        self.observers.lock().push(observer);
     }
 
     pub(super) async fn connect<B: Backend>(
@@ -59,9 +54,9 @@ impl Dial {
         let connect = async { backend.connect().await };
         let connection = DIAL.scope(Some(self.clone()), connect).await?;
         let mut observers = std::mem::take(&mut *self.observers.lock());
-        observers.retain(|(observer, _)| observer.is_held());
+        observers.retain(|observer| observer.is_held());
         // Of several connections in one, no observer can speak for the whole.
-        let (observer, owner) = observers.pop().filter(|_| observers.is_empty()).unzip();
+        let observer = observers.pop().filter(|_| observers.is_empty());
         let link = observer.as_ref().map(|observer| {
             observer.adopt();
             observer.link().clone()
@@ -70,17 +65,6 @@ impl Dial {
             connection,
             link: link.unwrap_or_else(|| self.link.sibling()),
             observer,
-            observer_probes: owner == Some(TypeId::of::<B>()),
         })
     }
-}
-
-/// Runs `Backend::classify` with the observer's verdict on the whole attempt at hand.
-pub(super) fn with_observed(verdict: Verdict, classify: impl FnOnce() -> Verdict) -> Verdict {
-    OBSERVED.sync_scope(verdict, classify)
-}
-
-/// That verdict, if `Backend::classify` was called for an attempt.
-pub(crate) fn observed_verdict() -> Option<Verdict> {
-    OBSERVED.try_with(|verdict| *verdict).ok()
 }

@@ -11,8 +11,6 @@ use super::observer::{Condition, Observer};
 pub(super) struct Opened<C> {
     pub(super) connection: C,
     pub(super) observer: Option<Arc<dyn Observer>>,
-    /// The observer's probe does all that `exercise` would. That of a wrapper may do more.
-    pub(super) observer_probes: bool,
     pub(super) link: Arc<Link>,
 }
 
@@ -20,7 +18,6 @@ pub(super) struct Opened<C> {
 pub(super) struct Entry<C> {
     pub(super) connection: C,
     pub(super) observer: Option<Arc<dyn Observer>>,
-    pub(super) observer_probes: bool,
     pub(super) link: Arc<Link>,
     pub(super) expires_at: Instant,
     /// The last return. The pool's own checks do not move it.
@@ -56,7 +53,6 @@ impl<C: 'static> Entry<C> {
         Self {
             connection: opened.connection,
             observer: opened.observer,
-            observer_probes: opened.observer_probes,
             link,
             expires_at: now + lifetime,
             idle_since: now,

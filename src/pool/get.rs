@@ -9,8 +9,9 @@ use tokio::sync::futures::Notified;
 use tokio::time::{Instant, sleep_until};
 
 use super::handle::Pooled;
+use super::link::Caller;
 use super::shared::Shared;
-use super::state::{Arrival, Caller, Entrance};
+use super::state::{Arrival, Entrance};
 use crate::backend::Backend;
 use crate::config::MAX_DURATION;
 use crate::error::Error;
@@ -38,7 +39,7 @@ impl<B: Backend> Shared<B> {
         let refusals = match self.update(|state| state.arrive(caller, entrance, arrived)) {
             Arrival::Served(entry) => {
                 self.telemetry.time(Timing::Acquire, Duration::ZERO);
-                return Ok(Pooled::new(self.clone(), entry, arrived));
+                return Ok(Pooled::new(self.clone(), entry, caller, arrived));
             }
             Arrival::TurnedAway(error) => {
                 self.telemetry.count(Count::AcquireRejection);
@@ -84,7 +85,7 @@ impl<'a, B: Backend> Waiter<'a, B> {
                     let now = Instant::now();
                     if let Some(entry) = shared.update(|state| state.claim(entry, self.caller, now)) {
                         self.served_at = Some(now);
-                        return Ok(Pooled::new(shared.clone(), entry, now));
+                        return Ok(Pooled::new(shared.clone(), entry, self.caller, now));
                     }
                     turn.set(shared.queue.remove());
                 }

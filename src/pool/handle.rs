@@ -4,10 +4,12 @@ use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
+use futures_util::future::OptionFuture;
 use tokio::time::Instant;
 
+use super::call::Failure;
 use super::entry::{Entry, Returned};
-use super::link::Link;
+use super::link::{Caller, Link};
 use super::observer::{Condition, Observer};
 use super::shared::Shared;
 use crate::backend::Backend;
@@ -28,11 +30,12 @@ pub struct Pooled<B: Backend> {
 impl<B: Backend> Pooled<B> {
     pub(super) fn new(
         shared: Arc<Shared<B>>,
-        mut entry: Box<Entry<B::Connection>>,
+        entry: Box<Entry<B::Connection>>,
+        borrower: Caller,
         now: Instant,
     ) -> Self {
         if let Some(observer) = &entry.observer {
-            observer.lend(&mut entry.connection);
+            observer.lend(borrower);
         }
         Self {
             shared,
@@ -66,6 +69,20 @@ impl<B: Backend> Pooled<B> {
             self.link().report(verdict.action, verdict.reason);
         }
         verdict
+    }
+
+    /// Fails if work that returned `Ok` has left a transaction open, which the pool would roll back.
+    pub(crate) fn end_attempt<T, E>(
+        &self,
+    ) -> impl Future<Output = Result<(), Failure<T, E>>> + Send {
+        let inquiry = self.observer().and_then(|observer| observer.end_attempt());
+        async {
+            let Some(Some(report)) = OptionFuture::from(inquiry).await else {
+                return Ok(());
+            };
+            let error = report.explain("the work left a transaction open, which is rolled back");
+            Err(Failure::reported(report, error))
+        }
     }
 
     pub(crate) fn link(&self) -> &Arc<Link> {
@@ -102,8 +119,8 @@ impl<B: Backend> Drop for Pooled<B> {
         };
         let exercise = self.shared.config.exercise_on_return;
         let observer = entry.observer.as_deref();
-        let probe = exercise && entry.observer_probes;
-        let returned = match observer.map(|o| o.release(&entry.connection, probe)) {
+        let probe = exercise && observer.is_some() && B::IS_PROBED_BY_OBSERVER;
+        let returned = match observer.map(|o| o.release(probe)) {
             Some(Condition::Untidy) => Returned::Untidy,
             Some(Condition::Uncleaned) => Returned::Unexercised,
             _ if exercise && !probe => Returned::Unexercised,

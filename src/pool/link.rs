@@ -11,6 +11,9 @@ use super::writes::Writes;
 use crate::config::PoolConfig;
 use crate::verdict::Action;
 
+/// The app's code that asked for a connection.
+pub(crate) type Caller = &'static std::panic::Location<'static>;
+
 /// A pool, without the type of its backend.
 pub(super) trait Sink: Send + Sync {
     fn hear(self: Arc<Self>, link: &Link, action: Action, reason: &'static str);

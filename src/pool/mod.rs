@@ -49,9 +49,9 @@ pub use run::Idempotent;
 use shared::Shared;
 #[cfg(feature = "postgres")]
 pub(crate) use {
-    call::{Doubt, Failure, Limits},
-    context::{Dial, observed_verdict},
-    link::Link,
+    call::{Failure, Limits},
+    context::Dial,
+    link::{Caller, Link},
     observer::{AttemptReport, Condition, Observer},
     patience::patiently,
     retry::Underway,

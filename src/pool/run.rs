@@ -2,13 +2,14 @@
 
 use std::fmt;
 
+use futures_util::future::OptionFuture;
 use scopeguard::ScopeGuard;
 
 use super::call::{Call, Failure, Limits};
-use super::context::with_observed;
 use super::{Pool, Pooled};
 use crate::backend::Backend;
 use crate::error::{Error, ErrorKind};
+use crate::verdict::Effect;
 
 impl<B: Backend> Pool<B> {
     /// Runs `request` on a connection, and again while [`Backend::classify`] says that it took no
@@ -16,7 +17,8 @@ impl<B: Backend> Pool<B> {
     /// make one request. `method` labels the metrics and logs.
     ///
     /// On PostgreSQL the verdict and the [`Outcome`](crate::Outcome) are those of the requests that
-    /// the closure made, by the same rules as for `execute`.
+    /// the closure made, by the same rules as for `execute`. It fails if the closure leaves a
+    /// transaction open.
     ///
     /// Cancelling it closes the connection in use; the request may still take effect.
     ///
@@ -84,19 +86,20 @@ async fn attempt<B: Backend, T>(
         Ok(output) => return Ok(output),
         Err(error) => error,
     };
-    let observed = match connection.observer().cloned() {
-        Some(observer) => Some(observer.judge(&error).await),
-        None => None,
+    let report = connection.observer().map(|it| it.report(Some(&error)));
+    let report = OptionFuture::from(report).await;
+    let verdict = connection.act_on(&error);
+    let error = Error::caused(ErrorKind::Statement, "request failed", error);
+    let Some(mut report) = report else {
+        return Err(Failure::new(verdict, error.with_outcome(verdict.outcome())));
     };
     // The backend has the last word, since it may know errors or effects that its observer does not.
-    let verdict = match &observed {
-        Some(observed) => with_observed(observed.verdict, || connection.act_on(&error)),
-        None => connection.act_on(&error),
-    };
-    let outcome = (observed.as_ref())
-        .filter(|observed| observed.verdict.effect == verdict.effect)
-        .map_or(verdict.outcome(), |observed| observed.outcome);
-    let error = Error::caused(ErrorKind::Statement, "request failed", error)
-        .adding(observed.and_then(|observed| observed.cause_of_end));
-    Err(Failure::new(verdict, error.with_outcome(outcome)))
+    // And an error of which the observer knows nothing may have come from another connection.
+    if !verdict.defers_to_observer || report.verdict.effect == Effect::Failed {
+        if verdict.effect != report.verdict.effect {
+            report.outcome = verdict.outcome();
+        }
+        report.verdict = verdict;
+    }
+    Err(Failure::reported(report, error))
 }

@@ -1,10 +1,13 @@
 //! The pool's error, where the driver's is behind it.
 
+use futures_util::future::join;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_postgres::error::{DbError, SqlState};
+use tokio_postgres::{Config, NoTls};
 
-use crate::error::{Error, ErrorKind, chain};
+use crate::error::{Error, ErrorKind, RolledBack, chain};
 use crate::postgres::protocol::{
-    Decision, Facts, Outcomes, RequestOutcome, ServerError, WireError, Work, decide,
+    Decision, Facts, IN_DOUBT, Outcomes, RequestOutcome, ServerError, WireError, Work, decide,
 };
 use crate::verdict::{Effect, Verdict};
 
@@ -16,6 +19,14 @@ impl Error {
             .as_db_error()
     }
 
+    /// Whether `query_one` found no row, as for a 404.
+    ///
+    /// The driver has one error for no row and for too many. So where `?` has made this error from
+    /// the driver's, it is true for both.
+    pub fn is_no_rows(&self) -> bool {
+        self.is_no_rows
+    }
+
     /// The SQLSTATE, if the server sent an error.
     pub fn code(&self) -> Option<&SqlState> {
         let seen_on_wire = || self.get_ref()?.downcast_ref().map(ServerError::code);
@@ -23,41 +34,104 @@ impl Error {
     }
 }
 
-/// Says only what the driver's error proves by itself. A closed connection, a FATAL and a proxy's
-/// own error are [`ErrorKind::OutcomeUnknown`].
+tokio::task_local! {
+    /// That of the innermost transaction or savepoint whose closure is running. The closure's error
+    /// can be of any type, so the pool could not reach one of its own inside it any other way.
+    pub(crate) static ROLLED_BACK: RolledBack;
+}
+
+/// Says only what the driver's error proves. A closed connection, a FATAL and a proxy's own error
+/// are [`ErrorKind::OutcomeUnknown`].
 impl From<tokio_postgres::Error> for Error {
-    fn from(error: tokio_postgres::Error) -> Self {
-        let decision = decide_alone(&error, proven_fate(&error));
-        let error = Self::caused(ErrorKind::Statement, "statement failed", error);
+    fn from(cause: tokio_postgres::Error) -> Self {
+        let server = cause.as_db_error().map(ServerError::from_driver);
+        let note = server.as_ref().and_then(ServerError::note);
+        let is_undone = match &server {
+            // With a context it comes from inside a routine, which may have committed.
+            Some(error) => {
+                error.is_refusal() && note.map_or(!error.has_context(), |it| it != IN_DOUBT)
+            }
+            None => is_drivers_objection(&cause.to_string()),
+        };
+        let decision = decide_alone(&cause, is_undone.then_some(RequestOutcome::Uncommitted));
+        let is_no_rows = is_wrong_row_count(&cause);
+        let mut error = statement_error(cause);
+        error.is_no_rows = is_no_rows;
         match decision.verdict.effect {
             Effect::Unknown => error.into_unknown(),
-            _ => error.with_outcome(decision.outcome),
+            _ if note == Some(IN_DOUBT) => error,
+            _ => (error.with_outcome(decision.outcome))
+                .until(ROLLED_BACK.try_with(Clone::clone).ok()),
         }
     }
 }
 
-/// The decision for an error that comes without the wire's account.
+/// Its outcome is unknown.
+pub(crate) fn statement_error(cause: tokio_postgres::Error) -> Error {
+    let server = cause.as_db_error().map(ServerError::from_driver);
+    let context = server.as_ref().and_then(failed_step);
+    Error::caused(
+        ErrorKind::Statement,
+        context.unwrap_or("statement failed"),
+        cause,
+    )
+}
+
+/// Apps downcast the source to the driver's error. Only the driver can make one, so it is given an
+/// empty result.
+pub(crate) async fn no_rows() -> Error {
+    const LOGGED_IN: &[u8] = b"R\0\0\0\x08\0\0\0\0Z\0\0\0\x05I";
+    const NO_DATA: &[u8] = b"n\0\0\0\x04Z\0\0\0\x05I";
+    let (stream, mut server) = tokio::io::duplex(256);
+    let serve = async {
+        for reply in [LOGGED_IN, NO_DATA] {
+            let _ = server.read(&mut [0; 256]).await;
+            let _ = server.write_all(reply).await;
+        }
+    };
+    let ask = async {
+        let (client, connection) = Config::new().user("-").connect_raw(stream, NoTls).await?;
+        let (row, _) = join(
+            async move { client.query_typed_one("", &[]).await },
+            connection,
+        )
+        .await;
+        row
+    };
+    let cause = join(ask, serve).await.0.err();
+    let mut error = cause.map_or_else(|| ErrorKind::Statement.into(), statement_error);
+    error.is_no_rows = true;
+    error
+}
+
+/// In words, if it is one of the pool's own statements that has failed.
+pub(crate) fn failed_step(error: &ServerError) -> Option<&str> {
+    error.note().filter(|note| *note != IN_DOUBT)
+}
+
+/// The decision for an error that comes without the wire's report.
 pub(crate) fn decide_alone(
     error: &tokio_postgres::Error,
-    fate: Option<RequestOutcome>,
+    outcome: Option<RequestOutcome>,
 ) -> Decision {
     decide(&Facts {
-        fates: fate.map(|fate| Outcomes::default().and(fate)),
-        ..Facts::of(trouble_of(error, false).as_ref())
+        outcomes: outcome.map(|outcome| Outcomes::default().and(outcome)),
+        ..Facts::of(wire_error(error, false).as_ref())
     })
 }
 
 /// The same for work that stores nothing. Any error that a stale statement can draw counts as one.
-pub(crate) fn verdict_on_read(error: &tokio_postgres::Error) -> Verdict {
-    let trouble = trouble_of(error, true);
+/// `None` unless the driver's error is the cause.
+pub(crate) fn verdict_on_read(error: &Error) -> Option<Verdict> {
+    let error = wire_error(error.get_ref()?.downcast_ref()?, true);
     let facts = Facts {
         work: Work::Harmless,
-        ..Facts::of(trouble.as_ref())
+        ..Facts::of(error.as_ref())
     };
-    decide(&facts).verdict
+    Some(decide(&facts).verdict)
 }
 
-fn trouble_of(error: &tokio_postgres::Error, rebinding: bool) -> Option<WireError> {
+fn wire_error(error: &tokio_postgres::Error, rebinding: bool) -> Option<WireError> {
     match error.as_db_error() {
         Some(error) => Some(WireError::Error {
             error: ServerError::from_driver(error),
@@ -77,22 +151,8 @@ pub(crate) fn is_wrong_row_count(error: &(dyn std::error::Error + 'static)) -> b
         .any(|error| error.to_string().contains("unexpected number of rows"))
 }
 
-/// Whether the server itself says that the statement failed.
-pub(crate) fn is_refusal(error: &tokio_postgres::Error) -> bool {
-    proven_fate(error) == Some(RequestOutcome::Refused)
-}
-
 /// Whether the driver has refused to send a request. It says so only in the text of its error.
 pub(crate) fn is_drivers_objection(text: &str) -> bool {
     let objections = ["error serializing parameter", "expected ", "error encoding"];
     objections.iter().any(|start| text.starts_with(start))
-}
-
-fn proven_fate(error: &tokio_postgres::Error) -> Option<RequestOutcome> {
-    let Some(refusal) = error.as_db_error() else {
-        return is_drivers_objection(&error.to_string()).then_some(RequestOutcome::NotSent);
-    };
-    // With a context it comes from inside a routine, which may be a procedure that has committed.
-    let is_plain = refusal.where_().is_none() && ServerError::from_driver(refusal).is_refusal();
-    is_plain.then_some(RequestOutcome::Refused)
 }

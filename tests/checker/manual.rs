@@ -11,9 +11,7 @@ pub fn step_may_differ(seen: &Observation, step: &Step, got: &Reply, expected: &
     // Joined steps run in no set order, and in a transaction the first error fails the rest.
     let is_aborted = [got.code(), expected.code()].contains(&Some("25P02"));
     let has_join = seen.call.has_step(|step| matches!(step, Step::Join(_)));
-    // After a COPY that fails, the driver can mix up the replies.
-    let is_mixed_up = got.is_err() && seen.call.has_step(|step| matches!(step, Step::Copy(_)));
-    (is_aborted || is_mixed_up) && has_join && seen.expected.has_failed_step()
+    is_aborted && has_join && seen.expected.has_failed_step()
         || got.is_err() && (may_be_hit(seen, got) || may_be_refused(seen, got.code(), step.sql()))
 }
 
@@ -37,15 +35,22 @@ pub fn call_may_fail(seen: &Observation, error: &Error) -> bool {
         None => false,
         Some(_) if call.way == Way::Get || call.has(Term::MaxAttempts(1)) => true,
         Some(Fault::Cancel) => true,
+        Some(_) if has_copy(call) && !call.has(Term::Idempotent) => true,
         // It would be refused again.
         Some(_) if seen.is_pooled() && call.has_sql(Sql::is_session_state) => true,
         // The pool repeats whatever these have stopped, if it is sure to have had no effect.
         Some(_) => error.outcome() != Outcome::NotApplied,
     };
     let has_timeout = call.has_term(|term| matches!(term, Term::TimeoutMillis(_)));
+    let has_join = call.has_step(|step| matches!(step, Step::Join(_)));
     by_fault
+        || has_join && error.to_string().contains("beside its closure")
         || error.kind() == ErrorKind::TimedOut && has_timeout
         || call.has_step(|step| may_be_refused(seen, code(error), step.sql()))
+}
+
+fn has_copy(call: &Call) -> bool {
+    call.has_step(|step| matches!(step, Step::Copy(_) | Step::Driver(Method::CopyOut, _)))
 }
 
 /// The errors that need no fault.
@@ -93,21 +98,17 @@ pub fn call_may_be_unknown(seen: &Observation, error: &Error) -> bool {
         _ if call.is_read_only() => false,
         _ if error.kind() == ErrorKind::TimedOut => true,
         None | Some(Fault::Conflict) => false,
-        Some(_) => !call.has(Term::ExactlyOnce) || error.to_string().contains("refused the mark"),
+        // A transaction that has turned read-only cannot be marked.
+        Some(_) => {
+            !call.has(Term::ExactlyOnce) || call.has_sql(|sql| sql.0 == "SET TRANSACTION READ ONLY")
+        }
     };
-    let has_committed_a_part = call.has_sql(Sql::is_transaction_boundary)
-        || !call.is_enclosed() && call.has_sql(Sql::is_procedure)
+    let may_commit_midway = |sql: &Sql| sql.is_transaction_boundary() || sql.is_procedure();
+    let has_committed_a_part = !call.is_enclosed() && call.has_sql(may_commit_midway)
         || call.way == Way::Run && has_run_several(seen);
-    let is_behind_failed_begin =
-        call.is_read_only() && matches!(seen.fault, Some(Fault::Cancel | Fault::ProxyError));
-    let is_behind_failed_copy = call.way == Way::Run
-        && seen.got.has_refused_copy()
-        && call.has_step(|step| matches!(step, Step::Join(_) | Step::Ignore(_)));
     let is_behind_proxy_error = seen.fault == Some(Fault::ProxyError) && sends_behind_errors(call);
     may_have_sent_commit && is_reply_in_doubt
         || is_behind_proxy_error
-        || is_behind_failed_begin
-        || is_behind_failed_copy
         || has_committed_a_part
         // A timeout, like a cancel, may hit a commit.
         || call.has_tight_timeout()
@@ -118,7 +119,6 @@ pub fn call_may_be_unknown(seen: &Observation, error: &Error) -> bool {
 /// when it closes a statement that it has prepared.
 fn sends_behind_errors(call: &Call) -> bool {
     call.way == Way::PoolTransaction
-        || call.has_term(|term| matches!(term, Term::Set(..))) && !call.has(Term::ExactlyOnce)
         || call.has_step(|step| !matches!(step, Step::Own(..) | Step::Batch(_)))
 }
 

@@ -13,7 +13,6 @@ use tokio_postgres::IsolationLevel;
 use crate::handle::Handle;
 use crate::program::{Call, Program, Route, Step, Term, Way};
 use crate::servers::url;
-use crate::sql::Sql;
 use crate::steps::{Caller, Failure};
 use crate::transcript::Transcript;
 
@@ -44,9 +43,7 @@ impl Pools {
         };
         let mut transcript = caller.transcript.into_inner();
         let all = first..i64::MAX;
-        let is_rolled_back = call.is_enclosed()
-            && !transcript.has_finished_work
-            && !call.has_sql(Sql::is_transaction_boundary);
+        let is_rolled_back = call.is_enclosed() && !transcript.has_finished_work;
         match &result {
             None if is_rolled_back => transcript.tell(all, Outcome::NotApplied),
             // A borrower keeps what it has heard, unless that was in a transaction.
@@ -84,6 +81,7 @@ impl Pools {
                     .await
             }
             Way::PoolTransaction => {
+                // As a helper that takes deadpool's own type would have it.
                 let driver = async |tx: &mendpool::deadpool_postgres::Transaction<'_>| {
                     Ok(work(Handle::Driver(tx.client(), &tx.statement_cache)).await?)
                 };

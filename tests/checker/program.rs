@@ -196,10 +196,6 @@ impl Call {
         self.has_step(|step| step.sql().iter().any(&test))
     }
 
-    pub fn sets(&self, name: &str) -> bool {
-        self.has_term(|term| matches!(term, Term::Set(other, _) if other == name))
-    }
-
     /// After this any statement may fail, on the bare driver too.
     pub fn has_tight_timeout(&self) -> bool {
         self.has_sql(|sql| sql.0 == TIGHT_TIMEOUT)

@@ -66,15 +66,7 @@ impl<'a> Caller<'a> {
         let done = self
             .sequence(&mut handle, &self.call.steps, self.first)
             .await;
-        let mut transcript = self.transcript.borrow_mut();
-        transcript.has_finished_work |= done.is_ok();
-        transcript.has_drivers_error = matches!(
-            done,
-            Err(Failed {
-                failure: Failure::Driver(_),
-                ..
-            })
-        );
+        self.transcript.borrow_mut().has_finished_work |= done.is_ok();
         done
     }
 

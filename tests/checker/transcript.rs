@@ -35,8 +35,6 @@ pub struct Transcript {
     pub errors: Vec<(Step, Error)>,
     /// Whether some attempt got through all its steps, so that the pool may have sent `COMMIT`.
     pub has_finished_work: bool,
-    /// Whether the last attempt ended on an error of the driver's.
-    pub has_drivers_error: bool,
     /// `None` if the future was dropped.
     pub result: Option<Result<(), Error>>,
 }
@@ -52,11 +50,6 @@ pub struct Write {
 impl Transcript {
     pub fn has_failed_step(&self) -> bool {
         self.replies.values().any(|(_, reply)| reply.is_err())
-    }
-
-    pub fn has_refused_copy(&self) -> bool {
-        let mut replies = self.replies.values();
-        replies.any(|(step, reply)| matches!(step, Step::Copy(_)) && reply.code().is_some())
     }
 
     pub fn tell(&mut self, numbers: Range<i64>, outcome: Outcome) {

@@ -2,7 +2,8 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
-use mendpool::deadpool_postgres::{GenericClient, Transaction};
+use mendpool::deadpool_postgres::GenericClient;
+use mendpool::postgres::Tx;
 use mendpool::tokio_postgres::IsolationLevel;
 use mendpool::{PgPool, tokio_postgres};
 use testkit::Cluster;
@@ -18,8 +19,8 @@ async fn length(client: &impl GenericClient, text: &str) -> Result<i32, tokio_po
         .get(0))
 }
 
-async fn one(tx: &Transaction<'_>) -> Result<i32, AppError> {
-    Ok(length(tx, "a").await?)
+async fn one(tx: &Tx<'_>) -> Result<i32, AppError> {
+    Ok(length(&**tx, "a").await?)
 }
 
 struct Service {
@@ -32,9 +33,9 @@ impl Service {
         let runs = AtomicUsize::new(0);
         let total = self.pool.transaction(async |tx| {
             runs.fetch_add(1, SeqCst);
-            let mut total = length(tx, &self.prefix).await?;
+            let mut total = length(&**tx, &self.prefix).await?;
             for word in words {
-                total += length(tx, word).await?;
+                total += length(&**tx, word).await?;
             }
             Ok::<_, AppError>(total)
         });
@@ -53,17 +54,15 @@ async fn closures_borrow_locals_inside_a_spawned_task() {
             pool: pool.clone(),
             prefix: "abc".to_owned(),
         };
-        let serializable = pool
-            .build_transaction()
-            .isolation_level(IsolationLevel::Serializable);
+        let serializable = pool.scope().isolation_level(IsolationLevel::Serializable);
         let idempotent = pool.idempotent();
         Ok::<_, AppError>([
             pool.transaction(one).await?,
             serializable
-                .run(async |tx| Ok::<_, AppError>(length(tx, borrowed).await?))
+                .transaction(async |tx| Ok::<_, AppError>(length(&**tx, borrowed).await?))
                 .await?,
             idempotent
-                .transaction(async |tx| Ok::<_, AppError>(length(tx, &owned).await?))
+                .transaction(async |tx| Ok::<_, AppError>(length(&**tx, &owned).await?))
                 .await?,
             service.total_length(&[borrowed, &owned]).await?,
             pool.query_one("SELECT length($1)", &[&borrowed])
@@ -72,7 +71,7 @@ async fn closures_borrow_locals_inside_a_spawned_task() {
             pool.run("length", async |client| length(client, borrowed).await)
                 .await?,
             length(&*pool.get().await?, &owned).await?,
-            pool.transaction(async move |tx| Ok::<_, AppError>(length(tx, &owned).await?))
+            pool.transaction(async move |tx| Ok::<_, AppError>(length(&**tx, &owned).await?))
                 .await?,
         ])
     });

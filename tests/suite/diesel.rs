@@ -1,5 +1,7 @@
 //! diesel-async's connection heals like the pool's own.
 
+mod outcomes;
+
 use std::io::Write;
 use std::task::Poll;
 use std::time::Duration;
@@ -247,7 +249,7 @@ async fn diesels_own_migration_clears_the_statements_of_every_connection() {
     assert_eq!(pool.status().opened, 2);
 }
 
-#[derive(Debug, diesel::sql_types::SqlType, diesel::query_builder::QueryId)]
+#[derive(Clone, Debug, diesel::sql_types::SqlType, diesel::query_builder::QueryId)]
 #[diesel(postgres_type(name = "mood"))]
 struct Mood;
 

@@ -271,26 +271,20 @@ async fn the_classifier_can_be_overridden_either_way() {
 #[tokio::test]
 async fn refused_writes_open_no_more_than_the_watchdogs_one_connection() {
     let cluster = cluster().await;
-    for by_copy in [true, false] {
-        let proxy = Proxy::start(cluster.addr()).await;
-        let pool = pool(&proxy.url(), config("refused_copies"));
-        let all = futures_util::future::try_join_all((0..8).map(|_| pool.get()));
-        let all = all.await.unwrap();
-        for client in &all {
-            client.batch_execute("BEGIN READ ONLY").await.unwrap();
-            if by_copy {
-                let copy = client.copy_in::<_, Bytes>("COPY numbers FROM STDIN").await;
-                assert!(copy.is_err());
-            } else {
-                client.execute(INSERT, &[&1_i64]).await.unwrap_err();
-                client.cancel_handle().cancel().await.unwrap();
-                eventually("the cancel is over", || async { proxy.open() == 8 }).await;
-            }
-        }
-        proxy.connect_delay(std::time::Duration::from_millis(100));
-        drop(all);
-        eventually("all are closed", || async { pool.status().closed == 8 }).await;
-        assert!(proxy.most_open() <= 9, "{}", proxy.most_open());
-        assert_eq!(pool.status().resets, 0);
+    let proxy = Proxy::start(cluster.addr()).await;
+    let pool = pool(&proxy.url(), config("refused_writes"));
+    let all = futures_util::future::try_join_all((0..8).map(|_| pool.get()));
+    let all = all.await.unwrap();
+    for client in &all {
+        client.batch_execute("BEGIN READ ONLY").await.unwrap();
+        client.execute(INSERT, &[&1_i64]).await.unwrap_err();
+        // After this the connection cannot ask for the server's role itself.
+        client.cancel_handle().cancel().await.unwrap();
+        eventually("the cancel is over", || async { proxy.open() == 8 }).await;
     }
+    proxy.connect_delay(std::time::Duration::from_millis(100));
+    drop(all);
+    eventually("all are closed", || async { pool.status().closed == 8 }).await;
+    assert!(proxy.most_open() <= 9, "{}", proxy.most_open());
+    assert_eq!(pool.status().resets, 0);
 }

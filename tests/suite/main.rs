@@ -4,6 +4,7 @@ mod abandoned;
 mod caches;
 mod call_sites;
 mod cleaning;
+mod commits;
 mod configuration;
 mod connecting;
 mod credentials;

@@ -71,9 +71,7 @@ async fn the_pools_own_calls_see_none() {
         calls.await.expect(migration);
 
         migrate_under(&pool, &cluster, migration, sql).await;
-        let call = pool.transaction(async |tx| {
-            Ok::<_, Error>(tx.query(&tx.prepare_cached(sql).await?, &[]).await?)
-        });
+        let call = pool.transaction(async |tx| Ok::<_, Error>(tx.query(sql, &[]).await?));
         call.await.expect(migration);
     }
 }
@@ -190,10 +188,7 @@ async fn tenants_who_share_a_statements_text_never_run_out_of_retries() {
             let call = pool.transaction(async |tx| {
                 tx.batch_execute(&format!("SET LOCAL search_path = t{tenant}"))
                     .await?;
-                Ok::<_, Error>(
-                    tx.query_one(&tx.prepare_cached("TABLE t").await?, &[])
-                        .await?,
-                )
+                Ok::<_, Error>(tx.query_one("TABLE t", &[]).await?)
             });
             assert_eq!(call.await?.get::<_, i32>(0), tenant);
         }

@@ -24,7 +24,7 @@ async fn ask_for_own_name(url: &str, name: &str) {
             let single = pool.query_one(sql, &[&round]).await.unwrap();
             let in_transaction = pool.transaction(async |tx| {
                 let statement = tx.prepare_cached(sql).await?;
-                Ok::<_, Error>(tx.query_one(&statement, &[&round]).await?)
+                Ok::<_, Error>(tx.client().query_one(&statement, &[&round]).await?)
             });
             for row in [single, in_transaction.await.unwrap()] {
                 assert_eq!(row.get::<_, &str>(0), format!("{name}{round}"));

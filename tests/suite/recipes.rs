@@ -66,7 +66,7 @@ async fn a_composite_type_changed_elsewhere_is_stale_until_a_reset(route: &Route
 async fn a_copy_is_run_again_and_its_rows_stream_back(route: &Route) {
     let (pool, numbers) = (route.pool(1), Vec::from_iter(0..10_000_i64));
     route.link.drop_reply_to(b"PGCOPY");
-    let db = pool.scope().exactly_once();
+    let db = pool.scope().exactly_once().idempotent();
     let copied = db.transaction(async |tx| {
         let sink = tx.copy_in("COPY numbers (n) FROM STDIN BINARY").await?;
         let mut writer = pin!(BinaryCopyInWriter::new(sink, &[Type::INT8]));

@@ -2,6 +2,7 @@
 
 mod limits;
 mod reads;
+mod refusals;
 mod round_trips;
 mod savepoints;
 mod settings;

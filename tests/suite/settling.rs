@@ -11,8 +11,8 @@ use mendpool::postgres::Scope;
 
 use crate::support::{INSERT, ends};
 
-/// The whole COMMIT message, which the pool sends together with the mark.
-const COMMIT: &[u8] = b"Q\0\0\0\x0bCOMMIT\0";
+/// The end of the query that marks and commits.
+const COMMIT: &[u8] = b"; COMMIT AND CHAIN";
 
 /// Inserts `n`, and calls `before_commit` at the end of the first run. Also returns the runs.
 async fn insert(db: &Scope, n: i64, before_commit: impl AsyncFn()) -> (Result<u64, Error>, usize) {

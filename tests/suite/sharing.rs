@@ -274,8 +274,7 @@ async fn no_shared_read_writes_or_leaves_a_setting(route: &Route) {
     let pool = full_pool(route, 1, &[ADD, LEAK, LOOK, ECHO]).await;
     let db = pool.scope().shared();
     for db in [db.clone(), db.clone().isolation_level(Serializable)] {
-        // The first read goes out alone and ends its own transaction. It is here so that the others
-        // share.
+        // The first read goes out alone. It is here so that the others share.
         let (_, leaked, looked, added, committed) = tokio::join!(biased;
             echo(&db, 1),
             db.query(LEAK, &[]),
@@ -290,12 +289,12 @@ async fn no_shared_read_writes_or_leaves_a_setting(route: &Route) {
     }
     assert!(route.numbers().await.is_empty());
 
-    // Behind a BEGIN that a proxy refused, the function is free to write.
+    // A proxy that refuses BEGIN refuses the read with it.
     route.link.refuse_first_request_with(b"BEGIN", "SELECT");
-    let (escaped, neighbour) = tokio::join!(biased; db.query(ADD, &[]), echo(&db, 7));
-    assert_eq!(told(escaped).1, Outcome::Unknown);
+    let (added, neighbour) = tokio::join!(biased; db.query(ADD, &[]), echo(&db, 7));
+    assert_eq!(told(added).1, Outcome::NotApplied);
     neighbour.unwrap();
-    assert_eq!(route.numbers().await, [1]);
+    assert!(route.numbers().await.is_empty());
 }
 
 #[tokio::test]

@@ -337,9 +337,13 @@ async fn a_lone_standby_is_watched_whatever_its_isolation_level() {
     standby.sql(slot).await;
     let serializable = "ALTER ROLE postgres SET default_transaction_isolation = serializable";
     primary.sql(serializable).await;
-    standby.wait_for_replay(&primary).await;
-    let level: String = standby.value("SHOW default_transaction_isolation").await;
-    assert_eq!(level, "serializable");
+    // Only a session that begins after the replay has it.
+    eventually("the standby has the setting", || async {
+        let client = standby.client().await;
+        let level = client.query_one("SHOW default_transaction_isolation", &[]);
+        level.await.unwrap().get::<_, &str>(0) == "serializable"
+    })
+    .await;
     let watched = Watched::start("slot_serializable", &standby.url(), quick());
     watched.reads("healthy", 1.0).await;
 }

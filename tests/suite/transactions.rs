@@ -66,10 +66,10 @@ async fn options_apply_and_a_write_in_its_own_read_only_is_not_repeated() {
     let cluster = cluster().await;
     let pool = pool(&cluster.url(), config("options"));
     let options = pool
-        .build_transaction()
+        .scope()
         .isolation_level(IsolationLevel::RepeatableRead)
-        .read_only(true);
-    let outcome = options.run(async |tx| {
+        .read_only();
+    let outcome = options.transaction(async |tx| {
         let level = tx.query_one("SHOW transaction_isolation", &[]).await?;
         assert_eq!(level.get::<_, &str>(0), "repeatable read");
         Ok::<_, Error>(tx.execute(WRITE, &[]).await?)
@@ -121,26 +121,9 @@ async fn an_error_handled_with_a_savepoint_is_no_failure() {
 }
 
 #[tokio::test]
-async fn a_closure_that_may_have_committed_by_itself_is_not_run_again() {
+async fn a_conflict_that_the_closure_ignores_is_run_again() {
     let cluster = cluster().await;
-    let pool = pool(&cluster.url(), config("own_commit"));
-    let halfway = format!("DO $$BEGIN {WRITE}; COMMIT; RAISE SQLSTATE '40001'; END$$");
-    for batches in [
-        &[WRITE, "COMMIT; BEGIN", CONFLICT][..],
-        &[WRITE, "END AND CHAIN", CONFLICT],
-        &["ROLLBACK", WRITE, "BEGIN", CONFLICT],
-        &["ROLLBACK", &halfway],
-    ] {
-        let (outcome, runs) = carelessly(&pool, batches).await;
-        assert_eq!((outcome.is_ok(), runs), (false, 1), "{batches:?}");
-    }
-    let passed_on = pool.transaction(async |tx| {
-        tx.batch_execute("ROLLBACK").await?;
-        Ok::<_, Error>(tx.batch_execute(&halfway).await?)
-    });
-    passed_on.await.unwrap_err();
-    assert_eq!(count_numbers(&cluster).await, 5);
-
+    let pool = pool(&cluster.url(), config("ignored_conflict"));
     let (outcome, runs) = carelessly(&pool, &[WRITE, CONFLICT]).await;
     assert_eq!((outcome.is_ok(), runs), (true, 2));
 }
@@ -173,7 +156,7 @@ async fn a_connection_lost_before_commit_is_safe_and_after_it_unknown() {
     let proxy = Proxy::start(cluster.addr()).await;
     let pool = pool(&proxy.url(), config("lost_commit"));
     let write = || pool.transaction(async |tx| Ok::<_, Error>(tx.batch_execute(WRITE).await?));
-    for lost in ["START TRANSACTION", WRITE] {
+    for lost in ["BEGIN\0", WRITE] {
         proxy.drop_reply_to(lost.as_bytes());
         write().await.unwrap();
     }
@@ -251,16 +234,14 @@ async fn a_failed_copy_never_lets_another_answer_pass_for_that_of_commit() {
     assert_eq!(outcome.await.unwrap_err().kind(), ErrorKind::Statement);
     assert_eq!(count_numbers(&cluster).await, 0);
 
-    // Here the driver gives up on the connection. That is no failover.
     let outcome = pool.transaction(async |tx| {
         let copy = tx.copy_in::<_, Bytes>("COPY guarded FROM STDIN").await?;
-        let refusal = std::pin::pin!(copy).finish().await;
-        eventually("it ends", || async { tx.client().is_closed() }).await;
-        Ok::<_, Error>(refusal?)
+        Ok::<_, Error>(std::pin::pin!(copy).finish().await?)
     });
     let error = outcome.await.unwrap_err();
     assert_eq!(error.code(), Some(&SqlState::RAISE_EXCEPTION));
-    assert_eq!(pool.status().retries, 0);
+    assert_eq!(error.outcome(), Outcome::NotApplied);
+    assert_eq!((pool.status().retries, pool.status().closed), (0, 0));
 }
 
 #[tokio::test]
@@ -268,49 +249,14 @@ async fn a_copy_in_its_own_read_only_is_not_repeated() {
     let cluster = cluster().await;
     let config = config("read_only_copy").acquire_timeout(Duration::from_secs(5));
     let pool = pool(&cluster.url(), config);
-    let outcome = pool.build_transaction().read_only(true).run(async |tx| {
+    let reads = pool.scope().read_only();
+    let outcome = reads.transaction(async |tx| {
         tx.copy_in::<_, Bytes>("COPY numbers FROM STDIN").await?;
         Ok::<_, Error>(())
     });
     let error = outcome.await.unwrap_err();
     assert_eq!(error.code(), Some(&SqlState::READ_ONLY_SQL_TRANSACTION));
     assert_eq!((pool.status().retries, pool.status().resets), (0, 0));
-}
-
-#[tokio::test]
-async fn a_closure_that_commits_and_then_fails_is_not_called_rolled_back() {
-    let cluster = cluster().await;
-    let pool = pool(&cluster.url(), config("commits_a_part"));
-    for (stored, commit) in (1..)
-        .step_by(2)
-        .zip(["COMMIT", "COMMIT AND CHAIN", "COMMIT; BEGIN"])
-    {
-        let ignored = carelessly(&pool, &[WRITE, commit, "SELECT 1/0"]).await.0;
-        let passed_on = pool.transaction(async |tx| {
-            tx.batch_execute(&format!("{WRITE}; {commit}")).await?;
-            Ok::<_, Error>(tx.batch_execute("SELECT 1/0").await?)
-        });
-        for error in [ignored.unwrap_err(), passed_on.await.unwrap_err()] {
-            assert_eq!(error.outcome(), Outcome::Unknown, "{commit}");
-            assert!(!error.to_string().contains("rolled back"), "{error}");
-            assert_eq!(error.code(), Some(&SqlState::DIVISION_BY_ZERO));
-        }
-        assert_eq!(count_numbers(&cluster).await, stored + 1);
-    }
-}
-
-#[tokio::test]
-async fn a_closures_own_commit_that_fails_never_gets_ok() {
-    let cluster = cluster().await;
-    cluster
-        .sql("ALTER TABLE numbers ADD UNIQUE (n) DEFERRABLE INITIALLY DEFERRED")
-        .await;
-    let pool = pool(&cluster.url(), config("own_commit_fails"));
-    carelessly(&pool, &[WRITE, WRITE, "COMMIT"])
-        .await
-        .0
-        .unwrap_err();
-    assert_eq!(count_numbers(&cluster).await, 0);
 }
 
 #[tokio::test]

@@ -91,10 +91,8 @@ async fn serializable_transfers_keep_their_total() {
         ALTER DATABASE postgres SET deadlock_timeout = '20ms'; \
         ALTER DATABASE postgres SET enable_seqscan = off";
     let (server, outcomes) = write_through_faults("transfers", accounts, async |pool, n| {
-        let serializable = pool
-            .build_transaction()
-            .isolation_level(IsolationLevel::Serializable);
-        let transfer = serializable.run(async |tx| {
+        let serializable = pool.scope().isolation_level(IsolationLevel::Serializable);
+        let transfer = serializable.transaction(async |tx| {
             for (id, change) in [(n % 40, -1), (n * 7 % 37, 1)] {
                 let balance: i64 = tx.query_one(READ, &[&id]).await?.get(0);
                 tx.execute(WRITE, &[&id, &(balance + change)]).await?;

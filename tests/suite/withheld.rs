@@ -39,8 +39,9 @@ fn refusals(cluster: &Cluster) -> usize {
 }
 
 async fn write_in_own_read_only(pool: &PgPool) {
-    let transaction = pool.build_transaction().read_only(true);
-    let write = transaction.run(async |tx| Ok::<_, Error>(tx.execute(INSERT, &[&0_i64]).await?));
+    let transaction = pool.scope().read_only();
+    let write =
+        transaction.transaction(async |tx| Ok::<_, Error>(tx.execute(INSERT, &[&0_i64]).await?));
     let error = write.await.unwrap_err();
     assert_eq!(error.code(), Some(&SqlState::READ_ONLY_SQL_TRANSACTION));
 }

@@ -169,7 +169,7 @@ async fn service_invites_a_retry_only_of_what_took_no_effect() {
     let order = service.order("teapot");
     blocked_on_locks(&cluster, 1).await;
     proxy.on_connect(RESUMING);
-    proxy.drop_reply_to(b"COMMIT\0");
+    proxy.drop_reply_to(b"; COMMIT AND CHAIN");
     blocker.batch_execute("COMMIT").await.unwrap();
     let perhaps = "perhaps done: check before trying again\n".to_owned();
     assert_eq!(order.await.unwrap(), (500, perhaps));
@@ -199,7 +199,7 @@ async fn service_is_unready_in_an_outage_and_never_doubles_an_order() {
     assert_eq!(interrupted.await.unwrap().0, 201);
     service.readiness_becomes(200).await;
 
-    proxy.drop_reply_to(b"COMMIT\0");
+    proxy.drop_reply_to(b"; COMMIT AND CHAIN");
     let (status, body) = service.order("teapot").await.unwrap();
     let newest: i64 = cluster.value("SELECT max(id) FROM orders").await;
     assert_eq!((status, body), (201, format!("order {newest}\n")));

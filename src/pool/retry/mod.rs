@@ -77,8 +77,7 @@ impl<B: Backend> Underway<'_, B> {
             None => interrupted(Outcome::NotApplied),
         };
         self.clock.note_failure();
-        let (verdict, config) = (failure.verdict, self.pool.config());
-        let delay = self.failures.add(verdict, self.call, STALE_RETRIES, config);
+        let delay = (self.failures).add(&failure, self.call, STALE_RETRIES, self.pool.config());
         if delay.is_none() {
             return Some(Err(self.give_up(failure)));
         }
@@ -107,15 +106,13 @@ impl<B: Backend> Underway<'_, B> {
             }
             let result = (self.clock.limit(pin!(attempt.clone()(&mut connection)))).await;
             let failure = match result {
-                Some(Ok(output)) => {
-                    connection
-                        .observer()
-                        .inspect(|observer| observer.attempt_succeeded());
-                    return Ok(output);
-                }
+                Some(Ok(output)) => match connection.end_attempt().await {
+                    Ok(()) => return Ok(output),
+                    Err(failure) => failure,
+                },
                 Some(Err(failure)) => failure,
                 None => interrupted(match connection.observer().cloned() {
-                    Some(observer) => observer.outcome_so_far().await,
+                    Some(observer) => observer.report(None).await.outcome,
                     None => Outcome::Unknown,
                 }),
             };
@@ -128,8 +125,7 @@ impl<B: Backend> Underway<'_, B> {
                 Err(failure) => failure,
             };
 
-            let delay =
-                (self.failures).add(failure.verdict, self.call, stale_limit, &shared.config);
+            let delay = (self.failures).add(&failure, self.call, stale_limit, &shared.config);
             let Some(delay) = delay else {
                 break failure;
             };
@@ -190,31 +186,30 @@ impl<B: Backend> Underway<'_, B> {
         {
             failure.verdict = Verdict::failed();
         }
-        let Some(doubt) = failure.doubt.take() else {
+        let Some((output, settling)) = failure.output.take().zip(failure.settling.take()) else {
             return Err(failure);
         };
-        let settled = match timeout(clock.left_to_settle(), doubt.settling).await {
+        let settled = match timeout(clock.left_to_settle(), settling).await {
             Ok(settled) => settled.map_err(|error| error.to_string()),
             Err(_) => Err("there was no answer in time".to_owned()),
         };
         let count = |outcome| self.pool.count(Count::settling(outcome));
-        let (reason, error) = (failure.verdict.reason, failure.error);
         match settled {
             Ok(true) => {
                 count(Outcome::Applied);
-                Ok(doubt.output)
+                return Ok(output);
             }
             Ok(false) => {
                 count(Outcome::NotApplied);
-                let error = error.with_outcome(Outcome::NotApplied);
-                Err(Failure::new(Verdict::not_run(reason), error))
+                failure.verdict = Verdict::not_run(failure.verdict.reason);
+                failure.error = failure.error.with_outcome(Outcome::NotApplied);
             }
             Err(why) => {
                 count(Outcome::Unknown);
-                let error = error.adding(Some(format!("cannot settle it: {why}")));
-                Err(Failure::new(failure.verdict, error))
+                failure.error = (failure.error).adding(Some(format!("cannot settle it: {why}")));
             }
         }
+        Err(failure)
     }
 
     fn announce_retry<T, E>(&self, failure: &Failure<T, E>, delay: Duration) {

@@ -9,7 +9,7 @@ use futures_util::FutureExt;
 use super::*;
 use crate::backend::ConnectError;
 use crate::config::PoolConfig;
-use crate::pool::{Doubt, Limits};
+use crate::pool::Limits;
 
 const SECOND: Duration = Duration::from_secs(1);
 const ACQUIRE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -50,9 +50,9 @@ async fn take(step: Step, number: usize) -> Result<usize, Failure<usize, Error>>
         Step::Settles(applied) => sleep(SECOND).map(move |()| Ok(applied)).boxed(),
         Step::NeverSettles => pending().boxed(),
     };
-    let output = number;
     Err(Failure {
-        doubt: Some(Box::new(Doubt { output, settling })),
+        output: Some(number),
+        settling: Some(settling),
         ..Failure::new(Verdict::unknown("cut"), error.into_unknown())
     })
 }

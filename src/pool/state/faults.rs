@@ -81,7 +81,6 @@ mod tests {
             connection: (),
             link: winner.clone(),
             observer: None,
-            observer_probes: false,
         };
         state.dial_succeeded(opened, now);
 

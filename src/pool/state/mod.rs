@@ -8,7 +8,6 @@ mod upkeep;
 mod waiters;
 
 use std::collections::HashMap;
-use std::panic::Location;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,7 +17,7 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::entry::{Entry, Fitness, Returned};
-use super::link::Link;
+use super::link::{Caller, Link};
 use super::observer::Observer;
 use super::pacer::Pacer;
 use super::writes::WriteLog;
@@ -28,7 +27,6 @@ pub(super) use opening::Ticket;
 pub(crate) use waiters::Supply;
 pub(super) use waiters::{Arrival, Entrance};
 
-pub(super) type Caller = &'static Location<'static>;
 /// Hands connections to waiters in order of arrival, and passes one on if its waiter is cancelled.
 pub(super) type Queue<C> = unmanaged::Pool<Box<Entry<C>>>;
 

@@ -1,12 +1,11 @@
 //! The commit table, format 1, and all the SQL that touches it.
 
-use std::fmt::Display;
-
 use parking_lot::Mutex;
 use postgres_protocol::escape::escape_literal;
 
 use crate::error::Error;
 use crate::postgres::backend::quote;
+use crate::postgres::protocol::Mark;
 
 /// The rows that one registration deletes at most.
 const PRUNED_AT_ONCE: usize = 1000;
@@ -67,18 +66,30 @@ impl CommitTable {
 
     /// Prunes, and adds a writer. It needs each grant that marking and fencing will.
     ///
-    /// Returns the table's quoted schema, the connection's role, and the cluster.
-    pub fn register_sql(&self, writer: &str, retired: &[String], manner: &Manner<'_>) -> String {
+    /// Returns the table's quoted schema, the connection's user and role, and the cluster.
+    pub fn register_sql(
+        &self,
+        writer: &str,
+        retired: &[String],
+        is_renewal: bool,
+        manner: &Manner<'_>,
+    ) -> String {
         let (name, retired) = (self.name(), retired.join(","));
         let (preamble, cluster) = (manner.preamble(), manner.cluster());
+        // Looking for old rows reads the whole table, so it is done once for each connection.
+        let is_old = match is_renewal {
+            true => "",
+            false => "used_at < pg_catalog.now() - interval '1 day' OR",
+        };
         format!(
-            "{preamble} DELETE FROM {name} WHERE writer IN (SELECT writer FROM {name} \
-             WHERE used_at < pg_catalog.now() - interval '1 day' OR writer = ANY ({retired}) \
-             LIMIT {PRUNED_AT_ONCE} FOR UPDATE SKIP LOCKED); \
+            "{preamble} DELETE FROM {name} WHERE writer = ANY (ARRAY(SELECT writer FROM {name} \
+             WHERE {is_old} writer = ANY ({retired}) \
+             LIMIT {PRUNED_AT_ONCE} FOR UPDATE SKIP LOCKED)); \
              INSERT INTO {name} AS own (writer, attempt, fenced, used_at) \
              VALUES ({writer}, 0, false, pg_catalog.now()) \
              RETURNING (SELECT relnamespace::pg_catalog.regnamespace \
-             FROM pg_catalog.pg_class WHERE oid = own.tableoid), current_user, {cluster}",
+             FROM pg_catalog.pg_class WHERE oid = own.tableoid), \
+             session_user, pg_catalog.current_setting('role'), {cluster}",
             writer = escape_literal(writer),
             retired = escape_literal(&format!("{{{retired}}}")),
         )
@@ -124,19 +135,38 @@ impl Manner<'_> {
     }
 }
 
-/// Stores the number for the writer, or fails if that is fenced or gone. Both are SQL.
+/// Stores the number for the writer, or fails if that is fenced or gone.
 ///
-/// It is an upsert because an `UPDATE` would take predicate locks under SERIALIZABLE. The time
-/// limit frees the row if the `COMMIT` behind it never arrives.
-pub(crate) fn mark_sql(table: &str, writer: &str, number: impl Display) -> String {
-    format!(
+/// The work's role may have no grant on the table, so the mark takes the connection's own `role`,
+/// and `user` if there is one. It then goes back, since a deferred trigger runs as whoever commits.
+/// It is an upsert because an `UPDATE` would take predicate locks under SERIALIZABLE.
+pub(crate) fn mark_sql(
+    table: &str,
+    writer: &str,
+    number: i64,
+    user: Option<&str>,
+    role: &str,
+) -> Mark {
+    let set = |name: &str, value: &str| format!("pg_catalog.set_config('{name}', {value}, true)");
+    let get = |name: &str| format!("pg_catalog.current_setting('{name}')");
+    let (mut save, mut leave, mut restore) = (Vec::new(), Vec::new(), Vec::new());
+    for (name, own) in [("session_authorization", user), ("role", Some(role))] {
+        if let Some(own) = own {
+            let saved = format!("mendpool.{name}");
+            save.push(set(&saved, &get(name)));
+            leave.push(set(name, &escape_literal(own)));
+            restore.push(set(name, &get(&saved)));
+        }
+    }
+    let [save, leave, restore] = [save, leave, restore].map(|calls| calls.join(", "));
+    let upsert = format!(
         "INSERT INTO {table} (writer, attempt, fenced, used_at) \
-         VALUES ({writer}::pg_catalog.text::pg_catalog.uuid, {number}, true, \
-         pg_catalog.clock_timestamp()) \
+         VALUES ({}, {number}, true, pg_catalog.clock_timestamp()) \
          ON CONFLICT (writer) DO UPDATE SET attempt = excluded.attempt, used_at = excluded.used_at \
-         RETURNING (CASE WHEN fenced THEN '{FENCED}' ELSE '0' END)::pg_catalog.int4, \
-         pg_catalog.set_config('idle_in_transaction_session_timeout', '2s', true)"
-    )
+         RETURNING (CASE WHEN fenced THEN '{FENCED}' ELSE '0' END)::pg_catalog.int4, {restore}",
+        escape_literal(writer)
+    );
+    vec![format!("SELECT {save}, {leave}"), upsert]
 }
 
 /// Waits for a mark that is committing, and stops any later one. Since it writes, it also waits

@@ -6,23 +6,24 @@ use deadpool_postgres::Client;
 use tokio::time::timeout_at;
 
 use crate::backend::{Backend, ConnectError, DialFailure};
-use crate::pool::{Dial, observed_verdict};
+use crate::pool::Dial;
 use crate::postgres::backend::{PgObserver, Postgres};
 use crate::postgres::connect::dial_failure;
 use crate::postgres::connection::EventSink;
 use crate::postgres::error::decide_alone;
 use crate::postgres::hosts::Connected;
 use crate::postgres::watchdog::Watchdog;
-use crate::verdict::{Effect, Verdict};
+use crate::verdict::Verdict;
 
 impl Backend for Postgres {
     type Connection = Client;
     type Error = tokio_postgres::Error;
+    const IS_PROBED_BY_OBSERVER: bool = true;
 
     /// Opens a connection: for the pool that is dialing, or else with the default timeouts.
     async fn connect(&self) -> Result<Client, ConnectError> {
         let (client, member) = self.open().await?;
-        Dial::current().observe_with::<Self>(Arc::new(member));
+        Dial::current().observe_with(Arc::new(member));
         Ok(client)
     }
 
@@ -35,14 +36,15 @@ impl Backend for Postgres {
         }
     }
 
-    /// For [`Pool::run`](crate::Pool::run), the verdict on all of the closure's requests. Elsewhere
-    /// an error proves nothing about the requests before it, so nothing counts as not run. There
-    /// is never an action, because the pool has already acted on what it saw on the wire.
+    /// An error proves nothing about the requests before it, so nothing counts as not run. Given
+    /// this verdict, [`Pool::run`](crate::Pool::run) goes by all that it has seen on the wire. There
+    /// is never an action, because the pool has already taken that.
     fn classify(&self, error: &Self::Error) -> Verdict {
-        let alone = decide_alone(error, None).verdict;
-        // An error of which the wire knows nothing may have come from another connection.
-        let observed = observed_verdict().filter(|observed| observed.effect != Effect::Failed);
-        observed.unwrap_or(alone)
+        decide_alone(error, None).verdict.unless_observed()
+    }
+
+    fn queue_probe(client: &Client) -> bool {
+        super::observer::queue_probe(client)
     }
 
     fn endpoint(&self) -> String {
@@ -54,7 +56,7 @@ impl Postgres {
     pub(crate) async fn open(&self) -> Result<(Client, PgObserver), ConnectError> {
         let (dial, watchdog) = (Dial::current(), self.watchdog().clone());
         let Connected { client, session } = Dial::hidden_from(set_up(&watchdog, &dial)).await?;
-        session.lend();
+        session.lend(None);
         Ok((client, PgObserver { session, watchdog }))
     }
 }

@@ -1,21 +1,19 @@
 //! One connection, as the engine observes it.
 
-use std::any::Any;
 use std::error::Error;
 use std::sync::Arc;
 
-use deadpool_postgres::Client;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::time::{Instant, timeout};
 
-use crate::error::Outcome;
-use crate::pool::{AttemptReport, Condition, Database, Link, Observer};
+use crate::pool::{AttemptReport, Caller, Condition, Database, Link, Observer};
 use crate::postgres::connection::{Connection, Session};
 use crate::postgres::error::is_wrong_row_count;
+use crate::postgres::protocol::Work;
 use crate::postgres::watchdog::Watchdog;
 use crate::shield::info;
-use crate::verdict::{Action, reason};
+use crate::verdict::{Action, Verdict, reason};
 
 #[derive(Clone)]
 pub(crate) struct PgObserver {
@@ -45,12 +43,11 @@ impl PgObserver {
     /// opened it in another task, or holds several in one.
     async fn check_unobserved<C: Connection>(&self, connection: &mut C) -> Result<(), C::Error> {
         self.session.release();
-        let finished =
-            self.finish_work(connection.client().map_or(&() as &dyn Any, |client| client));
+        let finished = self.finish_work(&|| connection.client().is_some_and(queue_probe));
         finished.await;
         self.probe_and_tidy(connection).await?;
         self.end_check(true).await;
-        self.session.lend();
+        self.session.lend(None);
         let Some(reason) = self.session.link().close_reason() else {
             return Ok(());
         };
@@ -60,12 +57,10 @@ impl PgObserver {
     }
 }
 
-/// Queues a probe, if the connection is a plain client. The scanner sees the answer.
-fn send_probe(connection: &dyn Any) -> bool {
-    let client = connection.downcast_ref::<Client>();
-    client
-        .map(|client| client.check_connection().now_or_never())
-        .is_some()
+pub(super) fn queue_probe(client: &deadpool_postgres::Client) -> bool {
+    // The driver queues a request at its first poll.
+    client.check_connection().now_or_never();
+    true
 }
 
 impl Observer for PgObserver {
@@ -90,27 +85,25 @@ impl Observer for PgObserver {
     }
 
     fn is_trusted(&self, now: Instant) -> bool {
-        self.watchdog.dialer.is_trusted(&self.session, now)
+        !self.session.has_stale_caches() && self.watchdog.dialer.is_trusted(&self.session, now)
     }
 
-    fn lend(&self, connection: &mut dyn Any) {
-        self.session.lend();
-        self.session.refresh(connection);
+    fn lend(&self, borrower: Caller) {
+        self.session.lend(Some(borrower));
     }
 
-    fn release(&self, connection: &dyn Any, probe: bool) -> Condition {
+    fn release(&self, probe: bool) -> Condition {
         let condition = self.session.release();
         // A connection that is not quiet already has a Sync on its way, which serves as the probe.
         if condition == Condition::Quiet && probe && self.link().close_reason().is_none() {
-            self.session.expect_idle_probe();
-            send_probe(connection);
+            self.session.send_probe();
         }
         condition
     }
 
-    fn finish_work(&self, connection: &dyn Any) -> BoxFuture<'_, ()> {
+    fn finish_work(&self, queue_probe: &dyn Fn() -> bool) -> BoxFuture<'_, ()> {
         self.session.catch_up();
-        let probed = self.session.is_working() && send_probe(connection);
+        let probed = self.session.is_working() && queue_probe();
         Box::pin(async move {
             if !self.session.outwait_borrower(probed).await {
                 info!(
@@ -167,21 +160,28 @@ impl Observer for PgObserver {
         }
     }
 
-    fn attempt_succeeded(&self) {
-        self.session.attempt_succeeded();
+    fn end_attempt(&self) -> Option<BoxFuture<'_, Option<AttemptReport>>> {
+        (!self.session.end_attempt()).then(|| {
+            async {
+                self.session.drain_driver().await;
+                if self.session.end_attempt() {
+                    return None;
+                }
+                let report = self.session.report(Work::Several).await;
+                // Another run would do the same.
+                let verdict = Verdict::failed();
+                Some(AttemptReport { verdict, ..report })
+            }
+            .boxed()
+        })
     }
 
-    fn judge(&self, error: &(dyn Error + 'static)) -> BoxFuture<'_, AttemptReport> {
-        let account = self.session.account_for_closure(is_wrong_row_count(error));
-        Box::pin(account.map(|account| AttemptReport {
-            outcome: account.decision.outcome,
-            verdict: account.decision.verdict,
-            cause_of_end: account.cause_of_end,
-        }))
-    }
-
-    fn outcome_so_far(&self) -> BoxFuture<'_, Outcome> {
-        Box::pin(self.session.outcome_so_far())
+    fn report(&self, error: Option<&(dyn Error + 'static)>) -> BoxFuture<'_, AttemptReport> {
+        match error.map(is_wrong_row_count) {
+            Some(true) => Box::pin(self.session.report(Work::SingleIfWrite)),
+            Some(false) => Box::pin(self.session.report(Work::Several)),
+            None => Box::pin(self.session.report_now(Work::Several)),
+        }
     }
 
     fn refused_by_role(&self) -> BoxFuture<'static, bool> {

@@ -4,7 +4,7 @@ use std::error::Error as _;
 use std::io;
 
 use crate::backend::DialFailure::{self, LoginRefused, TooManyConnections, Unreachable};
-use crate::postgres::protocol::SESSION_STATE_REFUSED;
+use crate::postgres::protocol::REFUSED;
 
 /// The codes that poolers and proxies give for everything, in English only.
 const CATCH_ALL_CODES: [&str; 3] = ["08P01", "08004", "XX000"];
@@ -61,7 +61,7 @@ pub(crate) fn dial_failure(error: &tokio_postgres::Error) -> DialFailure {
     };
     match refusal.code().code() {
         code if CATCH_ALL_CODES.contains(&code) => by_text(refusal.message()),
-        "0A000" if refusal.routine() == Some(SESSION_STATE_REFUSED) => LoginRefused,
+        "0A000" if refusal.routine() == Some(REFUSED) => LoginRefused,
         "53300" => TooManyConnections,
         "3D000" | "22023" | "55P02" => LoginRefused,
         code if code.starts_with("28") || code.starts_with("42") => LoginRefused,

@@ -1,165 +1,172 @@
-//! One attempt of one of the pool's own calls: from the fates of its requests to a decision.
+//! One attempt of one of the pool's own calls: its terms, and the report of what became of it.
 
-use tokio::sync::oneshot;
+use std::sync::Arc;
+
+use futures_util::FutureExt;
+use futures_util::future::OptionFuture;
+use tokio::sync::{oneshot, watch};
 use tokio::time::timeout;
+use tokio_postgres::Client;
 
 use super::phase::Step;
 use super::state::{State, Writability};
 use super::{Session, SessionEvent};
-use crate::error::Outcome;
+use crate::pool::AttemptReport;
 use crate::postgres::protocol::{
-    CommitRisk, Decision, Facts, HELD_ROWS_TEXT, Outcomes, RequestOutcome, ServerError, WireError,
-    Work, decide,
+    Answer, Check, CommitRisk, Facts, HELD_ROWS_TEXT, MARKER_TEXT, Mark, Marker, Report, Span,
+    Terms, WireError, Work, decide,
 };
 
 /// The check that asks the server's role may first have to cancel, roll back and clean.
 const STEPS_TO_AN_ANSWER: u32 = 6;
 
-/// The account of a failed attempt.
-pub(crate) struct Account {
-    pub decision: Decision,
-    pub fates: Outcomes,
-    /// The error that decided it.
-    pub error: Option<ServerError>,
-    pub cause_of_end: Option<String>,
-}
+/// The answer for the latest transaction, once that has begun.
+pub(crate) type Answers = watch::Receiver<Option<Answer>>;
 
 impl Session {
     pub fn begin_attempt(&self) {
         self.update(|state| state.advance(Step::AttemptBegins));
     }
 
+    /// Puts whatever the client sends from now on under `terms`. With a `question`, which may be
+    /// none, it tells as each transaction begins.
+    pub fn apply_terms(
+        &self,
+        client: &Client,
+        terms: &Terms,
+        span: Span,
+        question: Option<Option<&'static str>>,
+    ) -> Option<Answers> {
+        let checked = self.update(|state| {
+            state.is_harmless = terms.read_only;
+            question.map(|question| {
+                let (id, (tell, answers)) = (state.checks.len() as u64, watch::channel(None));
+                state.checks.push(tell);
+                (Check { id, question }, answers)
+            })
+        });
+        let (check, answers) = checked.unzip();
+        self.announce(client, Marker::Terms(terms.clone(), span, check));
+        answers
+    }
+
+    /// Has `marker` take effect between what the client has sent and what it sends next.
+    pub fn announce(&self, client: &Client, marker: Marker) {
+        self.state.lock().machine.announce(marker);
+        // The driver queues a request at its first poll.
+        client.batch_execute(MARKER_TEXT).now_or_never();
+    }
+
+    /// Resolves when all that the client has sent by now is answered, or the connection has ended.
+    pub fn replies_so_far<'c>(&self, client: &'c Client) -> impl Future<Output = ()> + use<'c> {
+        self.state.lock().machine.announce(Marker::Nothing);
+        let mut reply = Box::pin(client.batch_execute(MARKER_TEXT));
+        let is_pending = reply.as_mut().now_or_never().is_none();
+        OptionFuture::from(is_pending.then_some(reply)).map(drop)
+    }
+
+    pub fn unanswered_markers(&self) -> usize {
+        self.state.lock().machine.unanswered_markers()
+    }
+
     /// The attempt is one statement, and will ask for its `held_rows`.
     pub fn expect_single_statement(&self) {
-        self.adapt(|adapter| adapter.hold_changed_rows(true));
+        if self.server().shares_backend() {
+            self.state.lock().machine.hold_changed_rows();
+        }
     }
 
     /// Behind a pooler, a statement whose columns have changed since it was prepared returns no
     /// rows. This is then the text of a statement that returns them.
     pub fn held_rows(&self) -> Option<&'static str> {
-        self.adapt(|adapter| adapter.holds_rows()).then(|| {
+        let holds_rows = self.server().shares_backend() && self.state.lock().machine.holds_rows();
+        holds_rows.then(|| {
             self.tell(SessionEvent::StatementIsStale);
             HELD_ROWS_TEXT
         })
     }
 
-    pub fn attempt_succeeded(&self) {
-        self.update(|state| state.advance(Step::AttemptSucceeds));
+    /// Lets the pool's own transaction commit, or says why it must not. It first waits for the
+    /// statements that the work has dropped, as `COMMIT` would have to.
+    pub async fn allow_commit(&self, mark: Mark) -> Result<(), &'static str> {
+        self.wait_until(State::is_at_rest).await;
+        self.state.lock().machine.allow_commit(mark)
     }
 
-    /// Whether the work so far may be committed. It may not if any of it has been undone, even if
-    /// its caller took no notice, nor if another reply could pass for that of COMMIT.
-    pub async fn may_commit(&self) -> bool {
-        // A COPY that was dropped has not failed until the driver has run.
+    /// False if the work has left a transaction open. Ask again after `drain_driver`, where a
+    /// `ROLLBACK` may be waiting.
+    pub fn end_attempt(&self) -> bool {
+        let mut state = self.state.lock();
+        let is_complete = !state.machine.will_be_in_transaction();
+        if is_complete {
+            state.advance(Step::AttemptSucceeds);
+        }
+        is_complete
+    }
+
+    /// Waits until the driver has passed on what was queued in it, as far as the socket takes that.
+    pub async fn drain_driver(&self) {
         self.wait_until(|_| true).await;
-        let state = self.state.lock();
-        let fates = state.attempt.fates;
-        !fates.any_rolled_back
-            && !fates.any_unknown
-            && !state.scanner.is_out_of_step()
-            && state.end.is_none()
     }
 
-    /// Says whether the attempt stores nothing of its caller's, whatever its requests' fates.
-    pub fn declare_harmless(&self, is_harmless: bool) {
-        self.state.lock().attempt.is_harmless = is_harmless;
+    pub fn declare_harmless(&self) {
+        self.state.lock().is_harmless = true;
     }
 
-    /// Those of the requests that have been answered.
-    pub fn fates(&self) -> Outcomes {
-        self.state.lock().attempt.fates
+    /// As it would be if the connection ended now.
+    pub fn wire_report(&self) -> Report {
+        self.state.lock().machine.report()
     }
 
-    /// The same, once the statements that the work has dropped are answered too. The next request
-    /// would have to wait as long.
-    pub async fn fates_at_rest(&self) -> Outcomes {
-        self.wait_until(|state| state.is_at_rest() || state.scanner.is_out_of_step())
-            .await;
-        self.fates()
-    }
-
-    /// Whether the transaction that the attempt began is still the one that is open.
-    pub fn is_in_first_transaction(&self) -> bool {
-        let state = self.state.lock();
-        state.attempt.fates.first_commit_or_rollback.is_none() && !state.scanner.is_out_of_step()
-    }
-
-    /// Whether anything has committed, or would be in doubt if the connection ended now.
-    pub fn may_have_committed(&self) -> bool {
-        let fates = self.state.lock().fates();
-        fates.commits > 0 || fates.any_unknown
-    }
-
-    pub async fn outcome_so_far(&self) -> Outcome {
-        self.wait_until(|_| true).await;
-        self.close_account(Work::Several).await.decision.outcome
-    }
-
-    pub fn has_committed_all(&self) -> bool {
-        self.state.lock().attempt.fates.all_committed()
-    }
-
-    /// The account of a closure, of which only the requests are known. It counts as a single
-    /// statement if it failed on the number of rows of a write, and committed nothing else.
-    pub async fn account_for_closure(&self, wrong_row_count: bool) -> Account {
-        self.wait_for_fates().await;
-        let is_single = wrong_row_count && !self.state.lock().scanner.last_looked_like_read();
-        self.close_account(if is_single {
-            Work::Single
-        } else {
-            Work::Several
-        })
-        .await
-    }
-
-    /// Call it before anything more is sent.
-    pub async fn account(&self, work: Work) -> Account {
-        self.wait_for_fates().await;
-        self.close_account(work).await
-    }
-
-    /// The driver gives up on a statement at its first surplus row, though it may yet commit. The
-    /// end of a read is worth only a short wait.
-    async fn wait_for_fates(&self) {
+    /// For a failed attempt. Call it before anything more is sent.
+    pub async fn report(&self, work: Work) -> AttemptReport {
+        // The driver gives up on a statement at its first surplus row, though it may yet commit.
+        // The end of a read is worth only a short wait.
         let config = self.config();
         let limit = match self.commit_risk() {
             CommitRisk::Read => config.check_timeout,
             _ => config.acquire_timeout,
         };
-        self.wait_within(limit, |state| !state.may_yet_commit())
+        self.wait_within(limit, |state| !state.machine.may_yet_commit())
             .await;
         self.wait_within(config.check_timeout, |state| !state.traffic.write_blocked)
             .await;
+        self.report_now(work).await
     }
 
-    async fn close_account(&self, work: Work) -> Account {
-        let (trouble, cause_of_end, is_open_ended) = {
+    /// The same, but it waits for no reply.
+    pub async fn report_now(&self, work: Work) -> AttemptReport {
+        self.drain_driver().await;
+        let (end, is_open_ended) = {
             let state = self.state.lock();
-            let cause = state.end.as_ref().map(|end| end.cause.clone());
-            (
-                state.deciding_trouble().cloned(),
-                cause,
-                state.is_open_ended(),
-            )
+            (state.end.clone(), state.is_open_ended())
         };
+        let survived = self.wire_report().error;
         if is_open_ended {
             // What has not been sent by now never will be.
             self.link.mark_for_close("abandoned");
             self.abort("its call has failed");
             self.ended().await;
         }
-        let (fates, is_harmless) = {
-            let state = self.state.lock();
-            (state.fates(), state.attempt.is_harmless)
+        let (report, is_harmless) = (self.wire_report(), self.state.lock().is_harmless);
+        let work = match work {
+            _ if is_harmless => Work::Harmless,
+            Work::SingleIfWrite if report.last_looked_like_read => Work::Several,
+            work => work,
         };
-        Account {
-            decision: decide(&Facts {
-                work: if is_harmless { Work::Harmless } else { work },
-                fates: Some(fates),
-                ..self.facts(trouble.as_ref())
-            }),
-            fates,
-            error: trouble.as_ref().and_then(WireError::server_error).cloned(),
+        let (error, cause_of_end) = end.map(|end| (end.error, end.cause)).unzip();
+        let error = error.or(survived);
+        let decision = decide(&Facts {
+            work,
+            outcomes: Some(report.outcomes),
+            ..self.facts(error.as_ref())
+        });
+        AttemptReport {
+            outcome: decision.outcome,
+            verdict: decision.verdict,
+            needs_idempotence: report.has_copied,
+            cause: (error.as_ref().and_then(WireError::server_error))
+                .map(|it| Arc::new(it.clone()) as _),
             cause_of_end,
         }
     }
@@ -174,41 +181,5 @@ impl Session {
         });
         let limit = self.config().check_timeout * STEPS_TO_AN_ANSWER;
         async move { !matches!(timeout(limit, answer).await, Ok(Ok(false))) }
-    }
-}
-
-impl State {
-    fn fates(&self) -> Outcomes {
-        self.scanner
-            .fates_if_cut()
-            .fold(self.attempt.fates, Outcomes::and)
-    }
-
-    fn may_yet_commit(&self) -> bool {
-        self.end.is_none()
-            && self
-                .scanner
-                .fates_if_cut()
-                .any(|fate| fate == RequestOutcome::Unknown)
-    }
-
-    /// Whether the driver may hold back requests that the scanner has not seen.
-    fn is_open_ended(&self) -> bool {
-        self.end.is_some() || self.traffic.write_blocked || self.scanner.awaits_copy_data()
-    }
-
-    fn deciding_trouble(&self) -> Option<&WireError> {
-        let survived = self.attempt.trouble.as_ref();
-        // The driver or the server may end the connection over a failed COPY, which is no failover.
-        let copy_failed = self.scanner.is_out_of_step()
-            && survived.is_some_and(|trouble| {
-                trouble
-                    .server_error()
-                    .is_none_or(ServerError::is_from_server)
-            });
-        match &self.end {
-            Some(end) if !copy_failed => Some(&end.trouble),
-            _ => survived,
-        }
     }
 }

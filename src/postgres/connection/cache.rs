@@ -48,7 +48,7 @@ impl Session {
     /// Dropping the statements also closes them on the server.
     pub fn clear_statements(&self) {
         self.update(|state| {
-            state.scanner.tare_statements();
+            state.machine.tare_statements();
             state.versions.statements += 1;
         });
         if let Some(cache) = self.cache() {
@@ -59,28 +59,21 @@ impl Session {
     /// A pooler that tracks statements keeps a stale one, and serves it to whoever prepares the
     /// same text.
     pub fn stop_naming_statements(&self) {
-        self.adapt(|adapter| adapter.stop_naming());
+        self.state.lock().machine.stop_naming_statements();
     }
 
-    /// The types go at the next `refresh_types`, since that takes the client.
+    /// The rest goes at the check before the next loan, since that takes the client.
     pub fn clear_caches(&self) {
-        self.update(|state| state.types_are_stale = true);
+        self.update(|state| state.caches_are_stale = true);
         self.clear_statements();
     }
 
-    pub fn refresh_types(&self, client: &Client) {
-        if self.update(|state| std::mem::take(&mut state.types_are_stale)) {
-            client.clear_type_cache();
-        }
+    pub fn has_stale_caches(&self) -> bool {
+        self.state.lock().caches_are_stale
     }
 
     pub(super) fn weigh_cache(&self) {
-        let state = self.state.lock();
-        let (prepared, bytes) = (
-            state.scanner.statements(),
-            state.scanner.statements_weight(),
-        );
-        drop(state);
+        let (prepared, bytes) = self.state.lock().machine.statements();
         // Counting the cached ones takes a walk, so the wire's count of all comes first.
         let places = self.config().statement_cache_size;
         if bytes > self.cache_bytes() || prepared > places && self.cached() > places {
@@ -89,7 +82,7 @@ impl Session {
     }
 
     pub(super) fn forget_statements(&self) {
-        let prepared = self.state.lock().scanner.statements();
+        let (prepared, _) = self.state.lock().machine.statements();
         let have_names = !self.server().shares_backend() || self.options.pooler_prepares;
         if prepared > self.cached() && have_names {
             self.lose_statements();

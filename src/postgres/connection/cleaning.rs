@@ -5,7 +5,7 @@ use std::sync::Arc;
 use postgres_protocol::escape::escape_literal;
 
 use super::connection::Requests;
-use crate::postgres::protocol::{Query, Recording, Scanner, TrackedSettings};
+use crate::postgres::protocol::{Machine, Query, TrackedSettings};
 
 /// `DISCARD ALL`, less the prepared statements and the sequences, whose cached numbers it would
 /// burn. The isolation level is given because a standby refuses a `SERIALIZABLE` query.
@@ -29,11 +29,10 @@ pub(super) enum Cleaning {
 }
 
 pub(super) struct Reset {
-    /// Until a pool adopts the connection: a backend that wraps ours may set things too.
-    recording: Option<Box<Recording>>,
     /// The cleaning and then the set-up, or why that cannot be replayed.
     requests: Result<Requests, &'static str>,
-    has_worked: bool,
+    /// The machine's, as the loan began.
+    work_count: u64,
     has_set: bool,
     /// `RESET ALL` leaves what SQL's `PREPARE` has made, and `DEALLOCATE ALL` would break the driver.
     has_prepared: bool,
@@ -51,29 +50,12 @@ impl Cleaning {
             (false, _) => Self::Off,
             (true, true) => Self::Restore(TrackedSettings::new()),
             (true, false) => Self::Reset(Reset {
-                recording: Some(Box::default()),
                 requests: Ok(vec![Query::simple(CLEAN).into()]),
-                has_worked: false,
+                work_count: 0,
                 has_set: false,
                 has_prepared: false,
                 set_up_has_prepared: false,
             }),
-        }
-    }
-
-    /// Call it once the scanner has had these bytes.
-    pub(super) fn sent(&mut self, bytes: &[u8], scanner: &Scanner) {
-        if let Self::Reset(reset) = self {
-            reset.has_worked |= scanner.is_working();
-        }
-        if let Some(recording) = self.recording() {
-            recording.sent(bytes);
-        }
-    }
-
-    pub(super) fn received(&mut self, bytes: &[u8]) {
-        if let Some(recording) = self.recording() {
-            recording.received(bytes);
         }
     }
 
@@ -96,12 +78,13 @@ impl Cleaning {
     }
 
     /// What has been recorded becomes a part of the set-up.
-    pub(super) fn keep_recorded(&mut self, scanner: &Scanner) {
+    pub(super) fn keep_recorded(&mut self, machine: &mut Machine) {
         match self {
             Self::Off => {}
-            Self::Restore(settings) => settings.clone_from(scanner.tracked_settings()),
+            Self::Restore(settings) => settings.clone_from(machine.tracked_settings()),
             Self::Reset(reset) => {
-                let Some(more) = reset.recording.as_mut().map(|recording| recording.take()) else {
+                let Some(more) = machine.recording.as_mut().map(|recording| recording.take())
+                else {
                     return;
                 };
                 match (&mut reset.requests, more) {
@@ -114,43 +97,21 @@ impl Cleaning {
         }
     }
 
-    pub(super) fn may_miss_settings(&mut self) -> bool {
-        self.recording().is_some_and(|it| it.has_left_out())
-    }
-
-    pub(super) fn expect_temporary_tables(&mut self, count: usize) {
-        if let Some(recording) = self.recording() {
-            recording.expect_temporary_tables(count);
-        }
-    }
-
-    /// For the pool's own questions, which are no part of the set-up.
-    pub(super) fn discard_recorded(&mut self) {
-        self.recording().map(Recording::take);
-    }
-
-    /// What has been recorded and not kept is dropped, since it may be a borrower's.
-    pub(super) fn stop_recording(&mut self) {
+    pub(super) fn loan_begins(&mut self, machine: &Machine) {
         if let Self::Reset(reset) = self {
-            reset.recording = None;
+            (reset.work_count, reset.has_set) = (machine.work_count(), false);
         }
     }
 
-    pub(super) fn loan_begins(&mut self) {
-        if let Self::Reset(reset) = self {
-            (reset.has_worked, reset.has_set) = (false, false);
-        }
-    }
-
-    pub(super) fn is_due(&self, scanner: &Scanner) -> bool {
+    pub(super) fn is_due(&self, machine: &Machine) -> bool {
         match self {
             Self::Off => false,
-            Self::Reset(reset) => reset.has_worked,
-            Self::Restore(settings) => settings != scanner.tracked_settings(),
+            Self::Reset(reset) => reset.work_count != machine.work_count(),
+            Self::Restore(settings) => settings != machine.tracked_settings(),
         }
     }
 
-    pub(super) fn requests(&self, scanner: &Scanner) -> Result<Requests, Uncleanable> {
+    pub(super) fn requests(&self, machine: &Machine) -> Result<Requests, Uncleanable> {
         match self {
             Self::Off => Ok(Vec::new()),
             Self::Reset(reset) if reset.has_prepared => Err(Uncleanable::SqlPrepare),
@@ -163,19 +124,12 @@ impl Cleaning {
                     .collect())
             }
             Self::Restore(settings) => {
-                let now = scanner.tracked_settings();
+                let now = machine.tracked_settings();
                 let sets = (settings.iter())
                     .filter(|&(name, value)| now.get(name) != Some(value))
                     .map(|(name, value)| format!("SET {name} = {};", escape_literal(value)));
                 Ok(vec![Query::simple(sets.collect::<String>()).into()])
             }
-        }
-    }
-
-    fn recording(&mut self) -> Option<&mut Recording> {
-        match self {
-            Self::Reset(reset) => reset.recording.as_deref_mut(),
-            _ => None,
         }
     }
 }

@@ -22,6 +22,9 @@ pub(crate) trait Connection: Send {
     /// Runs them in order, in as few round trips as it can.
     fn run(&mut self, requests: Requests) -> impl Future<Output = Result<(), Self::Error>> + Send;
 
+    /// Those that the session cannot reach by itself.
+    fn clear_caches(&mut self);
+
     /// `None` where another library keeps the driver's client to itself.
     fn client(&self) -> Option<&Client>;
 }
@@ -36,6 +39,10 @@ impl Connection for Client {
     async fn run(&mut self, requests: Requests) -> Result<(), Self::Error> {
         let replies = requests.iter().map(|query| send(self, query));
         try_join_all(replies).await.map(drop)
+    }
+
+    fn clear_caches(&mut self) {
+        self.clear_type_cache();
     }
 
     fn client(&self) -> Option<&Client> {

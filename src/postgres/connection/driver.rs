@@ -1,6 +1,6 @@
 //! Running tokio-postgres's `Connection`.
 //!
-//! A request waits in a channel until the `Connection` is polled, and until then the scanner
+//! A request waits in a channel until the `Connection` is polled, and until then the machine
 //! cannot see it. So whoever needs the truth takes a turn at polling it, and its task polls it the
 //! rest of the time. No lock is held during a turn, since the app's code runs in it.
 
@@ -184,7 +184,7 @@ impl Session {
     }
 
     /// The task's, whoever polls. Until the task has first run, it needs no waking.
-    fn waker(&self) -> &Waker {
+    pub(super) fn waker(&self) -> &Waker {
         self.task.get().unwrap_or(Waker::noop())
     }
 

@@ -7,7 +7,6 @@ use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::task::JoinHandle;
-use tokio::time::Instant;
 use tokio_postgres::Config;
 use tokio_postgres::config::{SslMode, SslNegotiation};
 
@@ -19,7 +18,6 @@ use crate::pool::Link;
 use crate::postgres::connect::transport::{SocketControl, Stream};
 use crate::postgres::connect::{Options, Route, dial_failure};
 use crate::postgres::connection::Identity;
-use crate::postgres::protocol::{Adapter, Pooler};
 
 impl Session {
     pub fn new(
@@ -39,7 +37,6 @@ impl Session {
             server: OnceLock::new(),
             event_sink: OnceLock::new(),
             on_notification: OnceLock::new(),
-            on_lend: OnceLock::new(),
             state: Mutex::new(State::new(options.clone())),
             driver: Mutex::default(),
             progressed: Notify::new(),
@@ -79,23 +76,16 @@ impl Session {
 
     /// The process id that came with the login. A pooler makes one up.
     pub fn announced_pid(&self) -> Option<i32> {
-        self.state.lock().scanner.key().map(|(pid, _)| pid)
+        self.state.lock().machine.key.map(|(pid, _)| pid)
     }
 
     pub fn sent_password(&self) -> bool {
-        self.state.lock().scanner.sent_password()
+        self.state.lock().machine.has_sent_password
     }
 
     /// Ends the login with what its questions have found out.
     pub fn identify(&self, server: Identity) {
-        let shares_backend = server.shares_backend();
-        let keeps_names = !shares_backend || self.options.pooler_prepares;
-        let adapter = (server.pooler != Pooler::None)
-            .then(|| Box::new(Adapter::new(shares_backend, keeps_names, Instant::now())));
-        self.update(|state| {
-            state.scanner.forget_login();
-            state.adapter = adapter;
-        });
+        (self.state.lock().machine).logged_in(server.pooler, self.options.pooler_prepares);
         let _ = self.server.set(server);
     }
 }

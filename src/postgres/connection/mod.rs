@@ -1,5 +1,4 @@
-//! One PostgreSQL connection. Nothing outside this module touches the wire's state: others call
-//! the verbs, and get snapshots.
+//! One PostgreSQL connection. It does the I/O for the protocol's machine, and is its only user.
 
 mod attempt;
 mod cache;
@@ -8,7 +7,6 @@ mod connection;
 mod driver;
 mod extensions;
 mod identity;
-mod line;
 mod login;
 mod phase;
 mod questions;
@@ -22,7 +20,6 @@ mod tidy;
 mod traffic;
 mod work;
 
-use std::any::Any;
 use std::sync::{Arc, OnceLock, Weak};
 use std::task::Waker;
 
@@ -32,11 +29,11 @@ use tokio::sync::Notify;
 use tokio_postgres::Notification;
 
 use crate::config::PoolConfig;
-use crate::pool::Link;
+use crate::pool::{Caller, Link};
 use crate::postgres::connect::settings::Settings;
 use crate::postgres::connect::transport::{Address, SocketControl};
 use crate::postgres::connect::{Options, Route};
-pub(crate) use attempt::Account;
+pub(crate) use attempt::Answers;
 pub(crate) use connection::Connection;
 #[cfg(feature = "diesel")]
 pub(crate) use connection::Requests;
@@ -66,8 +63,6 @@ pub(crate) struct Session {
     event_sink: OnceLock<Weak<dyn EventSink>>,
     /// Set by a listener.
     on_notification: OnceLock<Box<dyn Fn(Notification) + Send + Sync>>,
-    /// Set by a backend that wraps the driver's client in a type with state of its own.
-    on_lend: OnceLock<fn(&mut dyn Any)>,
     /// May be taken under the pool's lock. No other is taken under it. Change it through `update`.
     state: Mutex<State>,
     /// DedicatedSession only to take the driver's connection out, and to put it back.
@@ -132,24 +127,15 @@ impl Session {
         let _ = self.on_notification.set(Box::new(receive));
     }
 
-    /// `refresh` gets the pool's connection just before each borrower does.
-    #[cfg(feature = "diesel")]
-    pub fn on_lend(&self, refresh: fn(&mut dyn Any)) {
-        let _ = self.on_lend.set(refresh);
-    }
-
-    /// Brings what the borrower will get up to date with the session.
-    pub fn refresh(&self, connection: &mut dyn Any) {
-        if let Some(refresh) = self.on_lend.get() {
-            refresh(connection);
-        } else if let Some(client) = connection.downcast_ref() {
-            self.refresh_types(client);
-        }
+    /// The code that last borrowed it.
+    pub fn borrower(&self) -> Option<Caller> {
+        self.state.lock().borrower
     }
 
     fn update<R>(&self, change: impl FnOnce(&mut State) -> R) -> R {
         let mut state = self.state.lock();
         let result = change(&mut state);
+        state.absorb("");
         if !state.follow_ups.is_empty() {
             let follow_ups = std::mem::take(&mut state.follow_ups);
             drop(state);

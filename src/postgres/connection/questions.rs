@@ -61,14 +61,23 @@ impl Session {
             Ok(messages) => return Ok(Some(TextRow::all_of(messages))),
             Err(error) => error,
         };
-        let refusal = (error.as_db_error())
-            .filter(|error| !is_serializable_on_standby(error))
-            .map(ServerError::from_driver);
-        let Some(refusal) =
-            refusal.filter(|refusal| !refusal.is_fatal() && !is_of(refusal.code(), &["08"]))
-        else {
+        let refusal = error.as_db_error().map(ServerError::from_driver);
+        if !refusal.is_some_and(|refusal| self.note_refusal(topic, &refusal)) {
             return Err(error);
-        };
+        }
+        // An error comes ahead of the end of its reply, and nothing may be sent behind that.
+        self.wait_until(State::is_at_rest).await;
+        Ok(None)
+    }
+
+    /// Whether the error is a refusal of the question. If that will last, it is remembered.
+    pub fn note_refusal(&self, topic: &str, refusal: &ServerError) -> bool {
+        if refusal.is_fatal()
+            || is_of(refusal.code(), &["08"])
+            || refusal.is_serializable_on_standby()
+        {
+            return false;
+        }
         let will_last = match refusal.is_from_server() {
             true => !is_of(refusal.code(), &PASSING),
             false => is_of(refusal.code(), &LASTING_FROM_A_PROXY),
@@ -77,9 +86,7 @@ impl Session {
             self.refused.insert(topic);
             info!(pool = self.config().name, %refusal, "the server refuses a question: doing without");
         }
-        // An error comes ahead of the end of its reply, and nothing may be sent behind that.
-        self.wait_until(State::is_at_rest).await;
-        Ok(None)
+        true
     }
 
     pub async fn ask(&self, client: &Client, sql: &str) -> Result<Option<Vec<TextRow>>, Error> {

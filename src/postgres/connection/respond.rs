@@ -14,7 +14,7 @@ use crate::verdict::{Action, reason};
 impl Session {
     pub(super) fn run(&self, follow_up: FollowUp) {
         match follow_up {
-            FollowUp::Respond(trouble) => self.respond(&trouble),
+            FollowUp::Respond(wire_error) => self.respond(&wire_error),
             FollowUp::ReadOnlyChanged(now) => match (self.server().read_only, now) {
                 (false, true) => self.carry_out(Response::AskRole),
                 // Promoted in place. A new connection learns its role afresh.
@@ -34,22 +34,27 @@ impl Session {
                 );
                 self.tell(SessionEvent::SchemaChanged);
             }
+            FollowUp::CopyFailed if self.server().shares_backend() => {
+                self.link.mark_for_close("copy_failed");
+            }
+            FollowUp::CopyFailed => {}
+            FollowUp::Answer(check, answer) => _ = check.send_replace(Some(answer)),
             FollowUp::WeighCache => self.weigh_cache(),
             FollowUp::CommitModeSet => self.tell(SessionEvent::CommitModeSet),
         }
     }
 
     /// What a decision needs to know about this connection.
-    pub(super) fn facts<'a>(&self, trouble: Option<&'a WireError>) -> Facts<'a> {
+    pub(super) fn facts<'a>(&self, wire_error: Option<&'a WireError>) -> Facts<'a> {
         Facts {
             writable: !self.server().read_only,
-            ..Facts::of(trouble)
+            ..Facts::of(wire_error)
         }
     }
 
-    fn respond(&self, trouble: &WireError) {
-        let response = decide(&self.facts(Some(trouble))).response;
-        let Some(error) = trouble.server_error() else {
+    fn respond(&self, wire_error: &WireError) {
+        let response = decide(&self.facts(Some(wire_error))).response;
+        let Some(error) = wire_error.server_error() else {
             return self.carry_out(response);
         };
         if error.is_fatal() {
@@ -102,9 +107,9 @@ impl Session {
         }
     }
 
-    pub(super) fn tell(&self, news: SessionEvent) {
+    pub(super) fn tell(&self, event: SessionEvent) {
         if let Some(event_sink) = self.event_sink.get().and_then(Weak::upgrade) {
-            event_sink.hear(news);
+            event_sink.hear(event);
         }
     }
 }

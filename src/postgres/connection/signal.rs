@@ -38,21 +38,23 @@ impl Session {
         } else {
             CommitRisk::Nothing
         };
-        state.scanner.commit_risk().max(unseen)
+        state.machine.commit_risk().max(unseen)
     }
 
     /// Call it before signalling a backend whose commits wait for a standby. The session then
     /// believes no commit that is sent before the result is dropped. Set that to false if the
     /// signal was not sent after all.
     pub fn distrust_commits(&self) -> impl DerefMut<Target = bool> {
-        self.update(|state| state.scanner.signal_leaves());
+        self.update(|state| state.machine.signal_leaves());
         scopeguard::guard(true, |may_have_hit| {
-            self.update(|state| state.scanner.signal_ends(may_have_hit));
+            self.update(|state| state.machine.signal_ends(may_have_hit));
         })
     }
 
-    /// Sends a CancelRequest without looking at the backend. If its commits may be
-    /// `synchronous`, work is spared from the stake `spared` upwards.
+    /// Sends a CancelRequest without looking at the backend.
+    ///
+    /// With `synchronous` replication it does not cancel work whose risk is `spared` or higher: the
+    /// client would be told of a success before the standby has it.
     pub async fn cancel_unseen(
         &self,
         synchronous: bool,
@@ -84,12 +86,12 @@ impl Session {
     /// When the connection ended, if its backend may have outlived it, and kept its locks.
     pub fn stranded_since(&self) -> Option<Instant> {
         let state = self.state.lock();
-        let scanner = &state.scanner;
-        let is_busy = scanner.in_transaction() || scanner.is_working();
-        let stranded = match state.end.as_ref().map(|end| &end.trouble) {
+        let machine = &state.machine;
+        let is_busy = machine.is_in_transaction() || machine.is_working();
+        let stranded = match state.end.as_ref().map(|end| &end.error) {
             Some(WireError::Error { error, .. }) => is_busy && !error.is_from_server(),
             Some(WireError::Lost { forewarned, .. }) => is_busy && !forewarned,
-            Some(_) => is_busy || scanner.awaits_reply(),
+            Some(_) => is_busy || machine.awaits_reply(),
             None => is_busy && !state.traffic.closed_politely,
         };
         let since = state.end.as_ref().map_or_else(Instant::now, |end| end.at);
@@ -97,7 +99,7 @@ impl Session {
     }
 
     async fn send_cancel_request(&self) -> Result<(), ConnectError> {
-        let Some((pid, secret)) = self.state.lock().scanner.key() else {
+        let Some((pid, secret)) = self.state.lock().machine.key else {
             return Ok(());
         };
         let mut request = BytesMut::new();

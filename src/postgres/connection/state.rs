@@ -4,33 +4,37 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use tokio::sync::oneshot;
+use tokio::io::ReadBuf;
+use tokio::sync::{oneshot, watch};
 use tokio::time::Instant;
 
 use super::cleaning::Cleaning;
 use super::phase::{Phase, Step};
-use super::traffic::Traffic;
+use super::traffic::{Pulse, Traffic};
+use crate::pool::Caller;
 use crate::postgres::connect::Options;
-use crate::postgres::protocol::{Adapter, Outcomes, Scanner, Seen, WireError};
+use crate::postgres::protocol::{Answer, Event, Machine, WireError};
 
 pub(super) struct State {
     pub(super) options: Arc<Options>,
     pub(super) follow_ups: Vec<FollowUp>,
     phase: Phase,
     pub(super) versions: Versions,
-    pub(super) scanner: Scanner,
-    /// Behind a pooler. The scanner sees the driver's side of it.
-    pub(super) adapter: Option<Box<Adapter>>,
+    pub(super) machine: Machine,
     pub(super) cleaning: Cleaning,
     pub(super) traffic: Traffic,
     /// Once set, nothing more is sent.
     pub(super) end: Option<End>,
-    pub(super) attempt: Attempt,
+    pub(super) borrower: Option<Caller>,
+    /// The attempt stores nothing of its caller's, whatever becomes of its requests.
+    pub(super) is_harmless: bool,
+    /// The loan's, by `Check::id`.
+    pub(super) checks: Vec<watch::Sender<Option<Answer>>>,
     pub(super) role: Writability,
     /// The hook made the session read-only, so that is no sign of anything.
     pub(super) read_only_by_hook: bool,
-    /// The driver's cache of types is due to be cleared, which takes the client.
-    pub(super) types_are_stale: bool,
+    /// Caches are due to be cleared that only a check can reach, such as the driver's types.
+    pub(super) caches_are_stale: bool,
     /// Hashes of the large statements that the pool's own calls have run.
     pub(super) large_statements: HashSet<u64>,
 }
@@ -55,22 +59,16 @@ pub(super) enum FollowUp {
     },
     WeighCache,
     CommitModeSet,
+    CopyFailed,
+    Answer(watch::Sender<Option<Answer>>, Answer),
 }
 
+#[derive(Clone)]
 pub(super) struct End {
-    pub(super) trouble: WireError,
+    pub(super) error: WireError,
     /// In words, since the driver does not tell its callers.
     pub(super) cause: String,
     pub(super) at: Instant,
-}
-
-/// What has become of the requests since the current attempt began.
-#[derive(Default)]
-pub(super) struct Attempt {
-    pub(super) fates: Outcomes,
-    /// The last trouble that the connection survived.
-    pub(super) trouble: Option<WireError>,
-    pub(super) is_harmless: bool,
 }
 
 /// Whether the connection takes writes as it did when it opened.
@@ -89,15 +87,16 @@ impl State {
             follow_ups: Vec::new(),
             phase: Phase::LoggingIn,
             versions: Versions::default(),
-            scanner: Scanner::new(),
-            adapter: None,
+            machine: Machine::new(Instant::now()),
             cleaning: Cleaning::Off,
             traffic: Traffic::default(),
             end: None,
-            attempt: Attempt::default(),
+            borrower: None,
+            is_harmless: false,
+            checks: Vec::new(),
             role: Writability::Unchanged,
             read_only_by_hook: false,
-            types_are_stale: false,
+            caches_are_stale: false,
             large_statements: HashSet::new(),
         }
     }
@@ -109,31 +108,89 @@ impl State {
     pub(super) fn advance(&mut self, step: Step) {
         match step {
             Step::Adopted => {
-                self.cleaning.keep_recorded(&self.scanner);
-                self.cleaning.stop_recording();
+                self.cleaning.keep_recorded(&mut self.machine);
+                self.machine.recording = None;
             }
-            Step::Lend => self.cleaning.loan_begins(),
+            Step::Lend => self.cleaning.loan_begins(&self.machine),
             Step::Return => {
-                self.cleaning.stop_recording();
+                // What has been recorded and not kept may be a borrower's.
+                self.machine.recording = None;
                 self.versions.loan += 1;
-                if let Some(adapter) = &mut self.adapter {
-                    adapter.hold_changed_rows(false);
-                }
             }
-            Step::AttemptBegins => self.attempt = Attempt::default(),
+            Step::AttemptBegins => {
+                self.machine.begin_attempt();
+                self.is_harmless = false;
+            }
             _ => {}
         }
         self.phase = self.phase.after(step);
     }
 
+    /// Call it at rest.
     pub(super) fn end_work(&mut self) {
-        let needs_cleaning = self.cleaning.is_due(&self.scanner);
+        self.machine.end_loan();
+        self.checks.clear();
+        let needs_cleaning = self.cleaning.is_due(&self.machine);
         self.advance(Step::WorkEnds { needs_cleaning });
+    }
+
+    /// Whether something that could commit may still be sent.
+    pub(super) fn is_open_ended(&self) -> bool {
+        self.end.is_some() || self.traffic.write_blocked || self.machine.may_yet_send_commit()
+    }
+
+    pub(super) fn may_send(&self) -> bool {
+        self.end.is_none() && self.traffic.write_failure.is_none()
+    }
+
+    /// Returns how many of the bytes the driver is to have as they are.
+    pub(super) fn received(&mut self, bytes: &[u8]) -> usize {
+        self.traffic.reading = false;
+        self.traffic.reads += 1;
+        let passed = self.machine.from_server(bytes, Instant::now());
+        self.traffic.deliveries += u64::from(passed > 0);
+        if !self.machine.is_working() {
+            self.traffic.unanswered_bytes = 0;
+        }
+        passed
+    }
+
+    pub(super) fn give_to_driver(&mut self, buf: &mut ReadBuf<'_>) {
+        if self.machine.has_bytes_for_driver() {
+            self.traffic.reading = false;
+            self.traffic.deliveries += 1;
+            (self.machine).take_for_driver(buf.remaining(), |bytes| buf.put_slice(bytes));
+        }
+    }
+
+    pub(super) fn lost(&mut self, cause: &str) {
+        self.traffic.reading = false;
+        self.machine.lost();
+        let write_failure = self.traffic.write_failure.clone();
+        self.absorb(write_failure.as_deref().unwrap_or(cause));
+    }
+
+    pub(super) fn abort(&mut self, why: &str) {
+        self.machine.abort(why);
+        self.absorb(why);
+    }
+
+    pub(super) fn pulse(&self) -> Pulse {
+        let traffic = &self.traffic;
+        let is_held_up = !traffic.reading && self.machine.has_unanswered_statement();
+        Pulse {
+            reads: traffic.reads,
+            writes: traffic.writes,
+            awaits_server: traffic.reading
+                && (traffic.write_blocked || self.machine.awaits_reply()),
+            bulk_bytes: traffic.bulk_bytes(),
+            unread_rows: (is_held_up && self.end.is_none()).then_some(traffic.deliveries),
+        }
     }
 
     /// Nothing but probes is in flight, provided that the driver has just been polled.
     pub(super) fn is_at_rest(&self) -> bool {
-        self.traffic.reading && !self.traffic.write_blocked && !self.scanner.is_working()
+        self.traffic.reading && !self.traffic.write_blocked && !self.machine.is_working()
     }
 
     /// Whether it can be lent as it is, once it is at rest.
@@ -144,7 +201,7 @@ impl State {
     /// Whether it lacks nothing, except perhaps a cleaning.
     pub(super) fn is_sound(&self) -> bool {
         self.end.is_none()
-            && !self.scanner.in_transaction()
+            && !self.machine.is_in_transaction()
             && matches!(self.role, Writability::Unchanged)
     }
 
@@ -169,50 +226,56 @@ impl State {
         }
     }
 
-    /// Takes in what the scanner has seen. `cause` is for an end that it cannot put in words.
+    /// Takes in the machine's events. `cause` is for an end that it cannot put in words.
     pub(super) fn absorb(&mut self, cause: &str) {
-        while let Some(seen) = self.scanner.next_seen() {
-            let follow_up = match seen {
-                Seen::Fate { fate, .. } => {
-                    self.attempt.fates = self.attempt.fates.and(fate);
-                    continue;
+        while let Some(event) = self.machine.next_event() {
+            let follow_up = match event {
+                Event::Failed(error) => FollowUp::Respond(error),
+                Event::Ended(error) => {
+                    self.end = Some(End {
+                        cause: error.cause().unwrap_or(cause).to_owned(),
+                        error: error.clone(),
+                        at: Instant::now(),
+                    });
+                    FollowUp::Respond(error)
                 }
-                Seen::WireError(trouble) => {
-                    self.remember(&trouble, cause);
-                    FollowUp::Respond(trouble)
-                }
-                Seen::Prepared => FollowUp::WeighCache,
-                Seen::Set => {
+                Event::Began(id, answer) => match self.checks.get(id as usize) {
+                    Some(check) => FollowUp::Answer(check.clone(), answer),
+                    None => continue,
+                },
+                Event::CopyFailed => FollowUp::CopyFailed,
+                Event::Prepared => FollowUp::WeighCache,
+                Event::Set => {
                     self.cleaning.note_set();
                     continue;
                 }
-                Seen::SqlPrepare => {
+                Event::SqlPrepare => {
                     self.cleaning.note_sql_prepare();
                     continue;
                 }
-                Seen::Deallocated => {
+                Event::Deallocated => {
                     self.cleaning.note_all_deallocated();
                     FollowUp::ForgetStatements
                 }
-                Seen::CommitModeSet => FollowUp::CommitModeSet,
-                Seen::OutOfRecovery => FollowUp::ReadOnlyChanged(false),
+                Event::CommitModeSet => FollowUp::CommitModeSet,
+                Event::OutOfRecovery => FollowUp::ReadOnlyChanged(false),
                 // Each cleaning turns it off, and the replayed hook turns it on again.
-                Seen::ReadOnly(_) if self.phase == Phase::SettingUp && self.read_only_by_hook => {
+                Event::ReadOnly(_) if self.phase == Phase::SettingUp && self.read_only_by_hook => {
                     continue;
                 }
-                Seen::ReadOnly(now) if now || self.options.on_connect.is_none() => {
+                Event::ReadOnly(now) if now || self.options.on_connect.is_none() => {
                     FollowUp::ReadOnlyChanged(now)
                 }
                 // The hook itself may cause what follows, which would then hit every new connection.
                 _ if self.phase == Phase::SettingUp => continue,
-                Seen::ReadOnly(now) => FollowUp::ReadOnlyChanged(now),
-                Seen::SchemaChanged { committed } => FollowUp::SchemaChanged { committed },
+                Event::ReadOnly(now) => FollowUp::ReadOnlyChanged(now),
+                Event::SchemaChanged { committed } => FollowUp::SchemaChanged { committed },
                 // Statements that it cached meanwhile may be garbled, so no setting mends it.
-                Seen::WrongEncoding => FollowUp::MarkForClose("settings_lost"),
-                Seen::SettingsReset if self.cannot_restore_hook() => {
+                Event::WrongEncoding => FollowUp::MarkForClose("settings_lost"),
+                Event::SettingsReset if self.cannot_restore_hook() => {
                     FollowUp::MarkForClose("settings_lost")
                 }
-                Seen::SettingsReset => continue,
+                Event::SettingsReset => continue,
             };
             if self.phase != Phase::LoggingIn {
                 self.follow_ups.push(follow_up);
@@ -222,25 +285,5 @@ impl State {
 
     fn cannot_restore_hook(&self) -> bool {
         self.options.on_connect.is_some() && !self.options.clean_on_return
-    }
-
-    fn remember(&mut self, trouble: &WireError, cause: &str) {
-        let cause = match trouble {
-            WireError::Error { error, .. } if error.is_fatal() => error.message(),
-            WireError::Lost { .. } | WireError::Aborted => cause,
-            WireError::Unreplicated => "a commit's wait for a synchronous standby was interrupted",
-            // These two only follow from an earlier error.
-            WireError::Error { error, .. } if error.code().code() == "25P02" => return,
-            WireError::OutOfStep if self.attempt.trouble.is_some() => return,
-            WireError::Error { .. } | WireError::OutOfStep => {
-                self.attempt.trouble = Some(trouble.clone());
-                return;
-            }
-        };
-        self.end = Some(End {
-            trouble: trouble.clone(),
-            cause: cause.to_owned(),
-            at: Instant::now(),
-        });
     }
 }

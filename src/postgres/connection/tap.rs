@@ -1,4 +1,4 @@
-//! The stream that the driver is given: the real one, with the scanner listening in.
+//! The stream that the driver is given. It carries bytes between the driver, the machine and the socket.
 
 use std::convert::Infallible;
 use std::future::{Ready, ready};
@@ -7,43 +7,76 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
+use bytes::{Buf, Bytes};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::time::{Instant, Sleep, sleep_until};
 use tokio_postgres::tls::{ChannelBinding, TlsConnect, TlsStream};
 
 use super::Session;
-use super::line::Line;
-use super::state::State;
 use crate::postgres::connect::transport::Stream;
 
 pub(super) struct Tap {
-    line: Line,
+    stream: Stream,
     session: Arc<Session>,
-    shut_down: bool,
+    has_started: bool,
+    /// What the machine has given, and the stream has not taken.
+    unsent: Bytes,
+    /// For the machine's deadline. Made in advance, since a turn may be taken outside any runtime.
+    alarm: Pin<Box<Sleep>>,
+    is_shut_down: bool,
 }
 
 impl Tap {
     pub(super) fn new(stream: Stream, session: Arc<Session>) -> Self {
         Self {
-            line: Line::new(stream, session.clone()),
+            stream,
             session,
-            shut_down: false,
+            has_started: false,
+            unsent: Bytes::new(),
+            alarm: Box::pin(sleep_until(Instant::now())),
+            is_shut_down: false,
         }
     }
 
-    /// Faults are acted on here, before the driver can pass the error to its caller.
-    fn update<R>(&self, change: impl FnOnce(&mut State) -> R) -> R {
-        self.session.update(|state| {
-            let result = change(state);
-            self.session.socket.set_bulk(state.bulk_bytes() > 0);
-            result
-        })
-    }
-
-    /// Keeps the error from the driver, which would end at once. It must first read the server's
-    /// last words, which may acknowledge a commit, or say that nothing ran.
-    fn write_failed(&self, error: &io::Error, cx: &Context<'_>) {
-        self.update(|state| state.traffic.write_failure = Some(error.to_string()));
-        cx.waker().wake_by_ref();
+    /// Ready once the stream has all that the machine has for it.
+    fn poll_send(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let mut written = 0;
+        loop {
+            let mut state = self.session.state.lock();
+            if !state.may_send() {
+                return Poll::Ready(Ok(()));
+            }
+            state.traffic.wrote(written);
+            if self.unsent.is_empty() {
+                if let Some(deadline) = state.machine.deadline() {
+                    self.alarm.as_mut().reset(deadline);
+                    if deadline <= Instant::now() || self.alarm.as_mut().poll(cx).is_ready() {
+                        state.machine.advance(deadline);
+                    }
+                }
+                self.unsent = state.machine.take_for_server().into();
+                state.traffic.will_write(self.unsent.len());
+                // A driver that waits for a slow reader comes back by itself.
+                if state.machine.has_bytes_for_driver() && state.traffic.reading {
+                    cx.waker().wake_by_ref();
+                }
+            }
+            self.session.socket.set_bulk(state.traffic.bulk_bytes() > 0);
+            let is_blocked = state.traffic.write_blocked;
+            drop(state);
+            if self.unsent.is_empty() {
+                if is_blocked {
+                    ready!(Pin::new(&mut self.stream).poll_flush(cx))?;
+                    self.session.state.lock().traffic.write_blocked = false;
+                }
+                return Poll::Ready(Ok(()));
+            }
+            written = ready!(Pin::new(&mut self.stream).poll_write(cx, &self.unsent))?;
+            if written == 0 {
+                return Poll::Ready(Err(io::ErrorKind::WriteZero.into()));
+            }
+            self.unsent.advance(written);
+        }
     }
 }
 
@@ -53,36 +86,37 @@ impl AsyncRead for Tap {
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let mut state = self.session.state.lock();
-        if state.end.is_some() {
-            let farewell = &mut state.traffic.farewell;
-            buf.put_slice(&farewell.split_to(farewell.len().min(buf.remaining())));
-            return Poll::Ready(Ok(()));
-        }
-        let write_failed = state.traffic.write_failure.is_some();
-        drop(state);
-        if write_failed {
-            self.session.socket.set_forced(true);
-        }
         let before = buf.filled().len();
-        let poll = self.line.poll_read(cx, buf);
-        match (poll, &buf.filled()[before..]) {
-            (Poll::Pending, _) if !write_failed => {
-                self.session.state.lock().traffic.reading = true;
-                Poll::Pending
+        loop {
+            let mut state = self.session.state.lock();
+            state.give_to_driver(buf);
+            if buf.filled().len() > before || state.end.is_some() {
+                return Poll::Ready(Ok(()));
             }
-            (Poll::Ready(Err(error)), _) => {
-                self.update(|state| state.lost(&error.to_string()));
-                Poll::Ready(Err(error))
+            let write_failed = state.traffic.write_failure.is_some();
+            drop(state);
+            if write_failed {
+                self.session.socket.set_forced(true);
             }
-            (_, []) => {
-                self.update(|state| state.lost("the server closed the connection"));
-                Poll::Ready(Ok(()))
-            }
-            (_, bytes) if self.update(|state| state.received(bytes)) => Poll::Ready(Ok(())),
-            _ => {
-                buf.set_filled(before);
-                self.poll_read(cx, buf)
+            // Faults are acted on in `update`, before the driver can pass an error to its caller.
+            match Pin::new(&mut self.stream).poll_read(cx, buf) {
+                Poll::Pending if !write_failed => {
+                    self.session.state.lock().traffic.reading = true;
+                    return Poll::Pending;
+                }
+                Poll::Ready(Err(error)) => {
+                    self.session.update(|state| state.lost(&error.to_string()));
+                    return Poll::Ready(Err(error));
+                }
+                _ if buf.filled().len() == before => {
+                    (self.session).update(|state| state.lost("the server closed the connection"));
+                    return Poll::Ready(Ok(()));
+                }
+                _ => {
+                    let passed =
+                        (self.session).update(|state| state.received(&buf.filled()[before..]));
+                    buf.set_filled(before + passed);
+                }
             }
         }
     }
@@ -94,55 +128,51 @@ impl AsyncWrite for Tap {
         cx: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        if !self.session.state.lock().may_send() {
-            return Poll::Ready(Ok(bytes.len()));
+        // A slow socket must hold up the driver, or a COPY would pile up here.
+        if !self.unsent.is_empty() {
+            ready!(self.as_mut().poll_flush(cx))?;
         }
-        let poll = self.line.poll_write(cx, bytes).map(|result| {
-            result.unwrap_or_else(|error| {
-                self.write_failed(&error, cx);
-                // They count as sent, since TLS may have got some of them out before it failed.
-                bytes.len()
-            })
+        let has_started = std::mem::replace(&mut self.has_started, true);
+        let parameters = &self.session.settings().server_parameters;
+        self.session.update(|state| match has_started {
+            true if state.may_send() => state.machine.from_driver(bytes, Instant::now()),
+            true => {}
+            false => state.machine.start(&startup_message(bytes, parameters)),
         });
-        self.update(|state| {
-            state.traffic.write_blocked = true;
-            if let Poll::Ready(written) = poll {
-                state.sent(bytes.get(..written).unwrap_or(bytes));
-            }
-        });
-        poll.map(Ok)
+        Poll::Ready(Ok(bytes.len()))
     }
 
+    /// An error is kept from the driver, which would end at once. It must first read the server's
+    /// last words, which may acknowledge a commit, or say that nothing ran.
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let state = self.session.state.lock();
-        // An adapter may have a probe to send.
-        if !state.may_send() || !state.traffic.write_blocked && state.adapter.is_none() {
-            return Poll::Ready(Ok(()));
-        }
-        drop(state);
-        match ready!(self.line.poll_flush(cx)) {
-            Ok(()) => self.session.state.lock().traffic.write_blocked = false,
-            Err(error) => self.write_failed(&error, cx),
+        if let Err(error) = ready!(self.poll_send(cx)) {
+            self.session.state.lock().traffic.write_failure = Some(error.to_string());
+            cx.waker().wake_by_ref();
         }
         Poll::Ready(Ok(()))
     }
 
     /// Waits for the server to close its side, which it does when the backend is gone.
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        if !self.shut_down {
-            ready!(Pin::new(&mut self.line.stream).poll_shutdown(cx))?;
-            self.shut_down = true;
+        if !self.is_shut_down {
+            ready!(Pin::new(&mut self.stream).poll_shutdown(cx))?;
+            self.is_shut_down = true;
         }
-        let closed =
-            ready!(Pin::new(&mut self.line.stream).poll_read(cx, &mut ReadBuf::new(&mut [0])));
-        self.session.state.lock().traffic.closed_politely = closed.is_ok();
-        Poll::Ready(closed)
+        let mut space = [0; 64];
+        loop {
+            let mut ignored = ReadBuf::new(&mut space);
+            ready!(Pin::new(&mut self.stream).poll_read(cx, &mut ignored))?;
+            if ignored.filled().is_empty() {
+                self.session.state.lock().traffic.closed_politely = true;
+                return Poll::Ready(Ok(()));
+            }
+        }
     }
 }
 
 impl TlsStream for Tap {
     fn channel_binding(&self) -> ChannelBinding {
-        self.line.stream.channel_binding()
+        self.stream.channel_binding()
     }
 }
 
@@ -157,4 +187,18 @@ impl TlsConnect<Tap> for AlreadyEncrypted {
     fn connect(self, tap: Tap) -> Self::Future {
         ready(Ok(tap))
     }
+}
+
+/// The driver's, which it writes whole, with more parameters before the NUL that ends it.
+fn startup_message(drivers: &[u8], parameters: &[(&str, String)]) -> Vec<u8> {
+    let mut message = drivers.strip_suffix(b"\0").unwrap_or(drivers).to_vec();
+    for (name, value) in parameters {
+        message.extend(format!("{name}\0{value}\0").bytes());
+    }
+    message.push(0);
+    let length = (message.len() as u32).to_be_bytes();
+    if let Some(header) = message.first_chunk_mut() {
+        *header = length;
+    }
+    message
 }

@@ -13,7 +13,7 @@ use super::state::State;
 use super::{EventSink, Session};
 use crate::error::{BoxError, describe};
 use crate::pool::patiently;
-use crate::postgres::protocol::{Pooler, Query};
+use crate::postgres::protocol::{Pooler, Query, Recording};
 use crate::shield::warn;
 use crate::verdict::{Action, reason};
 
@@ -42,13 +42,16 @@ impl Session {
     ) -> Result<(), BoxError> {
         let _ = self.event_sink.set(event_sink);
         let cleaning = Cleaning::new(self.options.clean_on_return, self.server().shares_backend());
-        if matches!(cleaning, Cleaning::Restore(_)) {
-            self.adapt(|adapter| adapter.refuse_session_state());
-        }
         // A pooler makes the login's settings with `SET`, so `RESET ALL` would undo them.
         let is_set_by_pooler =
             self.options.clean_on_return && self.server().pooler == Pooler::Session;
         self.update(|state| {
+            match cleaning {
+                Cleaning::Off => {}
+                // Until a pool adopts the connection: a backend that wraps ours may set things too.
+                Cleaning::Reset(_) => state.machine.recording = Some(Box::default()),
+                Cleaning::Restore(_) => state.machine.refuse_session_state(),
+            }
             state.cleaning = cleaning;
             state.advance(Step::SetUpBegins);
         });
@@ -56,11 +59,11 @@ impl Session {
             self.record_settings(client).await?;
         }
         self.run_hook(client).await?;
-        if self.update(|state| state.cleaning.may_miss_settings()) {
+        if self.with_recording(|recording| recording.has_left_out()) == Some(true) {
             self.record_settings(client).await?;
         }
         self.update(|state| {
-            state.cleaning.keep_recorded(&state.scanner);
+            state.cleaning.keep_recorded(&mut state.machine);
             state.advance(Step::SetUpSucceeds);
         });
         // Only at the login can a read-only session be put down to the hook. After a cleaning it
@@ -72,7 +75,8 @@ impl Session {
         if self.is_role_in_doubt() {
             self.ask_role(client).await?;
         }
-        self.update(|state| state.cleaning.discard_recorded());
+        // The pool's own questions are no part of the set-up.
+        self.with_recording(Recording::take);
         Ok(())
     }
 
@@ -81,7 +85,7 @@ impl Session {
     }
 
     pub fn is_in_transaction(&self) -> bool {
-        self.state.lock().scanner.in_transaction()
+        self.state.lock().machine.is_in_transaction()
     }
 
     /// Leaves a connection that is at rest either tidy or doomed.
@@ -103,8 +107,8 @@ impl Session {
             (None, true) => self.link.mark_for_close("read_only_session"),
             (_, false) => {}
         }
-        if let Some(client) = connection.client() {
-            self.refresh_types(client);
+        if self.update(|state| std::mem::take(&mut state.caches_are_stale)) {
+            connection.clear_caches();
         }
     }
 
@@ -137,7 +141,7 @@ impl Session {
     async fn clean(&self, connection: &mut impl Connection) -> Result<(), BoxError> {
         let requests = self.update(|state| {
             state.advance(Step::SetUpBegins);
-            state.cleaning.requests(&state.scanner)
+            state.cleaning.requests(&state.machine)
         });
         match requests {
             Ok(requests) => connection.run(requests).await?,
@@ -152,17 +156,26 @@ impl Session {
 
     /// Makes the present settings again, so that the recording has them.
     async fn record_settings(&self, client: &Client) -> Result<(), BoxError> {
-        self.update(|state| state.cleaning.keep_recorded(&state.scanner));
+        self.update(|state| state.cleaning.keep_recorded(&mut state.machine));
         let questions = [SETTINGS, USER, TEMPORARY_TABLES];
         let [settings, user, tables] = self.ask_together(client, questions).await?;
-        self.update(|state| {
-            state.cleaning.discard_recorded();
-            (state.cleaning).expect_temporary_tables(tables.parse(0).unwrap_or(0));
+        self.with_recording(|recording| {
+            let _questions = recording.take();
+            recording.expect_temporary_tables(tables.parse(0).unwrap_or(0));
         });
         let settings = settings.text(0).unwrap_or_default();
         let user = user.text(0).ok_or("the server does not name its role")?;
         let sql = format!("BEGIN ISOLATION LEVEL READ COMMITTED; {settings}; {user}; END");
         Ok(client.batch_execute(&sql).await?)
+    }
+
+    fn with_recording<R>(&self, change: impl FnOnce(&mut Recording) -> R) -> Option<R> {
+        self.state
+            .lock()
+            .machine
+            .recording
+            .as_deref_mut()
+            .map(change)
     }
 
     async fn run_hook(&self, client: &mut Client) -> Result<(), BoxError> {

@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
+use tokio::time::Instant;
+
 use super::Session;
 use super::driver::Turn;
 use super::phase::{Phase, Step};
 use super::state::State;
-use crate::pool::Condition;
+use crate::pool::{Caller, Condition};
 
 /// A stream that outlived its handle may still have a reader, so it gets longer than a statement.
 const STALLED_STREAM: Duration = Duration::from_secs(5);
@@ -27,8 +29,11 @@ impl Session {
         self.update(|state| state.advance(Step::Adopted));
     }
 
-    pub fn lend(&self) {
-        self.update(|state| state.advance(Step::Lend));
+    pub fn lend(&self, borrower: Option<Caller>) {
+        self.update(|state| {
+            state.borrower = borrower;
+            state.advance(Step::Lend);
+        });
     }
 
     /// Whether it has never been taken back, as by a pool that does not observe it.
@@ -50,9 +55,10 @@ impl Session {
         })
     }
 
-    /// Behind a pooler, the next caller's request may take the place of the next probe.
-    pub fn expect_idle_probe(&self) {
-        self.adapt(|adapter| adapter.let_next_probe_wait());
+    /// Sends a probe whose reply nobody waits for.
+    pub fn send_probe(&self) {
+        self.update(|state| state.machine.probe(Instant::now()));
+        self.waker().wake_by_ref();
     }
 
     pub fn condition(&self) -> Condition {
@@ -61,7 +67,7 @@ impl Session {
 
     pub fn is_working(&self) -> bool {
         let state = self.state.lock();
-        state.end.is_none() && (state.scanner.is_working() || state.traffic.write_blocked)
+        state.end.is_none() && (state.machine.is_working() || state.traffic.write_blocked)
     }
 
     pub async fn wait_for_rest(&self, limit: Duration) {
@@ -74,7 +80,7 @@ impl Session {
     /// COPY's writer is gone, so if the COPY is still open, the app is still writing to it.
     pub async fn outwait_borrower(&self, probed: bool) -> bool {
         loop {
-            self.wait_until(|_| true).await;
+            self.drain_driver().await;
             let (outstanding, reads) = {
                 let state = self.state.lock();
                 (state.outstanding(probed), state.traffic.reads)
@@ -109,8 +115,8 @@ impl Session {
 impl State {
     fn condition(&self) -> Condition {
         match self.phase() {
-            _ if !self.is_sound() || self.scanner.is_working() => Condition::Untidy,
-            Phase::Fresh if self.scanner.outstanding() > 0 => Condition::Probing,
+            _ if !self.is_sound() || self.machine.is_working() => Condition::Untidy,
+            Phase::Fresh if self.machine.is_probing() => Condition::Probing,
             Phase::Fresh => Condition::Quiet,
             Phase::Used => Condition::Uncleaned,
             _ => Condition::Untidy,
@@ -118,14 +124,14 @@ impl State {
     }
 
     fn outstanding(&self, probed: bool) -> Outstanding {
-        let copying_in = self.scanner.is_copying_in();
+        let copying_in = self.machine.is_copying_in();
         if self.is_at_rest() {
             Outstanding::Nothing
         } else if self.phase() == Phase::Abandoned {
             Outstanding::Statement
         } else if !self.traffic.reading || copying_in && probed {
             Outstanding::Borrower
-        } else if self.scanner.has_rows() || copying_in {
+        } else if self.machine.has_rows() || copying_in {
             Outstanding::Stream
         } else {
             Outstanding::Statement

@@ -18,12 +18,12 @@ use tokio_postgres::error::SqlState;
 
 use crate::backend::{Backend, ConnectError};
 use crate::error::Error;
-use crate::pool::{Dial, Pool, observed_verdict};
+use crate::pool::{Dial, Pool};
 use crate::postgres::backend::{CancelHandle, PgObserver, Postgres};
 use crate::postgres::connection::Versions;
 use crate::postgres::error::is_drivers_objection;
 use crate::postgres::protocol::ServerError;
-use crate::verdict::{Action, Effect, Verdict, reason};
+use crate::verdict::{Action, Verdict, reason};
 
 /// A pool of diesel-async's PostgreSQL connections.
 pub type DieselPool = Pool<Diesel>;
@@ -78,18 +78,13 @@ fn may_name_dropped_type(error: &ServerError) -> bool {
 impl Backend for Diesel {
     type Connection = DieselConnection;
     type Error = DieselError;
+    const IS_PROBED_BY_OBSERVER: bool = true;
 
     async fn connect(&self) -> Result<DieselConnection, ConnectError> {
         let (mut shell, member) = self.0.open().await?;
-        member.session.on_lend(|connection| {
-            if let Some(connection) = connection.downcast_mut::<DieselConnection>() {
-                connection.refresh();
-            }
-        });
         let client = std::mem::replace(&mut **shell, closed_client().await?);
         let diesel = AsyncPgConnection::try_from(client).await?;
-        // As for a wrapper of `Postgres`, the engine then probes through `exercise`.
-        Dial::current().observe_with::<Postgres>(Arc::new(member.clone()));
+        Dial::current().observe_with(Arc::new(member.clone()));
         Ok(DieselConnection {
             diesel,
             seen: member.session.versions(),
@@ -105,19 +100,19 @@ impl Backend for Diesel {
         Ok(())
     }
 
-    /// For [`Pool::run`], the verdict on all of the closure's requests.
+    /// As for [`Postgres`].
     fn classify(&self, error: &DieselError) -> Verdict {
         use DatabaseErrorKind::{ClosedConnection, UnableToSendCommand};
-        match (observed_verdict(), error) {
-            (Some(observed), _) if observed.effect != Effect::Failed => observed,
-            // This session saw no such failure, so it may be another connection's.
-            (_, DieselError::DatabaseError(ClosedConnection | UnableToSendCommand, cause))
+        let alone = match error {
+            // If this session saw no such failure, it may be another connection's.
+            DieselError::DatabaseError(ClosedConnection | UnableToSendCommand, cause)
                 if !is_drivers_objection(cause.message()) =>
             {
                 Verdict::unknown(reason::CONNECTION_LOST).at_most(0)
             }
             _ => Verdict::failed(),
-        }
+        };
+        alone.unless_observed()
     }
 
     fn endpoint(&self) -> String {

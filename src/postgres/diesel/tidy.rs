@@ -43,6 +43,10 @@ impl Connection for DieselConnection {
         Ok(())
     }
 
+    fn clear_caches(&mut self) {
+        self.refresh();
+    }
+
     fn client(&self) -> Option<&Client> {
         None
     }

@@ -1,136 +1,107 @@
-//! Cuts one direction of the stream into frames, however the bytes were split.
+//! Reading and writing the protocol's messages.
+
+use std::borrow::Cow;
 
 /// A tag, and a length that counts itself.
 pub(super) const HEADER: usize = 5;
-/// How much of a frame's body to keep: its start, all of it, or none.
-pub(super) const START: usize = 4096;
-pub(super) const WHOLE: usize = usize::MAX;
-pub(super) const NOTHING: usize = 0;
-/// How much is kept of a longer frame's end. An error names its file, line and routine last.
-const TAIL: usize = 256;
+pub(super) const SYNC: &[u8] = b"S\0\0\0\x04";
+pub(super) const FLUSH: &[u8] = b"H\0\0\0\x04";
 
-pub(super) struct Frame<'a> {
-    pub(super) tag: u8,
-    /// As much of the body as was asked for.
-    pub(super) body: &'a [u8],
-    /// The end of a truncated body, and otherwise empty.
-    pub(super) tail: &'a [u8],
-    /// Of the whole body.
-    pub(super) length: usize,
+/// Cuts the server's bytes into frames, however they were split.
+#[derive(Default)]
+pub(super) struct Reader {
+    /// The start of a frame.
+    partial: Vec<u8>,
+    /// Bytes that are still to come of a row.
+    row_left: usize,
 }
 
-#[derive(Debug, Default, PartialEq)]
-pub(super) struct Frames {
-    /// The header of a frame that has not fully arrived.
-    header: [u8; HEADER],
-    header_len: usize,
-    body_seen: usize,
-    kept: Vec<u8>,
-    tail: Vec<u8>,
+/// Each has its header, and is borrowed unless it spans two reads.
+pub(super) enum Piece<'a> {
+    /// All or a part of a row or of COPY data, which can be too large to gather.
+    Row(Cow<'a, [u8]>),
+    Frame(Cow<'a, [u8]>),
 }
 
-impl Frames {
-    /// The client's first frame has no tag. It is given the tag 0.
-    pub(super) fn after_missing_tag() -> Self {
-        Self {
-            header_len: 1,
-            ..Self::default()
-        }
+impl Reader {
+    pub(super) fn is_in_row(&self) -> bool {
+        self.row_left > 0
     }
 
-    pub(super) fn is_between_frames(&self) -> bool {
-        self.header_len == 0
-    }
-
-    /// Calls `complete` for each frame that ends within `bytes`.
-    pub(super) fn feed(
-        &mut self,
-        mut bytes: &[u8],
-        keep: impl Fn(u8) -> usize,
-        mut complete: impl FnMut(Frame<'_>),
-    ) {
-        if !self.is_between_frames() {
-            bytes = self.feed_partial(bytes, &keep, &mut complete);
-        }
-        while let Some((header, rest)) = bytes.split_first_chunk()
-            && let Some((body, rest)) = rest.split_at_checked(body_len(header))
+    /// Takes some of `bytes`. `None` if those complete nothing.
+    pub(super) fn next<'a>(&mut self, bytes: &mut &'a [u8]) -> Option<Piece<'a>> {
+        let is_row = |frame: &[u8]| matches!(frame[0], b'D' | b'd');
+        if self.row_left == 0
+            && self.partial.is_empty()
+            && let Some(length) = frame_len(bytes)
         {
-            let kept = keep(header[0]);
-            complete(Frame {
-                tag: header[0],
-                body: &body[..body.len().min(kept)],
-                tail: &body[tail_start(body.len(), kept)..],
-                length: body.len(),
-            });
-            bytes = rest;
+            if is_row(bytes) {
+                self.row_left = length;
+            } else if let Some(frame) = bytes.split_off(..length) {
+                return Some(Piece::Frame(frame.into()));
+            }
         }
-        if !bytes.is_empty() {
-            self.feed_partial(bytes, &keep, &mut complete);
+        let mut take = |most: usize| bytes.split_off(..most.min(bytes.len()));
+        if self.row_left > 0 {
+            let row = take(self.row_left)?;
+            self.row_left -= row.len();
+            return Some(Piece::Row(row.into()));
         }
-    }
-
-    /// Takes in bytes of one frame, and returns those beyond it.
-    fn feed_partial<'a>(
-        &mut self,
-        bytes: &'a [u8],
-        keep: &impl Fn(u8) -> usize,
-        complete: &mut impl FnMut(Frame<'_>),
-    ) -> &'a [u8] {
-        let (header, bytes) = bytes.split_at(bytes.len().min(HEADER - self.header_len));
-        self.header[self.header_len..][..header.len()].copy_from_slice(header);
-        self.header_len += header.len();
-        if self.header_len < HEADER {
-            return bytes;
+        let wanted = frame_len(&self.partial).unwrap_or(HEADER) - self.partial.len();
+        self.partial.extend_from_slice(take(wanted)?);
+        let length = frame_len(&self.partial)?;
+        if is_row(&self.partial) {
+            self.row_left = length - HEADER;
+            return Some(Piece::Row(std::mem::take(&mut self.partial).into()));
         }
-        let (tag, len) = (self.header[0], body_len(&self.header));
-        let (body, rest) = bytes.split_at(bytes.len().min(len - self.body_seen));
-        let kept = keep(tag);
-        self.kept
-            .extend_from_slice(&body[..body.len().min(kept - self.kept.len())]);
-        let before_tail = tail_start(len, kept).saturating_sub(self.body_seen);
-        self.tail
-            .extend_from_slice(&body[body.len().min(before_tail)..]);
-        self.body_seen += body.len();
-        if self.body_seen == len {
-            let Self { kept, tail, .. } = std::mem::take(self);
-            complete(Frame {
-                tag,
-                body: &kept,
-                tail: &tail,
-                length: len,
-            });
-        }
-        rest
+        (length == self.partial.len())
+            .then(|| Piece::Frame(std::mem::take(&mut self.partial).into()))
     }
-
-    #[cfg(test)]
-    pub(super) fn heap_bytes(&self) -> usize {
-        self.kept.capacity() + self.tail.capacity()
-    }
-}
-
-fn tail_start(length: usize, kept: usize) -> usize {
-    match kept == START && length > START {
-        true => length - TAIL,
-        false => length,
-    }
-}
-
-fn body_len(&[_, length @ ..]: &[u8; HEADER]) -> usize {
-    (u32::from_be_bytes(length) as usize).saturating_sub(4)
 }
 
 /// The length of the frame that `bytes` begin with, once its header is there.
-pub(super) fn frame_len(bytes: &[u8]) -> Option<usize> {
-    bytes.first_chunk().map(|header| HEADER + body_len(header))
+fn frame_len(bytes: &[u8]) -> Option<usize> {
+    let &[_, length @ ..] = bytes.first_chunk::<HEADER>()?;
+    Some(HEADER + (u32::from_be_bytes(length) as usize).saturating_sub(4))
 }
 
-/// Each frame that is complete, with its header.
-pub(super) fn whole_frames(mut bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
+/// The tag and the body of each frame that is complete.
+pub(super) fn frames(mut bytes: &[u8]) -> impl Iterator<Item = (u8, &[u8])> {
     std::iter::from_fn(move || bytes.split_off(..frame_len(bytes)?))
+        .map(|frame| (frame[0], &frame[HEADER..]))
+}
+
+/// The driver's frames up to a Sync or a Query. COPY data, a password and Terminate stand alone.
+pub(super) fn requests(mut bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || {
+        let mut length = 0;
+        frames(bytes).find(|(tag, body)| {
+            length += HEADER + body.len();
+            matches!(tag, b'S' | b'Q' | b'd' | b'p' | b'X')
+        })?;
+        bytes.split_off(..length)
+    })
 }
 
 /// The NUL-terminated strings at the start of a body.
 pub(super) fn strings(body: &[u8]) -> impl Iterator<Item = &[u8]> {
     body.split(|&byte| byte == 0)
+}
+
+pub(super) fn string(body: &[u8], index: usize) -> &[u8] {
+    strings(body).nth(index).unwrap_or_default()
+}
+
+pub(super) fn frame(tag: u8, body: &[&[u8]]) -> Vec<u8> {
+    let mut frame = Vec::new();
+    put_frame(&mut frame, tag, body);
+    frame
+}
+
+pub(super) fn put_frame(out: &mut Vec<u8>, tag: u8, body: &[&[u8]]) {
+    let length = 4 + body.iter().map(|part| part.len()).sum::<usize>();
+    out.reserve(1 + length);
+    out.push(tag);
+    out.extend_from_slice(&(length as u32).to_be_bytes());
+    body.iter().for_each(|part| out.extend_from_slice(part));
 }

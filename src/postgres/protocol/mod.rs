@@ -1,34 +1,40 @@
-//! The PostgreSQL protocol, without I/O. The scanner only reads it: bytes in, facts and fates out.
-//! The adapter rewrites it for a pooler.
+//! The PostgreSQL protocol, without I/O, locks or a clock.
+//!
+//! Start at [`Machine`]. It stands between the driver and the server, applies a loan's terms, and
+//! knows what became of each request.
 
-mod adapter;
 mod class;
-mod conversation;
+mod columns;
 mod decision;
-mod fate;
+mod effects;
+mod event;
 mod frames;
+mod loan;
+mod local_settings;
+mod machine;
+mod outbox;
+mod outcome;
 mod pooler;
 mod recording;
 mod request;
-mod scanner;
-mod seen;
 mod server_error;
 mod sql;
 mod statements;
+mod terms;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use adapter::{Adapter, HELD_ROWS_TEXT};
 pub(crate) use class::{is_of, is_serializable_on_standby};
-pub(crate) use conversation::TrackedSettings;
+pub(crate) use columns::HELD_ROWS_TEXT;
 pub(crate) use decision::{Decision, Facts, Response, Work, decide};
-pub(crate) use fate::{CommitRisk, Outcomes, RequestOutcome};
+pub(crate) use effects::TrackedSettings;
+pub(crate) use event::{Answer, Event, WireError};
+pub(crate) use loan::{MARKER_TEXT, Marker, Span};
+pub(crate) use machine::Machine;
+pub(crate) use outcome::{CommitRisk, Outcomes, Report, RequestOutcome};
 pub use pooler::Pooler;
 pub(crate) use recording::{Parameter, Query, Recording};
-pub(crate) use scanner::Scanner;
-pub(crate) use seen::{Seen, WireError};
 pub use server_error::ServerError;
-pub(crate) use server_error::{
-    COLUMNS_CHANGED, COLUMNS_MISCOUNTED, PLAN_IS_STALE, SESSION_STATE_REFUSED,
-};
-pub(crate) use sql::{BEGIN_AFRESH, Sql, sanitize};
+pub(crate) use server_error::{IN_DOUBT, REFUSED};
+pub(crate) use sql::{Sql, sanitize};
+pub(crate) use terms::{CANNOT_MARK, Check, Ending, Mark, Terms};

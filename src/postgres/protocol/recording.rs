@@ -3,13 +3,13 @@
 //! The hook itself runs once. It need not be safe to repeat, and Diesel keeps the client that it
 //! would need.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
 
 use bytes::Buf;
 
-use super::frames::{Frame, Frames, NOTHING, START, WHOLE, strings};
+use super::frames::{frames, string};
+use super::request::Name;
 use super::sql::{Ddl, Lexer, Sql, temporary_name};
-use super::statements::Name;
 
 /// A connection that no pool has adopted would otherwise record for as long as it is used.
 const MOST_BYTES: usize = 1 << 20;
@@ -28,20 +28,11 @@ pub(crate) struct Parameter {
     pub value: Option<Vec<u8>>,
 }
 
-#[derive(Default)]
-pub(crate) struct Recording {
-    sent: Frames,
-    received: Frames,
-    requests: Requests,
-}
-
 /// Why a set-up cannot be replayed.
 type Obstacle = &'static str;
 
 #[derive(Default)]
-struct Requests {
-    unfinished: Request,
-    unanswered: VecDeque<Request>,
+pub(crate) struct Recording {
     /// The body of each Parse, by the statement's name.
     prepared: HashMap<Name, Box<[u8]>>,
     bytes: usize,
@@ -49,15 +40,6 @@ struct Requests {
     has_left_out: bool,
     replay: Vec<Query>,
     obstacle: Option<Obstacle>,
-}
-
-/// The bodies of its frames.
-#[derive(Default)]
-struct Request {
-    query: Box<[u8]>,
-    parse: Option<Box<[u8]>>,
-    bind: Option<Box<[u8]>>,
-    has_failed: bool,
 }
 
 impl Query {
@@ -70,86 +52,54 @@ impl Query {
 }
 
 impl Recording {
-    pub fn sent(&mut self, bytes: &[u8]) {
-        self.requests.bytes = self.requests.bytes.saturating_add(bytes.len());
-        if self.requests.bytes > MOST_BYTES {
-            self.requests.obstacle = Some("it sent over 1 MiB");
-            return;
-        }
-        (self.sent).feed(bytes, |_| WHOLE, |frame| self.requests.sent(&frame));
-    }
-
-    pub fn received(&mut self, bytes: &[u8]) {
-        let keep = |tag| if tag == b'Z' { START } else { NOTHING };
-        (self.received).feed(bytes, keep, |frame| self.requests.received(&frame));
-    }
-
     /// Whether a statement is missing that may have set something on the side, as a write can.
     pub fn has_left_out(&self) -> bool {
-        self.requests.has_left_out
+        self.has_left_out
     }
 
     /// The session has this many. A write to one that a function has made was left out.
     pub fn expect_temporary_tables(&mut self, count: usize) {
-        if count > self.requests.temporary_names.len() {
-            self.requests.obstacle = Some("it may write to a temporary table that a function made");
+        if count > self.temporary_names.len() {
+            self.obstacle = Some("it may write to a temporary table that a function made");
         }
     }
 
     /// The queries for the requests that have been answered since the last call.
     pub fn take(&mut self) -> Result<Vec<Query>, Obstacle> {
-        let replay = std::mem::take(&mut self.requests.replay);
-        self.requests.obstacle.map_or(Ok(replay), Err)
-    }
-}
-
-impl Requests {
-    fn sent(&mut self, frame: &Frame<'_>) {
-        let request = &mut self.unfinished;
-        match frame.tag {
-            b'P' => request.parse = Some(frame.body.into()),
-            b'B' => request.bind = Some(frame.body.into()),
-            b'Q' => request.query = field(frame.body, 0).into(),
-            _ => {}
-        }
-        if matches!(frame.tag, b'Q' | b'S') {
-            self.unanswered.push_back(std::mem::take(request));
-        }
+        let replay = std::mem::take(&mut self.replay);
+        self.obstacle.map_or(Ok(replay), Err)
     }
 
-    fn received(&mut self, frame: &Frame<'_>) {
-        let Some(request) = self.unanswered.front_mut() else {
-            return;
+    /// Takes in the frames of a request that has been answered.
+    pub(super) fn add(&mut self, request: &[u8], has_failed: bool, has_failed_transaction: bool) {
+        self.bytes = self.bytes.saturating_add(request.len());
+        let recorded = match self.bytes {
+            _ if has_failed_transaction => Err("a statement failed in its transaction"),
+            MOST_BYTES.. => Err("it sent over 1 MiB"),
+            _ => self.record(request, has_failed),
         };
-        match (frame.tag, frame.body) {
-            (b'E', _) => request.has_failed = true,
-            (b'G', _) => self.obstacle = Some("it ran COPY FROM"),
-            (b'Z', b"E") => self.obstacle = Some("a statement failed in its transaction"),
-            (b'Z', _) => {
-                let request = self.unanswered.pop_front().unwrap_or_default();
-                self.obstacle = self.obstacle.or(self.record(request).err());
-            }
-            _ => {}
-        }
+        self.obstacle = self.obstacle.or(recorded.err());
     }
 
-    fn record(&mut self, request: Request) -> Result<(), Obstacle> {
-        if request.has_failed {
-            return match Sql::read(&request.query).may_end_transaction() {
+    fn record(&mut self, request: &[u8], has_failed: bool) -> Result<(), Obstacle> {
+        let body = |wanted| frames(request).find_map(|(tag, body)| (tag == wanted).then_some(body));
+        let query = string(body(b'Q').unwrap_or_default(), 0);
+        if has_failed {
+            return match Sql::read(query).may_end_transaction() {
                 true => Err("a batch failed after a part of it was committed"),
                 false => Ok(()),
             };
         }
-        if let Some(parse) = request.parse {
-            self.prepared.insert(field(&parse, 0).into(), parse);
+        if let Some(parse) = body(b'P') {
+            self.prepared.insert(string(parse, 0).into(), parse.into());
         }
-        let (text, parameters) = match &request.bind {
+        let (text, parameters) = match body(b'B') {
             Some(bind) => {
-                let parse = self.prepared.get(field(bind, 1));
+                let parse = self.prepared.get(string(bind, 1));
                 let parse = parse.ok_or("it ran an unknown statement")?;
-                (field(parse, 1).into(), parameters(parse, bind))
+                (string(parse, 1).to_vec(), parameters(parse, bind))
             }
-            None => (request.query, Some(Vec::new())),
+            None => (query.to_vec(), Some(Vec::new())),
         };
         let mut batch = Vec::new();
         for sql in Lexer::new(&text).statements() {
@@ -174,7 +124,10 @@ impl Requests {
             "begin", "start", "commit", "end", "rollback", "abort", "savepoint", "release",
         ];
         let text = Sql::read(sql.rest());
-        if text.is_bookkeeping || sql.starts_with(&["prepare", "deallocate", "discard", "vacuum"]) {
+        if text.copies_in {
+            return Err("it ran COPY FROM");
+        }
+        if text.reads_catalog || sql.starts_with(&["prepare", "deallocate", "discard", "vacuum"]) {
             return Ok(false);
         }
         if sql.contains(&["pg_try_advisory_lock", "pg_try_advisory_lock_shared"]) {
@@ -202,10 +155,6 @@ impl Requests {
         self.has_left_out |= !needs_replay;
         Ok(needs_replay)
     }
-}
-
-fn field(body: &[u8], index: usize) -> &[u8] {
-    strings(body).nth(index).unwrap_or_default()
 }
 
 /// From the bodies of a Parse and a Bind, each of which begins with two strings.

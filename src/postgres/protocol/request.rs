@@ -1,91 +1,216 @@
-//! One request, what has arrived of its reply, and the fate that follows from the two.
+//! One request to the server, what has arrived of its reply, and the outcome that follows.
 
-use super::fate::{CommitRisk, RequestOutcome};
-use super::server_error::{SESSION_STATE_REFUSED, ServerError};
+use std::sync::Arc;
+
+use super::columns::Description;
+use super::outbox::{HELD_OF_A_READ, HELD_OF_A_WRITE};
+use super::outcome::{CommitRisk, RequestOutcome};
+use super::server_error::ServerError;
 use super::sql::{Control, Sql};
-use super::statements::Name;
+use super::terms::{Ending, Step};
 
-/// The client's frames up to a Sync or a Query. The server answers with one ReadyForQuery.
-#[derive(Debug, Default, PartialEq)]
+pub(super) type Name = Box<[u8]>;
+
+/// Frames up to a Sync or a Query, which draw one ReadyForQuery. One of the driver's can take up to
+/// three: a prefix, itself, and the end of its transaction.
+#[derive(Default)]
 pub(super) struct Request {
     pub(super) number: u64,
-    /// More than Close and Sync, which change nothing and never take long.
-    pub(super) works: bool,
+    pub(super) kind: Kind,
+    /// What it runs or prepares.
+    pub(super) sql: Sql,
     /// The statement that it prepares. The unnamed one has an empty name.
     pub(super) parses: Option<Name>,
     pub(super) binds: bool,
-    pub(super) executes: bool,
-    pub(super) ends_copy: bool,
-    pub(super) sql: Sql,
-    /// It was given its fate without waiting for the reply.
-    pub(super) has_fate: bool,
+    pub(super) audience: Audience,
+    /// More requests follow before the driver's has its reply.
+    pub(super) has_sequel: bool,
+    pub(super) prefix: Vec<Step>,
+    /// The `Check::id` of its prefix.
+    pub(super) check: Option<u64>,
+    /// It runs inside a transaction block, or not at all.
+    pub(super) is_enclosed: bool,
+    /// It gets no outcome: it reads the catalog for the driver, or cannot take effect any more.
+    pub(super) stores_nothing: bool,
+    pub(super) gate: Gate,
+    pub(super) copy: CopyIn,
+    /// To be sent once it is answered.
+    pub(super) then: Option<Ending>,
+    pub(super) edit: Edit,
+    /// Replies that the machine has made to the driver's next requests.
+    pub(super) followed_by: Vec<u8>,
+    /// Its frames, while the session's set-up is being recorded.
+    pub(super) recorded: Option<Box<[u8]>>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Kind {
+    /// A bare Sync.
+    #[default]
+    Probe,
+    Close,
+    /// The login, or a Parse or a Bind that nothing executes.
+    Prepare,
+    Execute,
+    Query,
+}
+
+/// How much of the reply the driver gets.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Audience {
+    #[default]
+    Driver,
+    /// The pool sent it for a request of the driver's, which fails if it does.
+    ErrorsOnly,
+    Nobody,
+}
+
+/// What may be sent behind it before it is answered.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Gate {
+    #[default]
+    Open,
+    /// Clearing a cache sends hundreds of Closes. They need not wait for each other, since a
+    /// pooler that tracks statements answers them itself.
+    OnlyCloses,
+    Shut,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum CopyIn {
+    #[default]
+    NotBegun,
+    /// The server waits for data.
+    Open,
+    Done,
+    GivenUp,
+}
+
+/// What its reply needs, because its statement has no name on the server.
+#[derive(Default)]
+pub(super) enum Edit {
+    #[default]
+    None,
+    Describes(Description),
+    /// It also answers a Parse and a Describe that the driver knows nothing of.
+    Runs(Arc<Description>),
+    /// Its rows become `HeldRows`.
+    Holds,
+}
+
+#[derive(Default)]
 pub(super) struct Reply {
-    pub(super) begun: bool,
-    pub(super) parsed: bool,
-    pub(super) bound: bool,
+    pub(super) has_begun: bool,
+    /// How many statements have completed, of the prefix and of the request itself.
+    pub(super) steps: usize,
+    pub(super) statements: usize,
+    /// The row of the prefix's question.
+    pub(super) answer: Vec<u8>,
+    pub(super) is_parsed: bool,
+    pub(super) is_bound: bool,
     pub(super) has_rows: bool,
-    /// Its last statement so far ended a transaction, and has had its fate.
-    pub(super) ended_transaction: bool,
-    pub(super) error: Option<Proof>,
+    pub(super) is_copying_out: bool,
+    pub(super) has_committed: bool,
+    /// Its last statement so far ended a transaction, and has had its outcome.
+    pub(super) has_ended_transaction: bool,
+    pub(super) failure: Option<Failure>,
 }
 
 /// What an error in a reply proves.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Proof {
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Failure {
     Undone,
-    /// The statement may have committed a part, or the server cannot tell.
     InDoubt,
-    /// A proxy made it up. The server may have done anything that the request asks.
-    Hearsay,
 }
 
 /// `in_block` says throughout that a transaction block is sure to be open.
 impl Request {
-    pub(super) fn failure(&self, error: &ServerError, reply: Reply, in_block: bool) -> Proof {
-        let was_sent = error.routine() != SESSION_STATE_REFUSED;
-        let was_running = was_sent && self.executes && (reply.bound || !self.binds);
-        let midway = was_running && self.sql.commits_midway && !in_block;
-        match error.is_from_server() {
-            false => Proof::Hearsay,
-            true if error.is_refusal() && !midway => Proof::Undone,
-            true => Proof::InDoubt,
+    /// Close and Sync change nothing, and never take long.
+    pub(super) fn works(&self) -> bool {
+        !matches!(self.kind, Kind::Probe | Kind::Close)
+    }
+
+    pub(super) fn executes(&self) -> bool {
+        matches!(self.kind, Kind::Execute | Kind::Query)
+    }
+
+    /// Whether a transaction is open after it, if it says so and succeeds.
+    pub(super) fn leaves_transaction_open(&self) -> Option<bool> {
+        if self.executes() && self.sql.may_end_transaction() {
+            return Some(false);
+        }
+        let begins = self.executes() && self.sql.control == Control::Begin;
+        (begins || self.is_enclosed).then_some(true)
+    }
+
+    /// The prefix's statement that the server is at.
+    pub(super) fn step(&self, reply: &Reply) -> Option<&Step> {
+        self.prefix.get(reply.steps)
+    }
+
+    pub(super) fn most_held(&self, reply: &Reply, in_block: bool) -> usize {
+        let commits = self.has_sequel || self.commit_risk(in_block) > CommitRisk::Nothing;
+        match commits && !self.sql.looks_like_read && !reply.is_copying_out {
+            true => HELD_OF_A_WRITE,
+            false => HELD_OF_A_READ,
         }
     }
 
+    /// For an error of the server's own.
+    pub(super) fn failure(&self, error: &ServerError, reply: &Reply, in_block: bool) -> Failure {
+        let was_running = self.executes() && (reply.is_bound || !self.binds);
+        // The server can notice a cancel or a timeout late, as when it logs a statement that has
+        // already committed.
+        let is_late = error.code().code() == "57014" && reply.statements >= self.sql.statements;
+        let may_commit = was_running && !in_block && !self.is_enclosed;
+        match !error.is_refusal() || may_commit && (self.sql.commits_midway || is_late) {
+            true => Failure::InDoubt,
+            false => Failure::Undone,
+        }
+    }
+
+    /// Whether an error is about a statement that was prepared earlier, and nothing has run.
+    pub(super) fn is_rebinding(&self, error: &ServerError, reply: &Reply) -> bool {
+        self.step(reply).is_none()
+            && match self.binds {
+                true => self.parses.is_none() && !reply.is_bound,
+                // A pooler that tracks statements answers a Parse with an earlier one of that text.
+                false => self.parses.is_some() && error.is_stale_plan(),
+            }
+    }
+
     /// Once ReadyForQuery has come. `idle`: it says that no transaction is open.
-    pub(super) fn fate(&self, reply: Reply, idle: bool) -> Option<RequestOutcome> {
-        match reply.error {
-            _ if self.sql.is_bookkeeping => None,
-            Some(Proof::Undone) if idle => Some(RequestOutcome::RolledBack),
-            Some(Proof::Undone) => Some(RequestOutcome::Refused),
-            Some(Proof::InDoubt | Proof::Hearsay) => Some(RequestOutcome::Unknown),
-            None if !self.executes || reply.ended_transaction => None,
+    pub(super) fn outcome(&self, reply: &Reply, idle: bool) -> Option<RequestOutcome> {
+        match reply.failure {
+            _ if self.stores_nothing => None,
+            Some(Failure::Undone) if idle => Some(RequestOutcome::RolledBack),
+            Some(Failure::Undone) => Some(RequestOutcome::Uncommitted),
+            Some(Failure::InDoubt) => Some(RequestOutcome::Unknown),
+            None if !self.executes() || reply.has_ended_transaction => None,
             None if idle => Some(RequestOutcome::Committed),
-            None => Some(RequestOutcome::Done),
+            None => Some(RequestOutcome::Uncommitted),
         }
     }
 
     /// If no more of the reply ever comes.
-    pub(super) fn fate_if_cut(&self, reply: Reply, in_block: bool) -> Option<RequestOutcome> {
-        match reply.error {
-            _ if self.sql.is_bookkeeping || self.has_fate => None,
-            Some(Proof::Undone) => Some(RequestOutcome::Refused),
-            Some(Proof::InDoubt) => Some(RequestOutcome::Unknown),
-            _ if !self.executes => None,
-            _ if reply.ended_transaction && self.sql.control != Control::Unclear => None,
-            _ if self.commit_risk(in_block) == CommitRisk::Nothing => Some(RequestOutcome::Done),
-            _ => Some(RequestOutcome::Unknown),
+    pub(super) fn outcome_if_cut(&self, reply: &Reply, in_block: bool) -> Option<RequestOutcome> {
+        match reply.failure {
+            Some(_) => self.outcome(reply, false),
+            None if self.stores_nothing || !self.executes() => None,
+            None if reply.has_ended_transaction && self.sql.control != Control::Unclear => None,
+            None if self.commit_risk(in_block) == CommitRisk::Nothing => {
+                Some(RequestOutcome::Uncommitted)
+            }
+            None => Some(RequestOutcome::Unknown),
         }
     }
 
     pub(super) fn commit_risk(&self, in_block: bool) -> CommitRisk {
+        let lacks_data = self.sql.copies_in && self.copy != CopyIn::Done;
         match self.sql.control {
-            _ if !self.executes || self.sql.is_bookkeeping => CommitRisk::Nothing,
+            _ if !self.executes() || self.stores_nothing => CommitRisk::Nothing,
             Control::Begin | Control::Rollback => CommitRisk::Nothing,
-            Control::None if in_block => CommitRisk::Nothing,
+            Control::None if in_block || self.is_enclosed || lacks_data => CommitRisk::Nothing,
             Control::None if self.sql.looks_like_read => CommitRisk::Read,
             Control::None | Control::Unclear => CommitRisk::Write,
             Control::Commit => CommitRisk::Commit,

@@ -4,16 +4,21 @@ use std::fmt;
 
 use tokio_postgres::error::{DbError, SqlState};
 
-use super::frames::{Frame, strings};
+use super::frames::{frame, strings};
 
 /// The routine in which the server refuses a named statement whose columns have changed.
-pub(crate) const PLAN_IS_STALE: &str = "RevalidateCachedQuery";
+const PLAN_IS_STALE: &str = "RevalidateCachedQuery";
 /// The one in which it refuses a Bind that expects another number of columns.
-pub(crate) const COLUMNS_MISCOUNTED: &str = "PortalSetResultFormat";
-/// The one that the adapter names as it ends a connection over columns that have changed.
-pub(crate) const COLUMNS_CHANGED: &str = "mendpool_columns_changed";
-/// The one that it names as it refuses to send SQL that would leave state in the session.
-pub(crate) const SESSION_STATE_REFUSED: &str = "mendpool_session_state";
+const COLUMNS_MISCOUNTED: &str = "PortalSetResultFormat";
+/// The one that the machine names as it ends a connection over columns that have changed.
+pub(super) const COLUMNS_CHANGED: &str = "mendpool_columns_changed";
+/// The one that it names as it fails a request.
+pub(crate) const REFUSED: &str = "mendpool_refusal";
+
+/// What only the machine knows of an error becomes the last line of its CONTEXT, after this. So it
+/// stays with the driver's error, wherever the app takes that.
+const NOTE: &str = "mendpool: ";
+pub(crate) const IN_DOUBT: &str = "all or a part of the request may have been committed";
 
 /// An error that the server sent, as the pool read it off the wire.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -22,6 +27,7 @@ pub struct ServerError {
     fatal: bool,
     message: String,
     routine: String,
+    context: String,
     from_server: bool,
 }
 
@@ -36,7 +42,7 @@ impl ServerError {
         self.fatal
     }
 
-    /// The primary message, in the server's language, up to about 4 KiB.
+    /// The primary message, in the server's language.
     pub fn message(&self) -> &str {
         &self.message
     }
@@ -57,29 +63,56 @@ impl ServerError {
         self.from_server && !self.fatal && !matches!(self.code.code(), "08007" | "40003")
     }
 
-    pub(super) fn parse(frame: &Frame<'_>) -> Self {
-        // A long error is kept as its start and its end, so the fields at the two cuts are incomplete.
-        let fields = || strings(frame.tail).skip(1).chain(strings(frame.body));
-        let field = |tag: u8| fields().find_map(|field| field.strip_prefix(&[tag]));
+    /// A standby takes no snapshot at SERIALIZABLE, so it refuses every `SELECT` where that is the default.
+    pub(crate) fn is_serializable_on_standby(&self) -> bool {
+        self.code == SqlState::FEATURE_NOT_SUPPORTED
+            && self.routine == "GetSerializableTransactionSnapshot"
+    }
+
+    pub(super) fn is_stale_plan(&self) -> bool {
+        self.routine == PLAN_IS_STALE
+    }
+
+    pub(super) fn is_miscount(&self) -> bool {
+        self.routine == COLUMNS_MISCOUNTED
+    }
+
+    /// What the machine has added: [`IN_DOUBT`], or which of the pool's own statements has failed.
+    pub(crate) fn note(&self) -> Option<&str> {
+        self.context.lines().last()?.strip_prefix(NOTE)
+    }
+
+    pub(crate) fn has_context(&self) -> bool {
+        !self.context.is_empty()
+    }
+
+    pub(super) fn parse(body: &[u8]) -> Self {
+        let field = |tag: u8| strings(body).find_map(|field| field.strip_prefix(&[tag]));
         let text = |tag| String::from_utf8_lossy(field(tag).unwrap_or_default());
         // `S` is translated, but poolers send no `V`.
         let severity = text(if field(b'V').is_some() { b'V' } else { b'S' });
         let located = field(b'F').is_some() && field(b'L').is_some();
-        Self::new(&severity, &text(b'C'), &text(b'M'), &text(b'R'), located)
+        Self {
+            context: text(b'W').into_owned(),
+            ..Self::new(&severity, &text(b'C'), &text(b'M'), &text(b'R'), located)
+        }
     }
 
     pub(crate) fn from_driver(error: &DbError) -> Self {
         let parsed = error.parsed_severity().map(|severity| severity.to_string());
-        Self::new(
-            parsed.as_deref().unwrap_or(error.severity()),
-            error.code().code(),
-            error.message(),
-            error.routine().unwrap_or_default(),
-            error.file().is_some() && error.line().is_some(),
-        )
+        Self {
+            context: error.where_().unwrap_or_default().to_owned(),
+            ..Self::new(
+                parsed.as_deref().unwrap_or(error.severity()),
+                error.code().code(),
+                error.message(),
+                error.routine().unwrap_or_default(),
+                error.file().is_some() && error.line().is_some(),
+            )
+        }
     }
 
-    pub(crate) fn new(
+    pub(super) fn new(
         severity: &str,
         code: &str,
         message: &str,
@@ -93,9 +126,45 @@ impl ServerError {
             fatal: matches!(severity, "FATAL" | "PANIC") || code == "08P01" && !from_server,
             message: message.to_owned(),
             routine: routine.to_owned(),
+            context: String::new(),
             from_server,
         }
     }
+}
+
+/// The frame of an error of the machine's own. It names a file, a line and a routine, since it
+/// proves as much as one of the server's.
+pub(super) fn made_up(severity: &str, code: &str, routine: &str, message: &str) -> Vec<u8> {
+    let fields =
+        format!("S{severity}\0V{severity}\0C{code}\0M{message}\0Fmendpool\0L0\0R{routine}\0\0");
+    frame(b'E', &[fields.as_bytes()])
+}
+
+/// With the code and the words that the server has for a named statement.
+pub(super) fn columns_miscounted() -> Vec<u8> {
+    let message = "cached plan must not change result type";
+    made_up("ERROR", "0A000", COLUMNS_MISCOUNTED, message)
+}
+
+/// The frame of an error, with a note. Its position leaves out the `added` characters that were put
+/// in front of the text.
+pub(super) fn amended(body: &[u8], note: Option<&str>, added: usize) -> Vec<u8> {
+    let (mut fields, mut context) = (Vec::new(), Vec::new());
+    for field in strings(body).take_while(|field| !field.is_empty()) {
+        let position = || str::from_utf8(&field[1..]).ok()?.parse::<usize>().ok();
+        match (field[0], note) {
+            (b'W', Some(_)) => context = [&field[1..], b"\n"].concat(),
+            (b'P', _) => {
+                let position = position().and_then(|at| at.checked_sub(added));
+                fields.extend(position.map(|at| format!("P{at}\0").into_bytes()));
+            }
+            _ => fields.push([field, b"\0"].concat()),
+        }
+    }
+    fields.extend(
+        note.map(|note| [b"W", &*context, NOTE.as_bytes(), note.as_bytes(), b"\0"].concat()),
+    );
+    frame(b'E', &[&fields.concat(), b"\0"])
 }
 
 impl fmt::Display for ServerError {

@@ -7,6 +7,7 @@ use tokio::time::Instant;
 
 use super::evidence::Evidence;
 use crate::postgres::connection::Session;
+use crate::shield::warn;
 
 /// Evidence that could be a passing state must be seen again after this long.
 pub(super) const SECOND_LOOK: Duration = Duration::from_secs(1);
@@ -22,6 +23,8 @@ pub(super) struct Watch {
     reads: u64,
     writes: u64,
     silence: Option<Silence>,
+    /// How far the rows in front of a waiting statement had been read, and when to warn of that.
+    unread_rows: Option<(u64, Option<Instant>)>,
 }
 
 struct Silence {
@@ -39,6 +42,7 @@ impl Watch {
             reads: 0,
             writes: 0,
             silence: None,
+            unread_rows: None,
         }
     }
 
@@ -49,6 +53,7 @@ impl Watch {
             self.session.catch_up();
         }
         let pulse = self.session.pulse();
+        self.warn_of_unread_rows(pulse.unread_rows, now);
         let heard = std::mem::replace(&mut self.reads, pulse.reads) != pulse.reads;
         let wrote = std::mem::replace(&mut self.writes, pulse.writes) != pulse.writes;
         if heard || wrote || !pulse.awaits_server {
@@ -64,6 +69,25 @@ impl Watch {
             });
         }
         heard
+    }
+
+    /// Replies come in order, so if the statement's own caller is to read those rows, it waits for ever.
+    fn warn_of_unread_rows(&mut self, unread_rows: Option<u64>, now: Instant) {
+        let config = self.session.config();
+        if unread_rows != self.unread_rows.map(|(read, _)| read) {
+            self.unread_rows =
+                unread_rows.map(|read| (read, Some(now + config.check_after_silence)));
+        }
+        if let Some((_, warn_at)) = &mut self.unread_rows
+            && warn_at.take_if(|at| now >= *at).is_some()
+        {
+            warn!(
+                pool = config.name,
+                borrowed_at = self.session.borrower().map(tracing::field::display),
+                "a statement waits behind a stream of rows that nobody reads: \
+                 finish or drop the stream first, or use another connection"
+            );
+        }
     }
 
     pub(super) fn silent_for(&self, now: Instant) -> Duration {

@@ -84,7 +84,7 @@ impl StandIn {
         crate::cluster::url(self.addr())
     }
 
-    /// How often its rules have dropped a request or a reply.
+    /// How often its rules have dropped a request or a reply. A Terminate is no loss.
     pub fn losses(&self) -> usize {
         self.shared.losses.load(SeqCst)
     }
@@ -113,7 +113,8 @@ impl Shared {
                     if packet.is_empty() || requests.is_empty() && packet[0] == b'X' {
                         return Ok(());
                     } else if is_idle && self.rules != Rules::Odyssey && packet.starts_with(SYNC) {
-                        self.losses.fetch_add(usize::from(packet != SYNC), SeqCst);
+                        let is_lost = !matches!(packet[SYNC.len()..], [] | [b'X', ..]);
+                        self.losses.fetch_add(is_lost.into(), SeqCst);
                         client.write_all(IDLE).await?;
                         continue;
                     }

@@ -15,7 +15,7 @@ async fn a_settling_is_not_turned_away() {
     let write = db.transaction(async |tx| {
         // The settling then finds no slot that is not borrowed.
         pool.resize(1)?;
-        route.link.drop_reply_to(b"Q\0\0\0\x0bCOMMIT\0");
+        route.link.drop_reply_to(b"; COMMIT AND CHAIN");
         tx.execute(INSERT, &[&1_i64]).await
     });
     let rival = async {

@@ -5,6 +5,7 @@ use std::io::Cursor;
 use futures_util::future::{join_all, try_join_all};
 use futures_util::{SinkExt, TryStreamExt};
 use mendpool::postgres::Pooler;
+use mendpool::tokio_postgres::IsolationLevel::Serializable;
 use mendpool::tokio_postgres::error::SqlState;
 use mendpool::tokio_postgres::types::Kind;
 use mendpool::tokio_postgres::{Client, Row};
@@ -44,8 +45,11 @@ async fn own_calls(pool: &PgPool) {
                 let cached = tx
                     .prepare_cached("SELECT $1::int8, (1, 'big')::pair")
                     .await?;
-                let fresh = tx.query_one("SELECT $1::int8, 'big'::size", &[&n]).await?;
-                Ok::<_, Error>((tx.query_one(&cached, &[&n]).await?, fresh))
+                let fresh = tx
+                    .client()
+                    .query_one("SELECT $1::int8, 'big'::size", &[&n])
+                    .await?;
+                Ok::<_, Error>((tx.client().query_one(&cached, &[&n]).await?, fresh))
             });
             let (cached, fresh) = rows.await.unwrap();
             let undone = pool
@@ -56,6 +60,47 @@ async fn own_calls(pool: &PgPool) {
         }
     };
     join_all((0..6).map(worker)).await;
+}
+
+/// Each way in which the pool puts statements of its own around the work.
+async fn scoped_calls(cluster: &Cluster, pool: &PgPool) {
+    const ADD: &str = "INSERT INTO numbers VALUES (current_setting('app.n')::int8)";
+    const LOOK: &str = "SELECT current_setting('app.n')";
+    cluster.sql("TRUNCATE numbers").await;
+    pool.create_commit_table().await.unwrap();
+    let db = pool.scope().set("app.n", 1);
+    for db in [db.clone(), db.clone().exactly_once()] {
+        db.execute(ADD, &[]).await.unwrap();
+        db.batch_execute(ADD).await.unwrap();
+        let savepoints_first = db.transaction(async |tx| {
+            let undone = tx.savepoint(async |tx| tx.batch_execute("SELECT 1 / 0").await);
+            undone.await.unwrap_err();
+            tx.savepoint(async |tx| tx.execute(ADD, &[]).await).await
+        });
+        savepoints_first.await.unwrap();
+        let savepoint_later = db.transaction(async |tx| {
+            tx.batch_execute(ADD).await?;
+            tx.savepoint(async |tx| tx.execute(ADD, &[]).await).await
+        });
+        savepoint_later.await.unwrap();
+        db.transaction(async |_| Ok::<_, Error>(())).await.unwrap();
+    }
+    let reads = db.read_only();
+    for reads in [reads.clone(), reads.isolation_level(Serializable)] {
+        let inside = reads.transaction(async |tx| tx.query_one(LOOK, &[]).await);
+        for row in [inside.await, reads.query_one(LOOK, &[]).await] {
+            assert_eq!(row.unwrap().get::<_, &str>(0), "1");
+        }
+    }
+    assert_eq!((pool.status().retries, pool.status().closed), (0, 0));
+    let bad = pool.scope().set("app.n", 1).set("no_such", 1);
+    for result in [
+        bad.execute(ADD, &[]).await.map(drop),
+        bad.batch_execute(ADD).await,
+    ] {
+        assert!(result.unwrap_err().to_string().contains("cannot set"));
+    }
+    assert_eq!(cluster.numbers().await, [1; 10]);
 }
 
 /// What a borrower prepared and looked up still holds after the pool's own calls.
@@ -177,6 +222,7 @@ async fn serves<P>(
         drop(client);
         let status = pool.status();
         assert_eq!((status.retries, status.closed), (0, 0), "{status:?}");
+        ends(scoped_calls(&cluster, &build(declare))).await;
         ends(a_borrower_around_own_calls(&build(declare))).await;
     }
     if !flaws.contains(&Flaw::Stalls) {
@@ -237,6 +283,33 @@ async fn pgpool_with_one_node() {
         },
     )
     .await;
+}
+
+/// pgpool-II begins a transaction on every node, and sends a batch to the primary alone.
+#[tokio::test]
+async fn no_transaction_stays_open_on_a_standby_of_pgpool() {
+    let cluster = cluster().await;
+    let standby = cluster.standby().await;
+    let pgpool = PgPoolII::start(&[(&cluster, 0), (&standby, 1)]).await;
+    let postgres = SESSION(Postgres::new(&pgpool.url()).unwrap()).clean_on_return(false);
+    let pool = Pool::with_backend(postgres, config("pgpool_nodes").max_size(1)).unwrap();
+    pool.create_commit_table().await.unwrap();
+    let open = "SELECT count(*) FROM pg_stat_activity WHERE xact_start IS NOT NULL \
+        AND backend_type = 'client backend' AND pid <> pg_backend_pid()";
+    let db = pool.scope();
+    for db in [
+        db.clone().set("app.n", 1),
+        db.clone().exactly_once(),
+        db.read_only().isolation_level(Serializable),
+    ] {
+        let assert_closed = async || assert_eq!(standby.value::<i64>(open).await, 0, "{db:?}");
+        db.execute("SELECT 1", &[]).await.unwrap();
+        assert_closed().await;
+        db.batch_execute("SELECT 1").await.unwrap();
+        assert_closed().await;
+        db.transaction(async |_| Ok::<_, Error>(())).await.unwrap();
+        assert_closed().await;
+    }
 }
 
 #[tokio::test]

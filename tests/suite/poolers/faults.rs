@@ -2,8 +2,7 @@
 
 use std::time::Duration;
 
-use mendpool::deadpool_postgres::Transaction;
-use mendpool::postgres::Pooler;
+use mendpool::postgres::{Pooler, Tx};
 use mendpool::tokio_postgres::error::SqlState;
 use mendpool::{Error, ErrorKind, PgPool, Pool, Postgres};
 use testkit::{Cluster, Ledger, Mode, PgBouncer, PgPoolII, Proxy, Rules, StandIn, eventually};
@@ -211,7 +210,7 @@ async fn a_dropped_write_is_cancelled_behind_a_full_session_pooler() {
 /// Returns the number that the server says it has stored.
 async fn write(pool: &PgPool, n: i64) -> Result<i64, Error> {
     const SQL: &str = "INSERT INTO numbers VALUES ($1) RETURNING n";
-    let in_transaction = async |tx: &Transaction<'_>| Ok(tx.query_one(SQL, &[&n]).await?);
+    let in_transaction = async |tx: &Tx<'_>| Ok(tx.client().query_one(SQL, &[&n]).await?);
     let row = match n % 3 {
         0 => pool.query_one(SQL, &[&n]).await?,
         1 => pool.get().await?.query_one(SQL, &[&n]).await?,

@@ -122,9 +122,7 @@ async fn own_calls_see_no_error_after_a_column_is_added_elsewhere() {
         let pool = tracking(&bouncer.url(), tracks);
         let alone = || async { pool.query_one(ALL, &[]).await.unwrap().len() };
         let in_transaction = || async {
-            let row = pool.transaction(async |tx| {
-                Ok::<_, Error>(tx.query_one(&tx.prepare_cached(ALL).await?, &[]).await?)
-            });
+            let row = pool.transaction(async |tx| Ok::<_, Error>(tx.query_one(ALL, &[]).await?));
             row.await.unwrap().len()
         };
         for columns in 1..=4 {
@@ -196,12 +194,7 @@ async fn a_retyped_column_is_never_read_as_its_old_type() {
     assert_eq!((changed, count_numbers(&cluster).await), (1, 1));
 
     retype("float8").await;
-    let row = pool.transaction(async |tx| {
-        Ok::<_, Error>(
-            tx.query_one(&tx.prepare_cached(RETURNING).await?, &[])
-                .await?,
-        )
-    });
+    let row = pool.transaction(async |tx| Ok::<_, Error>(tx.query_one(RETURNING, &[]).await?));
     let row = row.await.unwrap();
     assert_eq!((row.get(0), count_numbers(&cluster).await), (1.0, 1));
 
@@ -272,8 +265,8 @@ async fn changed_columns_fail_a_transaction_and_spare_its_connection() {
             let row = pool.transaction(async |tx| {
                 tx.batch_execute(&format!("SET LOCAL search_path = t{tenant}"))
                     .await?;
-                let write = tx.prepare_cached("INSERT INTO users VALUES ('calm') RETURNING m");
-                Ok::<_, Error>(tx.query_one(&write.await?, &[]).await?)
+                tx.query_one("INSERT INTO users VALUES ('calm') RETURNING m", &[])
+                    .await
             });
             let row = row.await.unwrap();
             assert_eq!(row.columns()[0].type_().schema(), format!("t{tenant}"));
@@ -310,7 +303,7 @@ async fn a_write_that_was_refused_over_its_columns_cannot_be_committed() {
         } else {
             let error = written.await.unwrap_err();
             assert_eq!(error.code(), Some(&SqlState::FEATURE_NOT_SUPPORTED));
-            commit.await.unwrap();
+            commit.await.unwrap_err();
             assert_eq!(count_numbers(&cluster).await, 0);
         }
     }

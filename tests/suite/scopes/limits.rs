@@ -1,4 +1,4 @@
-//! Timeouts, attempts, and work that ends its own transaction.
+//! Timeouts, attempts, batches and row counts.
 
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
@@ -17,7 +17,6 @@ on_both_routes![
     a_timeout_takes_the_place_of_acquire_timeout,
     the_work_runs_at_most_max_attempts_times,
     the_isolation_level_holds_for_every_call,
-    work_that_ends_its_transaction_fails_and_is_not_repeated,
     a_batch_is_whole_or_an_error,
     a_wrong_row_count_says_what_became_of_the_write,
 ];
@@ -149,40 +148,6 @@ async fn the_isolation_level_holds_for_every_call(route: &Route) {
     }
     let plain = pool.query_one(SHOW, &[]).await.unwrap();
     assert_eq!(plain.get::<_, &str>(0), "read committed");
-}
-
-async fn work_that_ends_its_transaction_fails_and_is_not_repeated(route: &Route) {
-    let pool = route.pool(1);
-    let says_so = |error: Error, outcome| {
-        assert!(error.to_string().contains("by itself"), "{error}");
-        assert_eq!(error.outcome(), outcome);
-    };
-    let idempotent = pool.scope().idempotent();
-    for db in [
-        idempotent.clone().set("app.tenant", 1),
-        idempotent.exactly_once(),
-    ] {
-        let batch = format!("INSERT INTO numbers VALUES (1); COMMIT; {CONFLICT}");
-        says_so(
-            db.batch_execute(&batch).await.unwrap_err(),
-            Outcome::Unknown,
-        );
-        for (ending, outcome) in [
-            ("COMMIT", Outcome::Unknown),
-            ("COMMIT AND CHAIN", Outcome::Unknown),
-            ("ROLLBACK", Outcome::NotApplied),
-        ] {
-            let work = db.transaction(async |tx| {
-                tx.execute(INSERT, &[&2_i64]).await?;
-                tx.batch_execute(ending).await?;
-                // This must be refused, since it would run without the scope's settings.
-                tx.execute(INSERT, &[&3_i64]).await.unwrap_err();
-                Ok::<_, Error>(())
-            });
-            says_so(work.await.unwrap_err(), outcome);
-        }
-    }
-    assert_eq!(route.numbers().await, [1, 1, 2, 2, 2, 2]);
 }
 
 async fn a_batch_is_whole_or_an_error(route: &Route) {

@@ -78,9 +78,10 @@ async fn no_rows_come_from_outside_the_transaction(route: &Route) {
     assert_eq!(told(bad_setting.query(ECHO, &[&1_i64]).await), REFUSED);
 
     route.link.replace_reply_to(b"BEGIN", "XX000");
-    assert_eq!(told(reads.query(ECHO, &[&1_i64]).await).1, Outcome::Unknown);
+    reads.query(ECHO, &[&1_i64]).await.unwrap();
+    assert_eq!(pool.status().retries, 1);
 
-    // A standby refuses to begin at this level, and then runs what was sent behind that.
+    // A standby refuses to begin at this level.
     let standby = route.cluster.standby().await;
     route.address.point_to(standby.addr());
     route.address.cut();

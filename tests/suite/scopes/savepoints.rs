@@ -3,16 +3,21 @@
 use std::task::Poll;
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use futures_util::{StreamExt, stream};
 use mendpool::postgres::{Executor, Scope, Tx};
+use mendpool::tokio_postgres::types::Type;
 use mendpool::{Error, ErrorKind, Outcome};
 
+use crate::commits::copy;
 use crate::route::{Route, on_both_routes};
 use crate::support::{BoxError, INSERT, ends, pool, told, within_polls};
 
 on_both_routes![
     a_failed_savepoint_undoes_only_itself,
     savepoints_side_by_side_keep_apart,
+    a_savepoint_never_undoes_a_write_from_beside_it_in_silence,
+    a_savepoint_may_undo_its_own_calls_on_the_driver,
     a_savepoint_does_not_wait_for_a_statement_that_was_sent,
     the_wait_for_a_savepoint_that_nobody_polls_ends,
     a_savepoint_dropped_at_any_await_is_never_committed,
@@ -70,6 +75,57 @@ async fn savepoints_side_by_side_keep_apart(route: &Route) {
     });
     ends(work).await.unwrap();
     assert_eq!(route.numbers().await, [1, 2]);
+}
+
+async fn a_savepoint_never_undoes_a_write_from_beside_it_in_silence(route: &Route) {
+    let pool = route.pool(1);
+    let mut stored = Vec::new();
+    for n in 1..=3_i64 {
+        let work = pool.transaction(async |tx| {
+            let client = tx.client();
+            let beside = async {
+                match n {
+                    1 => copy(client, "numbers", "1\n").await.map(drop),
+                    2 => client.execute_raw(INSERT, [n]).await.map(drop),
+                    _ => client
+                        .query_typed(INSERT, &[(&n, Type::INT8)])
+                        .await
+                        .map(drop),
+                }
+            };
+            let failing = tx.savepoint(async |tx| insert_and_fail(tx, -1).await);
+            let (_, beside) = tokio::join!(biased; failing, beside);
+            Ok::<_, Error>(beside?)
+        });
+        match ends(work).await {
+            Ok(()) => stored.push(n),
+            failed => assert_eq!(told(failed), (ErrorKind::Statement, Outcome::NotApplied)),
+        }
+        assert_eq!(route.numbers().await, stored);
+    }
+}
+
+async fn a_savepoint_may_undo_its_own_calls_on_the_driver(route: &Route) {
+    const MANY: &str = "SELECT generate_series(1, 30000)";
+    let pool = route.pool(1);
+    let work = pool.transaction(async |tx| {
+        let client = tx.client();
+        client.execute(INSERT, &[&1_i64]).await?;
+        let failing = tx.savepoint(async |tx| {
+            let mut rows = std::pin::pin!(client.query_raw(MANY, [0_i64; 0]).await?);
+            while rows.next().await.is_some() {
+                tokio::task::yield_now().await;
+            }
+            copy(client, "numbers", "-1\n").await?;
+            insert_and_fail(tx, -2).await
+        });
+        failing.await.unwrap_err();
+        let kept = tx.savepoint(async |tx| insert(tx, 2).await);
+        let (kept, beside) = tokio::join!(biased; kept, client.execute(INSERT, &[&3_i64]));
+        kept.and(Ok(beside?))
+    });
+    ends(work).await.unwrap();
+    assert_eq!(route.numbers().await, [1, 2, 3]);
 }
 
 async fn a_savepoint_does_not_wait_for_a_statement_that_was_sent(route: &Route) {
@@ -144,6 +200,16 @@ async fn add_twice(db: &impl Executor, numbers: &[i64]) -> Result<i64, Error> {
         .await
 }
 
+/// Here the compiler must see that the future is `Send` without knowing the executor.
+fn spawn_add(db: impl Executor + 'static, n: i64) -> tokio::task::JoinHandle<Result<i64, Error>> {
+    tokio::spawn(async move { add_twice(&db, &[n]).await })
+}
+
+/// What `#[async_trait]` makes of a method.
+fn add_boxed<'a>(db: &'a impl Executor, n: &'a i64) -> BoxFuture<'a, Result<u64, Error>> {
+    Box::pin(async move { db.atomic(async |tx| tx.execute(INSERT, &[n]).await).await })
+}
+
 async fn one_function_serves_all_three_in_a_spawned_task(route: &Route) {
     let pool = route.pool(2);
     let db: Scope = pool.scope().exactly_once().set("app.tenant", 1);
@@ -159,5 +225,8 @@ async fn one_function_serves_all_three_in_a_spawned_task(route: &Route) {
         .await
     });
     assert_eq!(task.await.unwrap().unwrap(), 5);
-    assert_eq!(route.numbers().await, [1, 2, 2, 3, 3]);
+    let pool = route.pool(1);
+    spawn_add(pool.scope(), 4).await.unwrap().unwrap();
+    add_boxed(&pool, &5).await.unwrap();
+    assert_eq!(route.numbers().await, [1, 2, 2, 3, 3, 4, 4, 5]);
 }

@@ -165,16 +165,16 @@ async fn a_deadline_or_a_tenant_prepares_nothing_anew(route: &Route) {
 
 async fn a_write_that_is_cut_before_it_is_sent_is_repeated(route: &Route) {
     let db = route.pool(1).scope().set("app.tenant", 1);
+    // It has to be prepared first.
+    route.link.drop_reply_to(INSERT.as_bytes());
     db.execute(INSERT, &[&1_i64]).await.unwrap();
-    route.link.drop_reply_to(b"BEGIN");
-    db.execute(INSERT, &[&2_i64]).await.unwrap();
 
-    // With the NUL, it does not match the watchdog's BEGIN, which ends the lost backend.
-    route.link.hold_reply_to(b"BEGIN\0");
+    let other = "INSERT INTO numbers VALUES ($1 + 1::int8)";
+    route.link.hold_reply_to(other.as_bytes());
     let db = db.timeout(Duration::from_millis(700));
-    let error = db.execute(INSERT, &[&3_i64]).await.unwrap_err();
+    let error = db.execute(other, &[&1_i64]).await.unwrap_err();
     assert_eq!(error.outcome(), Outcome::NotApplied);
-    assert_eq!(route.numbers().await, [1, 2]);
+    assert_eq!(route.numbers().await, [1]);
 }
 
 async fn a_migration_from_elsewhere_costs_no_error(route: &Route) {

@@ -20,7 +20,7 @@ on_both_routes![
     the_reply_to_a_fence_may_be_lost_too,
     a_deadline_that_passes_while_settling_leaves_it_unknown,
     a_proxys_own_error_is_settled_apart_from_the_next_call,
-    a_proxy_that_refuses_the_mark_causes_no_repeat_and_no_false_success,
+    a_proxy_that_refuses_the_mark_or_a_setting_costs_a_rerun,
     a_long_rerun_leaves_time_to_settle,
     a_row_deleted_before_the_settling_leaves_it_unknown,
     another_cluster_cannot_settle_even_with_a_copy_of_the_row,
@@ -127,7 +127,7 @@ async fn a_settling_outlasts_cuts_and_waits_for_the_standby(route: &Route) {
         }
         // The write becomes visible without its copy, which must not pass for a success.
         primary
-            .sql("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE query = 'COMMIT'")
+            .sql("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE query LIKE '%; COMMIT AND CHAIN'")
             .await;
         eventually("a fence waits for the standby", || {
             primary.value(FENCE_COMMITS)
@@ -150,7 +150,7 @@ async fn a_settling_outlasts_cuts_and_waits_for_the_standby(route: &Route) {
 }
 
 const WORK_COMMITS: &str = "SELECT count(*) > 0 FROM pg_stat_activity \
-    WHERE wait_event = 'SyncRep' AND query = 'COMMIT'";
+    WHERE wait_event = 'SyncRep' AND query LIKE '%; COMMIT AND CHAIN'";
 const FENCE_WAITS: &str = "SELECT count(*) > 0 FROM pg_stat_activity \
     WHERE wait_event_type = 'Lock' AND query LIKE '%SET fenced%'";
 const FENCE_COMMITS: &str = "SELECT count(*) > 0 FROM pg_stat_activity \
@@ -210,19 +210,22 @@ async fn a_proxys_own_error_is_settled_apart_from_the_next_call(route: &Route) {
     assert_eq!(route.settlings(), [1, 1, 0]);
 }
 
-async fn a_proxy_that_refuses_the_mark_causes_no_repeat_and_no_false_success(route: &Route) {
+async fn a_proxy_that_refuses_the_mark_or_a_setting_costs_a_rerun(route: &Route) {
     let role = "CREATE ROLE tenant; GRANT ALL ON numbers TO tenant";
     route.cluster.sql(role).await;
-    let db = route.pool(1).scope().exactly_once();
-    for (n, db) in [(1, db.clone().set("role", "tenant")), (2, db)] {
-        // The proxy swallows the mark. The transaction is then rolled back, or commits unmarked.
-        for (n, instead) in [(-n, "ROLLBACK"), (n, "SET LOCAL app.x = 1")] {
-            let refuse = async || route.link.refuse_first_request_with(COMMIT, instead);
-            let (result, runs) = insert(&db, n, refuse).await;
-            assert_eq!((told(result), runs), (UNKNOWN, 1), "{n}");
-        }
+    let db = route.pool(1).scope().exactly_once().set("role", "tenant");
+    // The proxy swallows the mark, and with it COMMIT. It may also lose the transaction.
+    for (n, instead) in [(1, "ROLLBACK"), (2, "SET LOCAL app.x = 1")] {
+        let refuse = async || route.link.refuse_first_request_with(COMMIT, instead);
+        let (result, runs) = insert(&db, n, refuse).await;
+        assert_eq!((result.unwrap(), runs), (1, 2), "{n}");
     }
-    assert_eq!(route.numbers().await, [1, 2]);
+    assert_eq!(route.settlings(), [0, 2, 0]);
+
+    route.link.replace_reply_to(b"set_config($1", "XX000");
+    assert_eq!(db.execute(INSERT, &[&3_i64]).await.unwrap(), 1);
+    assert_eq!(route.numbers().await, [1, 2, 3]);
+    assert_eq!(route.settlings(), [0, 2, 0]);
 }
 
 async fn a_long_rerun_leaves_time_to_settle(route: &Route) {

@@ -6,7 +6,7 @@ use mendpool::{ErrorKind, Outcome, Pool};
 
 use super::{COMMIT, insert};
 use crate::route::{Route, on_both_routes};
-use crate::support::{INSERT, ends, pool, within_polls};
+use crate::support::{INSERT, ends, pool, pool_without_cleaning, within_polls};
 
 on_both_routes![
     several_instances_may_create_it_at_once,
@@ -16,6 +16,8 @@ on_both_routes![
     callers_that_give_up_leave_no_rows_behind,
     its_name_is_a_setting_and_no_scope_changes_it,
     a_scopes_role_needs_no_grant_and_runs_its_deferred_triggers,
+    a_role_changes_nothing_of_the_order_of_deferred_triggers,
+    the_work_may_change_its_role_its_access_and_its_statements,
     a_scope_that_does_not_wait_for_the_standby_settles_without_it,
 ];
 
@@ -164,6 +166,61 @@ async fn a_scopes_role_needs_no_grant_and_runs_its_deferred_triggers(route: &Rou
         ["tenant"; 4]
     );
     assert_eq!(route.numbers().await, [1, 1, 2, 2]);
+}
+
+async fn a_role_changes_nothing_of_the_order_of_deferred_triggers(route: &Route) {
+    let schema = "CREATE ROLE tenant; CREATE TABLE entries (n int8); GRANT ALL ON numbers, entries TO tenant; \
+        CREATE FUNCTION post() RETURNS trigger LANGUAGE plpgsql AS \
+        $$BEGIN INSERT INTO entries VALUES (NEW.n); INSERT INTO entries VALUES (-NEW.n); RETURN NULL; END$$; \
+        CREATE FUNCTION balance() RETURNS trigger LANGUAGE plpgsql AS \
+        $$BEGIN ASSERT sum(n) = 0 FROM entries; RETURN NULL; END$$; \
+        CREATE CONSTRAINT TRIGGER t AFTER INSERT ON numbers INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION post(); \
+        CREATE CONSTRAINT TRIGGER t AFTER INSERT ON entries INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION balance()";
+    route.cluster.sql(schema).await;
+    let db = route.pool(1).scope().exactly_once().set("role", "tenant");
+    db.execute(INSERT, &[&1_i64]).await.unwrap();
+    assert_eq!(route.numbers().await, [1]);
+}
+
+async fn the_work_may_change_its_role_its_access_and_its_statements(route: &Route) {
+    route.cluster.sql("CREATE ROLE tenant").await;
+    let db = route.pool(1).scope().exactly_once().max_attempts(1);
+    for sql in [
+        "SET LOCAL ROLE tenant",
+        "SET TRANSACTION READ ONLY",
+        "DEALLOCATE ALL",
+    ] {
+        let batch = format!("INSERT INTO numbers VALUES (1); {sql}");
+        ends(db.batch_execute(&batch)).await.expect(sql);
+    }
+    // Without a mark, the row's number proves nothing.
+    route.link.drop_reply_to(b"COMMIT\0");
+    let unmarked = db.batch_execute("INSERT INTO numbers VALUES (2); SET TRANSACTION READ ONLY");
+    assert_eq!(unmarked.await.unwrap_err().outcome(), Outcome::Unknown);
+    assert_eq!(route.numbers().await, [1, 1, 1, 2]);
+}
+
+#[tokio::test]
+async fn an_old_snapshot_does_not_make_each_mark_dearer() {
+    const BLOCKS: &str = "SELECT heap_blks_hit + heap_blks_read FROM pg_statio_user_tables \
+        WHERE relname = 'mendpool_commits'";
+    const WRITES: i64 = 1500;
+    let route = Route::direct("old_snapshot").await;
+    let backup = route.cluster.client().await;
+    let snapshot = "BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1";
+    backup.batch_execute(snapshot).await.unwrap();
+    let pool = pool_without_cleaning(&route.cluster.url(), route.config().max_size(1));
+    let db = pool.scope().exactly_once();
+    for n in 0..WRITES {
+        db.execute(INSERT, &[&n]).await.unwrap();
+    }
+    // A backend reports its counts as it ends.
+    pool.close().await;
+    let blocks = async || route.cluster.value::<i64>(BLOCKS).await;
+    testkit::eventually("the counts are in", || async { blocks().await > WRITES }).await;
+    assert!(blocks().await < 9 * WRITES, "{}", blocks().await);
+    let rows = "SELECT count(*) FROM mendpool_commits";
+    assert_eq!(route.cluster.value::<i64>(rows).await, 1);
 }
 
 async fn a_scope_that_does_not_wait_for_the_standby_settles_without_it(route: &Route) {

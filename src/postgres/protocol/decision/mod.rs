@@ -1,16 +1,16 @@
-//! The one decision: from an attempt's fates to its outcome, whether to repeat it, and what to do
+//! The one decision: from an attempt's requests to its outcome, whether to repeat it, and what to do
 //! about its connection.
 
 #[cfg(test)]
 mod tests;
 
+use super::event::WireError;
+use super::outcome::Outcomes;
+use super::server_error::{COLUMNS_CHANGED, ServerError};
 use crate::error::Outcome;
-use crate::postgres::protocol::{
-    COLUMNS_CHANGED, COLUMNS_MISCOUNTED, Outcomes, PLAN_IS_STALE, ServerError, WireError,
-};
 use crate::verdict::{Action, Effect, Verdict, reason};
 
-/// For trouble that may be over, or may come from the work itself: a proxy's own error can be its
+/// For an error that may be over, or may come from the work itself: a proxy's own error can be its
 /// last word on a lost server, or its opinion of the statement.
 const FEW_RERUNS: usize = 3;
 const STALE: &str = "stale_statement";
@@ -20,6 +20,8 @@ const STALE: &str = "stale_statement";
 pub(crate) enum Work {
     /// One statement. If that committed, all of the work did.
     Single,
+    /// A closure that failed on a number of rows. That of a write is likely its only statement.
+    SingleIfWrite,
     /// A transaction or a closure. If it fails after a commit, that may have been of a part.
     Several,
     /// A read-only transaction, or the pool's own bookkeeping: none of the caller's work is stored.
@@ -29,19 +31,19 @@ pub(crate) enum Work {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Facts<'a> {
     pub work: Work,
-    /// `None` where nothing is known but the trouble.
-    pub fates: Option<Outcomes>,
-    pub trouble: Option<&'a WireError>,
+    /// `None` where nothing is known but the error.
+    pub outcomes: Option<Outcomes>,
+    pub error: Option<&'a WireError>,
     /// The server was writable when the connection opened.
     pub writable: bool,
 }
 
 impl<'a> Facts<'a> {
-    pub fn of(trouble: Option<&'a WireError>) -> Self {
+    pub fn of(error: Option<&'a WireError>) -> Self {
         Self {
             work: Work::Several,
-            fates: None,
-            trouble,
+            outcomes: None,
+            error,
             writable: true,
         }
     }
@@ -52,7 +54,7 @@ pub(crate) struct Decision {
     pub outcome: Outcome,
     /// Whether to repeat the work. It carries no action.
     pub verdict: Verdict,
-    /// The session carries it out as it reads the trouble, whoever has the connection.
+    /// The session carries it out as it reads the error, whoever has the connection.
     pub response: Response,
 }
 
@@ -71,8 +73,8 @@ pub(crate) enum Response {
 
 pub(crate) fn decide(facts: &Facts<'_>) -> Decision {
     let outcome = outcome(facts);
-    let (if_not_applied, response) = match facts.trouble {
-        Some(trouble) => read(trouble, facts),
+    let (if_not_applied, response) = match facts.error {
+        Some(error) => read(error, facts),
         None => (Verdict::failed(), Response::Nothing),
     };
     let verdict = match outcome {
@@ -95,21 +97,21 @@ fn outcome(facts: &Facts<'_>) -> Outcome {
     if facts.work == Work::Harmless {
         return Outcome::NotApplied;
     }
-    let Some(fates) = facts.fates.filter(|fates| !fates.any_unknown) else {
+    let Some(outcomes) = facts.outcomes.filter(|outcomes| !outcomes.any_unknown) else {
         return Outcome::Unknown;
     };
-    match fates.commits {
+    match outcomes.commits {
         0 => Outcome::NotApplied,
-        1 if facts.work == Work::Single && fates.all_committed() => Outcome::Applied,
+        1 if facts.work != Work::Several && outcomes.all_committed() => Outcome::Applied,
         _ => Outcome::Unknown,
     }
 }
 
 /// The verdict on work that was not applied, and the response.
-fn read(trouble: &WireError, facts: &Facts<'_>) -> (Verdict, Response) {
+fn read(error: &WireError, facts: &Facts<'_>) -> (Verdict, Response) {
     let lost = Verdict::not_run(reason::CONNECTION_LOST);
     let report = Response::Report;
-    match *trouble {
+    match *error {
         WireError::Error { ref error, .. } if error.is_fatal() => match error.code().code() {
             "57P01" | "57P02" | "57P03" => (lost, report(Action::Reset, reason::SHUTDOWN)),
             // The transaction outlasted one of the server's limits, and is likely to again.
@@ -148,7 +150,6 @@ fn read(trouble: &WireError, facts: &Facts<'_>) -> (Verdict, Response) {
             Verdict::not_run("unreplicated").at_most(0),
             Response::MarkForClose("unreplicated"),
         ),
-        WireError::OutOfStep => (Verdict::failed(), Response::MarkForClose("copy_failed")),
     }
 }
 
@@ -173,17 +174,14 @@ fn read_refusal(error: &ServerError, rebinding: bool, facts: &Facts<'_>) -> (Ver
 /// counts: the same codes from inside a running function say nothing about our caches.
 fn is_stale(error: &ServerError, rebinding: bool) -> bool {
     match error.code().code() {
-        // CockroachDB, and the adapter in a transaction, report it only after the Bind.
+        // CockroachDB, and the machine in a transaction, report it only after the Bind.
         "0A000"
-            if matches!(
-                error.routine(),
-                "execBind" | "runExecBuilder" | COLUMNS_MISCOUNTED
-            ) =>
+            if error.is_miscount() || matches!(error.routine(), "execBind" | "runExecBuilder") =>
         {
             true
         }
         _ if !rebinding => false,
-        "0A000" => error.routine() == PLAN_IS_STALE,
+        "0A000" => error.is_stale_plan(),
         "26000" | "3F000" | "XX000" => true,
         // A name that is gone, or a parameter whose type no longer fits. The rest of class 42
         // comes from planning, or from a bad value such as a search phrase.

@@ -39,31 +39,31 @@ fn every_row_of_the_manual_holds() {
     };
     let refusal = |code| error("ERROR", code, "somewhere");
     let fatal = |code| error("FATAL", code, "somewhere");
-    let hearsay = || error("ERROR", "XX000", "");
+    let by_proxy = || error("ERROR", "XX000", "");
     #[rustfmt::skip]
     let cases: &[(&str, Work, &[RequestOutcome], Option<WireError>)] = &[
         ("lost before the statement",    Single,  &[],                      lost()),
-        ("lost in a transaction",        Several, &[Done, Done],            lost()),
-        ("lost in a transaction",        Several, &[Done, Done],            fatal("57P01")),
-        ("lost in a transaction",        Several, &[Done],                  Some(WireError::Aborted)),
-        ("idle_session_timeout",         Single,  &[NotSent],               fatal("57P05")),
+        ("lost in a transaction",        Several, &[Uncommitted, Uncommitted],            lost()),
+        ("lost in a transaction",        Several, &[Uncommitted, Uncommitted],            fatal("57P01")),
+        ("lost in a transaction",        Several, &[Uncommitted],                  Some(WireError::Aborted)),
+        ("idle_session_timeout",         Single,  &[Uncommitted],               fatal("57P05")),
         ("has turned read-only",         Single,  &[RolledBack],            refusal("25006")),
-        ("was stale",                    Single,  &[Refused],               error("ERROR", "0A000", "RevalidateCachedQuery")),
-        ("Serialization failure",        Several, &[Done, RolledBack],      refusal("40001")),
-        ("Serialization failure",        Several, &[Done, Refused],         refusal("40P01")),
-        ("on a time limit",              Several, &[Done, NotSent],         fatal("25P03")),
-        ("on a time limit",              Several, &[Done],                  fatal("25P04")),
-        ("of its own in a transaction",  Several, &[Done, Done],            hearsay()),
+        ("was stale",                    Single,  &[Uncommitted],               error("ERROR", "0A000", "RevalidateCachedQuery")),
+        ("Serialization failure",        Several, &[Uncommitted, RolledBack],      refusal("40001")),
+        ("Serialization failure",        Several, &[Uncommitted, Uncommitted],         refusal("40P01")),
+        ("on a time limit",              Several, &[Uncommitted, Uncommitted],         fatal("25P03")),
+        ("on a time limit",              Several, &[Uncommitted],                  fatal("25P04")),
+        ("of its own in a transaction",  Several, &[Uncommitted, Uncommitted],            by_proxy()),
         ("serving read-only",            Single,  &[RolledBack],            refusal("25006")),
         ("Any other error",              Single,  &[RolledBack],            refusal("23505")),
         ("Any other error",              Single,  &[RolledBack],            refusal("0A000")),
         ("or to COMMIT was lost",        Single,  &[Unknown],               lost()),
-        ("or to COMMIT was lost",        Several, &[Done, Unknown],         fatal("57P01")),
-        ("or to COMMIT was lost",        Several, &[Done, Unknown],         refusal("40003")),
-        ("in place of that reply",       Single,  &[Unknown],               hearsay()),
+        ("or to COMMIT was lost",        Several, &[Uncommitted, Unknown],         fatal("57P01")),
+        ("or to COMMIT was lost",        Several, &[Uncommitted, Unknown],         refusal("40003")),
+        ("in place of that reply",       Single,  &[Unknown],               by_proxy()),
         ("synchronous standby",          Single,  &[Unknown],               Some(WireError::Unreplicated)),
         ("CONCURRENTLY",                 Single,  &[Unknown],               refusal("40001")),
-        ("committed by itself",          Several, &[Committed, Refused],    refusal("40001")),
+        ("committed by itself",          Several, &[Committed, Uncommitted],    refusal("40001")),
         ("committed by itself",          Several, &[Committed],             None),
         ("wrong number of rows",         Single,  &[Committed],             None),
         ("wrong number of rows",         Single,  &[Committed],             fatal("57P01")),
@@ -75,17 +75,17 @@ fn every_row_of_the_manual_holds() {
     for row in table.skip(2).take_while(|line| line.starts_with('|')) {
         let of_row = || cases.iter().filter(|(words, ..)| row.contains(words));
         assert!(of_row().count() > 0, "no case for {row}");
-        for (words, work, fates, trouble) in of_row() {
+        for (words, work, outcomes, error) in of_row() {
             let decision = decide(&Facts {
                 work: *work,
-                fates: Some(
-                    fates
+                outcomes: Some(
+                    outcomes
                         .iter()
                         .copied()
                         .fold(Outcomes::default(), Outcomes::and),
                 ),
                 writable: *words != "serving read-only",
-                ..Facts::of(trouble.as_ref())
+                ..Facts::of(error.as_ref())
             });
             assert!(row.ends_with(&cells(decision)), "{row}: {decision:?}");
             checked += 1;
@@ -118,10 +118,10 @@ fn only_a_refused_write_casts_doubt_on_the_role() {
         ),
         ("25006", "", true, Response::MarkForClose("proxy_error")),
     ] {
-        let trouble = error("ERROR", code, routine);
+        let error = error("ERROR", code, routine);
         let facts = Facts {
             writable,
-            ..Facts::of(trouble.as_ref())
+            ..Facts::of(error.as_ref())
         };
         assert_eq!(decide(&facts).response, response, "{code} {routine}");
     }
@@ -130,8 +130,8 @@ fn only_a_refused_write_casts_doubt_on_the_role() {
 #[test]
 fn cockroachdb_names_other_routines_for_a_stale_plan() {
     for routine in ["execBind", "runExecBuilder"] {
-        let trouble = error("ERROR", "0A000", routine);
-        let decision = decide(&Facts::of(trouble.as_ref()));
+        let error = error("ERROR", "0A000", routine);
+        let decision = decide(&Facts::of(error.as_ref()));
         assert_eq!(decision.response, Response::ClearCaches);
     }
 }

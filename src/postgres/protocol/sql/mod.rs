@@ -3,27 +3,19 @@
 //! Where the text is unclear, the answer is the one that assumes a commit: a wrong "yes" costs a
 //! retry, and a wrong "no" could repeat a write.
 
+mod catalog;
 mod lexer;
 mod sanitize;
 mod session_state;
 #[cfg(test)]
 mod tests;
 
-use super::adapter::HELD_ROWS_TEXT;
 pub(super) use lexer::Lexer;
 use lexer::{is_in_word, is_one_of};
 pub(crate) use sanitize::sanitize;
+use session_state::any_statement;
 pub(super) use session_state::{TRACKED_SETTINGS, keeps_session_state, temporary_name};
 
-/// The driver's look-ups of custom types.
-const TYPE_LOOKUPS: [&[u8]; 3] = [
-    b"SELECT t.typname, t.typtype, t.typelem, r.rngsubtype, t.typbasetype, n.nspname, t.typrelid\nFROM pg_catalog.pg_type t\n",
-    b"SELECT enumlabel\nFROM pg_catalog.pg_enum\n",
-    b"SELECT attname, atttypid\nFROM pg_catalog.pg_attribute\n",
-];
-/// Ends a question that the pool asks just after `BEGIN`, so that the work gets a snapshot of its
-/// own. The transaction is open afterwards, whatever the reply.
-pub(crate) const BEGIN_AFRESH: &str = "; ROLLBACK AND CHAIN /*mendpool*/";
 const DDL: [&str; 3] = ["create", "alter", "drop"];
 
 /// What some SQL does to the transaction block around it.
@@ -31,7 +23,8 @@ const DDL: [&str; 3] = ["create", "alter", "drop"];
 pub(super) enum Control {
     #[default]
     None,
-    /// These three are a single statement of that kind. `ROLLBACK TO` is none of them.
+    /// These three are a single statement of that kind. `ROLLBACK TO` is none of them, and
+    /// `ROLLBACK AND CHAIN` is unclear.
     Begin,
     Commit,
     Rollback,
@@ -50,54 +43,91 @@ pub(super) enum Ddl {
     Lasting,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Sql {
+    /// At least this many.
+    pub(super) statements: usize,
     pub(super) control: Control,
+    /// One of its statements is a `BEGIN`.
+    pub(super) begins: bool,
+    pub(super) starts_with_commit: bool,
+    /// It begins or ends a transaction only if a backslash escapes a quote.
+    pub(super) is_ambiguous: bool,
     /// Outside a transaction block it can commit a part and then fail, as a procedure can.
     pub(super) commits_midway: bool,
     /// A guess, since a `SELECT` can call a function that writes. No proof rests on it.
     pub(crate) looks_like_read: bool,
+    /// It is sure to store nothing, as when a driver looks up a type.
+    pub(super) reads_catalog: bool,
+    pub(super) copies_in: bool,
+    /// It must run before its transaction has taken a snapshot.
+    pub(super) precedes_snapshot: bool,
+    pub(super) is_lone_set: bool,
+    pub(super) turns_read_only: bool,
+    /// A read-only transaction allows it, and a rollback would undo it with no error.
+    pub(super) needs_write: bool,
     pub(super) ddl: Ddl,
     pub(super) makes_temporary: bool,
     pub(super) resets_all: bool,
     /// It may set `synchronous_commit`, to any value.
     pub(super) sets_commit_mode: bool,
-    /// It stores nothing, and is sent in the middle of a caller's work, so it gets no fate.
-    pub(super) is_bookkeeping: bool,
+}
+
+impl Default for Sql {
+    fn default() -> Self {
+        Self::PLAIN
+    }
 }
 
 impl Sql {
-    pub(super) const UNREADABLE: Self = Self {
-        control: Control::Unclear,
-        commits_midway: true,
+    const PLAIN: Self = Self {
+        statements: 1,
+        control: Control::None,
+        begins: false,
+        starts_with_commit: false,
+        is_ambiguous: false,
+        commits_midway: false,
         looks_like_read: false,
-        ddl: Ddl::Lasting,
+        reads_catalog: false,
+        copies_in: false,
+        precedes_snapshot: false,
+        is_lone_set: false,
+        turns_read_only: false,
+        needs_write: false,
+        ddl: Ddl::None,
         makes_temporary: false,
-        resets_all: true,
+        resets_all: false,
         sets_commit_mode: false,
-        is_bookkeeping: false,
+    };
+    pub(super) const COMMIT: Self = Self {
+        control: Control::Commit,
+        starts_with_commit: true,
+        ..Self::PLAIN
+    };
+    pub(super) const ROLLBACK: Self = Self {
+        control: Control::Rollback,
+        ..Self::PLAIN
     };
 
     /// Reads a statement or a batch, whole.
     pub(crate) fn read(text: &[u8]) -> Self {
-        if text.ends_with(BEGIN_AFRESH.as_bytes()) {
-            return Self {
-                is_bookkeeping: true,
-                ..Self::default()
-            };
-        }
         let standard = Self::of_statements(Lexer::new(text));
-        // Where such a string ends depends on a setting, so a COMMIT counts under either reading.
-        if text.contains(&b'\\') && !standard.may_end_transaction() {
-            let legacy = Self::of_statements(Lexer::with_backslash_escapes(text));
-            if legacy.may_end_transaction() {
-                return standard.followed_by(legacy);
-            }
+        if !text.contains(&b'\\') {
+            return standard;
         }
-        Self {
-            is_bookkeeping: text == HELD_ROWS_TEXT.as_bytes()
-                || TYPE_LOOKUPS.iter().any(|start| text.starts_with(start)),
-            ..standard
+        // Where such a string ends depends on a setting, so a COMMIT counts under either reading.
+        let legacy = Self::of_statements(Lexer::with_backslash_escapes(text));
+        let statements = standard.statements.min(legacy.statements);
+        match legacy.may_end_transaction() && !standard.may_end_transaction() {
+            true => Self {
+                statements,
+                is_ambiguous: !standard.begins,
+                ..standard.followed_by(legacy)
+            },
+            false => Self {
+                statements,
+                ..standard
+            },
         }
     }
 
@@ -125,36 +155,59 @@ impl Sql {
         } else {
             Ddl::None
         };
+        let (control, sets_transaction) = (control(sql), is_followed("set", &["transaction"]));
+        let sets_access = is(&["set", "reset"]) && rest.contains(&["transaction_read_only"]);
+        let turns_read_only = sets_transaction && rest.contains_phrase(&["read", "only"])
+            || sets_access && rest.clone().any(|value| value.spells(&["on", "true"]));
         Self {
-            control: control(sql),
+            statements: 1,
+            control,
+            begins: control == Control::Begin,
+            starts_with_commit: control == Control::Commit,
+            is_ambiguous: false,
             commits_midway: is(&["call", "do"])
                 || (is_ddl || is(&["reindex"])) && rest.contains(&["concurrently"]),
             looks_like_read: is(&["select", "table", "values", "show", "begin", "start", "("])
                 || is(&["with"]) && !rest.contains(&["insert", "update", "delete", "merge"]),
+            reads_catalog: is(&["select"]) && catalog::is_all_that_is_read(rest.clone()),
+            copies_in: is(&["copy"])
+                && (["stdin", "stdout"].iter()).any(|end| rest.contains_phrase(&["from", end])),
+            precedes_snapshot: sets_transaction || is(&["lock"]),
+            is_lone_set: is(&["set"]),
+            turns_read_only,
+            needs_write: sets_transaction && rest.contains_phrase(&["read", "write"])
+                || sets_access && !turns_read_only
+                || mentions(sql, &["notify", "pg_notify"]) && notifies(sql),
             ddl,
             makes_temporary,
             resets_all: is_followed("reset", &["all"]),
             sets_commit_mode: mentions(sql, &["synchronous_commit"])
                 && (is(&["set", "do"]) || rest.contains(&["set_config"])),
-            is_bookkeeping: false,
         }
     }
 
     fn followed_by(self, next: Self) -> Self {
         let may_end = self.may_end_transaction() || next.may_end_transaction();
         Self {
+            statements: self.statements + next.statements,
             control: if may_end {
                 Control::Unclear
             } else {
                 Control::None
             },
+            begins: self.begins || next.begins,
             commits_midway: self.commits_midway || next.commits_midway,
             looks_like_read: self.looks_like_read && next.looks_like_read,
+            reads_catalog: false,
+            copies_in: self.copies_in || next.copies_in,
+            is_lone_set: false,
+            turns_read_only: self.turns_read_only || next.turns_read_only,
+            needs_write: self.needs_write || next.needs_write,
             ddl: self.ddl.max(next.ddl),
             makes_temporary: self.makes_temporary || next.makes_temporary,
             resets_all: self.resets_all || next.resets_all,
             sets_commit_mode: self.sets_commit_mode || next.sets_commit_mode,
-            is_bookkeeping: false,
+            ..self
         }
     }
 }
@@ -163,10 +216,10 @@ fn control(sql: &Lexer<'_>) -> Control {
     if let Some(rest) = sql.after(&["rollback", "abort"]) {
         match rest.skipping(&["work", "transaction"]).next() {
             Some(next) if next.is(&["to"]) => Control::None,
-            Some(next) if next.is(&["prepared"]) => Control::Unclear,
-            _ => Control::Rollback,
+            Some(_) => Control::Unclear,
+            None => Control::Rollback,
         }
-    } else if sql.starts_with(&["commit", "end"]) || prepares_transaction(sql) {
+    } else if sql.starts_with(&["commit", "end"]) || session_state::prepares_transaction(sql) {
         Control::Commit
     } else if sql.starts_with(&["begin", "start"]) {
         Control::Begin
@@ -175,8 +228,10 @@ fn control(sql: &Lexer<'_>) -> Control {
     }
 }
 
-fn prepares_transaction(sql: &Lexer<'_>) -> bool {
-    (sql.after(&["prepare"])).is_some_and(|rest| rest.starts_with(&["transaction"]))
+fn notifies(sql: &Lexer<'_>) -> bool {
+    any_statement(sql, |sql| {
+        sql.starts_with(&["notify"]) || sql.contains_phrase(&["pg_notify", "("])
+    })
 }
 
 /// Whether one of `words` stands anywhere in the text. That takes in strings, such as a `DO`'s body.

@@ -1,7 +1,6 @@
 //! Finding SQL that leaves something in its session after the transaction has ended.
 
 use super::lexer::{Kind, Lexer};
-use super::prepares_transaction;
 
 /// The settings that a pooler keeps for each client, and makes on whichever backend serves it.
 pub(crate) const TRACKED_SETTINGS: [&str; 5] = [
@@ -21,24 +20,28 @@ const SESSION_LOCKS: [&str; 4] = [
 
 /// Whether the text shows that it does, tracked settings aside. What a function does is hidden.
 pub(crate) fn keeps_session_state(text: &[u8]) -> bool {
-    Lexer::new(text).statements().any(|statement| {
-        let Some(block) = statement.after(&["do"]) else {
-            return keeps_state(&statement);
-        };
-        (block.filter(|token| token.kind == Kind::String))
-            .flat_map(|body| Lexer::new(body.unquoted()).statements())
-            .any(keeps_state_in_block)
+    (Lexer::new(text).statements()).any(|statement| any_statement(&statement, keeps_state))
+}
+
+/// Tests a statement or, if it is a `DO`, each of those in its body.
+pub(super) fn any_statement(sql: &Lexer<'_>, test: fn(&Lexer<'_>) -> bool) -> bool {
+    let Some(block) = sql.after(&["do"]) else {
+        return test(sql);
+    };
+    let bodies = block.filter(|token| token.kind == Kind::String);
+    (bodies.flat_map(|body| Lexer::new(body.unquoted()).statements())).any(|mut sql| {
+        while !test(&sql) {
+            // In PL/pgSQL a statement can also begin after one of these words.
+            if !sql.any(|token| token.is(&["begin", "then", "else", "loop"])) {
+                return false;
+            }
+        }
+        true
     })
 }
 
-/// In PL/pgSQL a statement can also begin after one of these words.
-fn keeps_state_in_block(mut sql: Lexer<'_>) -> bool {
-    while !keeps_state(&sql) {
-        if !sql.any(|token| token.is(&["begin", "then", "else", "loop"])) {
-            return false;
-        }
-    }
-    true
+pub(super) fn prepares_transaction(sql: &Lexer<'_>) -> bool {
+    (sql.after(&["prepare"])).is_some_and(|rest| rest.starts_with(&["transaction"]))
 }
 
 fn keeps_state(sql: &Lexer<'_>) -> bool {

@@ -37,7 +37,7 @@ fn a_commit_is_found_anywhere_in_a_batch() {
         ("PREPARE TRANSACTION 'x'", Control::Commit),
         ("INSERT INTO t VALUES (1); END", Control::Unclear),
         ("ROLLBACK; SELECT 1", Control::Unclear),
-        ("abort and chain", Control::Rollback),
+        ("abort and chain", Control::Unclear),
         ("START TRANSACTION READ ONLY", Control::Begin),
         ("BEGIN; INSERT INTO t VALUES (1)", Control::None),
         ("ROLLBACK WORK TO s", Control::None),
@@ -225,5 +225,22 @@ fn any_text_is_read_to_its_end() {
         Sql::read(sql.as_bytes());
         keeps_session_state(sql.as_bytes());
         assert!(!sanitize(&sql, 100).contains('\'') || sql.contains('"'));
+    }
+}
+
+#[test]
+fn only_a_plain_read_of_the_catalogs_of_types_is_sure_to_store_nothing() {
+    let look_up = "SELECT t.oid, typarray FROM pg_catalog.pg_type t JOIN pg_namespace n ON (true)";
+    assert!(read(&format!("{look_up} WHERE t.oid = quote_ident($1)::regtype")).reads_catalog);
+    for sql in [
+        &format!("{look_up} WHERE writes()"),
+        &format!("{look_up}, a_view"),
+        &format!("{look_up} JOIN a_view ON true"),
+        &format!("{look_up} WHERE EXISTS (TABLE a_view)"),
+        &format!("{look_up}; DELETE FROM t"),
+        "SELECT oid INTO copied FROM pg_type",
+        "SELECT 1",
+    ] {
+        assert!(!read(sql).reads_catalog, "{sql}");
     }
 }

@@ -1,0 +1,71 @@
+//! What the machine has to tell.
+
+use super::server_error::ServerError;
+
+#[derive(Debug, PartialEq)]
+pub(crate) enum Event {
+    /// A request failed, and the connection goes on.
+    Failed(WireError),
+    /// Nothing more is sent, and nothing that arrives counts.
+    Ended(WireError),
+    /// A transaction has begun under terms with this `Check::id`.
+    Began(u64, Answer),
+    /// `default_transaction_read_only` changed to this.
+    ReadOnly(bool),
+    /// The server is not a standby, or no longer.
+    OutOfRecovery,
+    /// `client_encoding` is no longer the UTF-8 that the driver speaks.
+    WrongEncoding,
+    /// Some `SET` or `RESET` ran.
+    Set,
+    /// `RESET ALL` or `DISCARD ALL` ran.
+    SettingsReset,
+    /// A statement that sets `synchronous_commit` ran.
+    CommitModeSet,
+    /// SQL's `PREPARE` ran, or its `DEALLOCATE` of one statement.
+    SqlPrepare,
+    /// `DEALLOCATE ALL` or `DISCARD ALL` ran.
+    Deallocated,
+    /// DDL ran or was undone. Other connections see it only once it is `committed`.
+    SchemaChanged { committed: bool },
+    /// The client has tried to prepare a statement, and has had the time to cache it.
+    Prepared,
+    /// A COPY failed after it had begun, which can draw a reply that a pooler does not expect.
+    CopyFailed,
+}
+
+/// The one value that a check's question returned. It is empty if there was no question.
+pub(crate) type Answer = Result<String, ServerError>;
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum WireError {
+    /// `rebinding`: it is about a statement that was prepared earlier, and nothing has run.
+    Error { error: ServerError, rebinding: bool },
+    /// The stream ended or failed, with no FATAL before it.
+    Lost { outstanding: bool, forewarned: bool },
+    /// The pool itself ended the connection.
+    Aborted,
+    /// A commit's wait for a synchronous standby was cancelled, or may have been. The server then
+    /// reports success, though a failover would lose the commit.
+    Unreplicated,
+}
+
+impl WireError {
+    pub(super) const UNREPLICATED: &str =
+        "a commit's wait for a synchronous standby was interrupted";
+
+    pub fn server_error(&self) -> Option<&ServerError> {
+        match self {
+            Self::Error { error, .. } => Some(error),
+            _ => None,
+        }
+    }
+
+    /// In words, if it can say that by itself.
+    pub fn cause(&self) -> Option<&str> {
+        match self {
+            Self::Unreplicated => Some(Self::UNREPLICATED),
+            _ => self.server_error().map(ServerError::message),
+        }
+    }
+}

@@ -1,0 +1,229 @@
+//! The terms that are in force, and what they make of each of the driver's requests.
+
+use std::collections::VecDeque;
+
+use super::request::{Kind, Request};
+use super::sql::{Control, Sql};
+use super::terms::{Check, Ending, Mark, Step, Terms};
+
+/// Requests wait in the driver's channel, where the machine cannot see them. So whatever must hold
+/// from a certain request on is announced by this query, which never reaches the server.
+pub(crate) const MARKER_TEXT: &str = "/* mendpool: marker */";
+
+const ENDS_TRANSACTION: &str = "mendpool refuses SQL that begins or ends a transaction, since the \
+    pool does that for this call. To undo a part of the work, use a savepoint";
+const NEEDS_WRITE: &str = "mendpool refuses NOTIFY and READ WRITE in a read-only scope, whose \
+    transaction is rolled back";
+const HAS_ENDED: &str = "the transaction has already ended";
+
+/// What a marker announces.
+pub(crate) enum Marker {
+    Terms(Terms, Span, Option<Check>),
+    /// Its reply tells that all before it has been answered.
+    Nothing,
+    /// Until `Leave`, requests come from the closure of the next savepoint inwards.
+    Enter,
+    Leave,
+    SavepointBegins,
+    SavepointEnds {
+        is_undone: bool,
+    },
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Span {
+    /// Each request gets a transaction of its own.
+    Request,
+    /// The pool's own `BEGIN` is next, and only the pool may commit.
+    Transaction,
+}
+
+#[derive(Default)]
+pub(super) struct Loan {
+    pub(super) markers: VecDeque<Marker>,
+    terms: Option<(Terms, Option<Check>)>,
+    stage: Stage,
+    /// The transaction can no longer write a mark.
+    has_turned_read_only: bool,
+    /// How many savepoints' closures the requests come from.
+    depth: usize,
+    /// For each open savepoint, whether a statement from outside its closure has run in it.
+    savepoints: Vec<bool>,
+    has_undone_other_work: bool,
+}
+
+#[derive(Default, PartialEq)]
+enum Stage {
+    #[default]
+    EachRequest,
+    AwaitingBegin,
+    /// `BEGIN` has been answered here, and goes out with the first request.
+    Deferred,
+    Open,
+    /// The next `COMMIT` is the pool's.
+    Committing {
+        has_begun: bool,
+        mark: Mark,
+    },
+    Ended,
+}
+
+/// What is done with a request. If it `begins` a transaction, `BEGIN` and the terms go in front.
+pub(super) enum Admission {
+    Send {
+        begins: bool,
+        then: Option<Ending>,
+    },
+    /// The end of the pool's transaction goes in its place.
+    End {
+        begins: bool,
+        ending: Ending,
+        mark: Mark,
+    },
+    /// It succeeds without being sent.
+    Answer,
+    Refuse(Refusal),
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Refusal {
+    pub(super) code: &'static str,
+    pub(super) message: &'static str,
+}
+
+const PASS: Admission = Admission::Send {
+    begins: false,
+    then: None,
+};
+
+impl Loan {
+    pub(super) fn has_terms(&self) -> bool {
+        self.terms.is_some()
+    }
+
+    /// Whether a request that is still to be admitted could commit.
+    pub(super) fn admits_commits(&self) -> bool {
+        matches!(self.stage, Stage::EachRequest | Stage::Committing { .. })
+    }
+
+    /// False if no marker was announced, so that the query is the app's own.
+    pub(super) fn pass_marker(&mut self) -> bool {
+        match self.markers.pop_front() {
+            None => return false,
+            Some(Marker::Terms(terms, span, check)) => {
+                self.terms = Some((terms, check));
+                self.stage = match span {
+                    Span::Request => Stage::EachRequest,
+                    Span::Transaction => Stage::AwaitingBegin,
+                };
+            }
+            Some(Marker::Nothing) => {}
+            Some(Marker::Enter) => self.depth += 1,
+            Some(Marker::Leave) => self.depth -= 1,
+            Some(Marker::SavepointBegins) => self.savepoints.push(false),
+            Some(Marker::SavepointEnds { is_undone }) => {
+                self.has_undone_other_work |= self.savepoints.pop() == Some(true) && is_undone;
+            }
+        }
+        true
+    }
+
+    /// `has_standard_strings` says that a backslash escapes nothing, unless the terms change that.
+    pub(super) fn admit(&mut self, request: &Request, has_standard_strings: bool) -> Admission {
+        let Some((terms, _)) = self.terms.as_ref().filter(|_| request.works()) else {
+            return PASS;
+        };
+        let (sql, ending) = (request.sql, terms.ending());
+        let is_standard =
+            has_standard_strings && terms.settings.get("standard_conforming_strings").is_none();
+        let controls =
+            (sql.begins || sql.may_end_transaction()) && !(sql.is_ambiguous && is_standard);
+        let refuse = |code, message| Admission::Refuse(Refusal { code, message });
+        let lone = (request.kind == Kind::Query).then_some(sql.control);
+        let may_store = request.executes() && !request.stores_nothing;
+        let (admission, next) = match (&mut self.stage, lone) {
+            (Stage::AwaitingBegin, Some(Control::Begin)) => (Admission::Answer, Stage::Deferred),
+            // The driver rolls back a transaction that is dropped.
+            (Stage::Deferred | Stage::Ended, Some(Control::Rollback)) => {
+                (Admission::Answer, Stage::Ended)
+            }
+            (Stage::Open, Some(Control::Rollback)) => (PASS, Stage::Ended),
+            (Stage::Committing { has_begun, mark }, Some(Control::Commit)) => {
+                let (begins, mark) = (!*has_begun, std::mem::take(mark));
+                (
+                    Admission::End {
+                        begins,
+                        ending,
+                        mark,
+                    },
+                    Stage::Ended,
+                )
+            }
+            (Stage::Ended | Stage::AwaitingBegin | Stage::Committing { .. }, _) => {
+                return refuse("25P02", HAS_ENDED);
+            }
+            _ if controls => return refuse("0A000", ENDS_TRANSACTION),
+            _ if terms.read_only && sql.needs_write => return refuse("0A000", NEEDS_WRITE),
+            (Stage::EachRequest, _) => {
+                let then = Some(if may_store { ending } else { Ending::Rollback });
+                (Admission::Send { begins: true, then }, Stage::EachRequest)
+            }
+            (Stage::Deferred, _) => (
+                Admission::Send {
+                    begins: true,
+                    then: None,
+                },
+                Stage::Open,
+            ),
+            (Stage::Open, _) => (PASS, Stage::Open),
+        };
+        self.stage = next;
+        if may_store {
+            self.has_turned_read_only |= sql.turns_read_only;
+            (self.savepoints.iter_mut().skip(self.depth)).for_each(|is_shared| *is_shared = true);
+        }
+        admission
+    }
+
+    /// Returns its steps, and its `Check::id`.
+    pub(super) fn put_prefix(&self, sql: Sql, out: &mut Vec<u8>) -> (Vec<Step>, Option<u64>) {
+        let Some((terms, check)) = &self.terms else {
+            return Default::default();
+        };
+        (terms.put_prefix(*check, sql, out), check.map(|it| it.id))
+    }
+
+    /// A refusal fails the transaction, like any error.
+    pub(super) fn refused(&mut self) {
+        if self.stage == Stage::Deferred {
+            self.stage = Stage::Ended;
+        }
+    }
+
+    /// The server has no transaction open, so whatever came next would run without the terms.
+    pub(super) fn went_idle(&mut self) {
+        if self.stage == Stage::Open {
+            self.stage = Stage::Ended;
+        }
+    }
+
+    /// Lets the next `COMMIT` through, or says why the transaction must not commit.
+    pub(super) fn allow_commit(&mut self, mut mark: Mark) -> Result<(), &'static str> {
+        let has_begun = match self.stage {
+            _ if self.has_undone_other_work => {
+                return Err(
+                    "the transaction was rolled back, because a savepoint had undone a \
+                    statement that ran beside its closure",
+                );
+            }
+            Stage::Deferred => false,
+            Stage::Open => true,
+            _ => return Err("the transaction was rolled back before its work had ended"),
+        };
+        if self.has_turned_read_only {
+            mark.clear();
+        }
+        self.stage = Stage::Committing { has_begun, mark };
+        Ok(())
+    }
+}

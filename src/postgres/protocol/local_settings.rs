@@ -1,0 +1,104 @@
+//! A scope's settings, which last for one transaction.
+
+use std::fmt;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::sync::Arc;
+
+use postgres_protocol::escape::{escape_identifier, escape_literal};
+
+/// `SET` would take such a list for a single name, were it one literal.
+const LISTS_OF_NAMES: [&str; 2] = ["search_path", "temp_tablespaces"];
+
+#[derive(Clone)]
+pub(crate) struct LocalSettings {
+    /// Names and values, in the order in which they are set.
+    pub(super) list: Vec<(Arc<str>, Arc<str>)>,
+    /// A hash of those that may shape a statement, if there are any.
+    namespace: Option<u64>,
+}
+
+impl LocalSettings {
+    pub const NONE: Self = Self {
+        list: Vec::new(),
+        namespace: None,
+    };
+
+    pub fn set(&mut self, name: &str, value: &str) {
+        match self.position(name) {
+            Some(at) => self.list[at].1 = value.into(),
+            None => self.list.push((name.into(), value.into())),
+        }
+        let shaping: Vec<_> = (self.list.iter())
+            .filter(|(name, _)| may_shape_statements(name))
+            .collect();
+        self.namespace = (!shaping.is_empty())
+            .then(|| BuildHasherDefault::<DefaultHasher>::new().hash_one(shaping));
+    }
+
+    pub fn get(&self, name: &str) -> Option<&str> {
+        Some(&self.list[self.position(name)?].1)
+    }
+
+    /// A role's name often comes from a request, and to the server this one is no name.
+    pub fn mistake(&self) -> Option<&'static str> {
+        (self.get("role") == Some("none")).then_some(
+            "a scope cannot set role to \"none\", which would give it the login's own rights",
+        )
+    }
+
+    pub fn namespace(&self) -> Option<u64> {
+        self.namespace
+    }
+
+    fn position(&self, name: &str) -> Option<usize> {
+        (self.list.iter()).position(|(other, _)| other.eq_ignore_ascii_case(name))
+    }
+}
+
+/// Does what `set_config` would, but takes no snapshot. `None` where only that will do: a NUL cannot
+/// be quoted, and before the snapshot a read-only transaction could be made writable.
+pub(super) fn set_local_sql(name: &str, value: &str) -> Option<String> {
+    let is = |other: &str| other.eq_ignore_ascii_case(name);
+    if name.contains('\0') || value.contains('\0') || is("transaction_read_only") {
+        return None;
+    }
+    let value = match LISTS_OF_NAMES.into_iter().any(is) {
+        true => names_in(value).map(|name| escape_literal(&name)).collect(),
+        false => vec![escape_literal(value)],
+    };
+    let (name, value) = (escape_identifier(name), value.join(", "));
+    Some(format!("SET LOCAL {name} = {value}"))
+}
+
+/// As the server reads a list: a name without quotes is in lower case.
+fn names_in(list: &str) -> impl Iterator<Item = String> {
+    let mut is_quoted = false;
+    let items = list.split(move |next| {
+        is_quoted ^= next == '"';
+        next == ',' && !is_quoted
+    });
+    items.map(str::trim).map(|name| {
+        match (name.strip_prefix('"')).and_then(|name| name.strip_suffix('"')) {
+            Some(quoted) => quoted.replace("\"\"", "\""),
+            None => name.to_ascii_lowercase(),
+        }
+    })
+}
+
+/// A prepared statement keeps the tables, literals and plan that it was made with. Left out are the
+/// settings that differ from request to request, and bear on none of those.
+fn may_shape_statements(name: &str) -> bool {
+    let name = name.to_ascii_lowercase();
+    let is_custom = name.contains('.');
+    !is_custom
+        && !name.ends_with("_timeout")
+        && !["application_name", "synchronous_commit"].contains(&&*name)
+}
+
+/// Only the names, since a value may be a token.
+impl fmt::Debug for LocalSettings {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let names = self.list.iter().map(|(name, _)| name);
+        f.debug_list().entries(names).finish()
+    }
+}

@@ -1,0 +1,308 @@
+//! The driver's requests, on their way to the server.
+
+use std::time::Duration;
+
+use bytes::{Buf, BytesMut};
+use tokio::time::Instant;
+
+use super::state::{Machine, is_marker};
+use crate::postgres::protocol::event::{Event, WireError};
+use crate::postgres::protocol::frames::{HEADER, SYNC, frame, put_frame, requests};
+use crate::postgres::protocol::loan::{Admission, Refusal};
+use crate::postgres::protocol::pooler::Pooler;
+use crate::postgres::protocol::request::{Audience, CopyIn, Gate, Kind, Request};
+use crate::postgres::protocol::server_error::{REFUSED, ServerError, made_up};
+use crate::postgres::protocol::sql::{Sql, keeps_session_state};
+use crate::postgres::protocol::terms::{Ending, GUARD, Step};
+
+/// Behind a pooler a probe would hold up the next request, so it waits for this long after a reply,
+/// and a request that comes first takes its place.
+const FRESH: Duration = Duration::from_millis(10);
+
+const KEEPS_SESSION_STATE: Refusal = Refusal {
+    code: "0A000",
+    message: "mendpool refuses session state behind a pooler in transaction mode, where other \
+        clients would get it. Use SET LOCAL, a scope's `set`, ALTER ROLE ... SET, \
+        pg_advisory_xact_lock or ON COMMIT DROP. If each connection keeps its backend, declare \
+        Pooler::Session or Pooler::None",
+};
+
+impl Machine {
+    /// Takes the first message, which has no tag.
+    pub fn start(&mut self, startup: &[u8]) {
+        self.for_server.extend_from_slice(startup);
+        self.push(Request {
+            kind: Kind::Prepare,
+            ..Request::default()
+        });
+    }
+
+    pub fn from_driver(&mut self, bytes: &[u8], now: Instant) {
+        let taken = match self.waiting.is_empty() {
+            true => self.take_requests(bytes),
+            false => 0,
+        };
+        self.waiting.extend_from_slice(&bytes[taken..]);
+        self.advance(now);
+    }
+
+    /// Sends a probe whose reply nobody waits for.
+    pub fn probe(&mut self, now: Instant) {
+        self.probe_due = Some(match self.pooler {
+            Pooler::None => now,
+            _ => self.last_reply + FRESH,
+        });
+        self.advance(now);
+    }
+
+    /// When to call `advance`, if no bytes come first.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.probe_due.filter(|_| self.may_send(SYNC))
+    }
+
+    /// Sends what may go by now.
+    pub fn advance(&mut self, now: Instant) {
+        if !self.waiting.is_empty() {
+            let mut waiting = std::mem::take(&mut self.waiting);
+            waiting.advance(self.take_requests(&waiting));
+            self.waiting = if waiting.is_empty() {
+                BytesMut::new()
+            } else {
+                waiting
+            };
+        }
+        if self.deadline().is_some_and(|due| due <= now) {
+            self.for_server.extend_from_slice(SYNC);
+            self.push(Request {
+                audience: Audience::Nobody,
+                ..Request::default()
+            });
+        }
+    }
+
+    /// Returns the length of those that it has taken.
+    fn take_requests(&mut self, bytes: &[u8]) -> usize {
+        let taken = requests(bytes).take_while(|request| !self.is_over && self.take(request));
+        taken.map(<[u8]>::len).sum()
+    }
+
+    fn take(&mut self, bytes: &[u8]) -> bool {
+        match bytes[0] {
+            b'd' | b'c' | b'f' => return self.take_copy_data(bytes),
+            b'p' => self.has_sent_password = true,
+            b'X' => self.is_over = true,
+            _ => {
+                self.give_up_copy();
+                return self.may_send(bytes) && {
+                    self.take_request(bytes);
+                    true
+                };
+            }
+        }
+        self.for_server.extend_from_slice(bytes);
+        true
+    }
+
+    fn may_send(&self, bytes: &[u8]) -> bool {
+        !self.is_over
+            && match self.sent.back().map_or(Gate::Open, |last| last.gate) {
+                Gate::Open => true,
+                Gate::OnlyCloses => matches!(bytes, [b'C', _, _, _, _, b'S', ..]),
+                Gate::Shut => false,
+            }
+    }
+
+    fn take_request(&mut self, bytes: &[u8]) {
+        if is_marker(bytes) && self.loan.pass_marker() {
+            return self.answer(&[]);
+        }
+        if let Some(reply) = self.statements.answer(bytes) {
+            return self.answer(&reply);
+        }
+        let (request, text) = self.statements.read(bytes);
+        if self.refuses_session_state && text.is_some_and(keeps_session_state) {
+            return self.refuse(KEEPS_SESSION_STATE);
+        }
+        let strings = || {
+            self.effects
+                .tracked_settings
+                .get("standard_conforming_strings")
+        };
+        let is_standard = request.sql.is_ambiguous && strings().is_some_and(|value| value == "on");
+        match self.loan.admit(&request, is_standard) {
+            Admission::Answer => self.answer(&[]),
+            Admission::Refuse(refusal) => self.refuse(refusal),
+            Admission::Send { begins, then } => self.send(request, bytes, begins, then),
+            Admission::End {
+                begins,
+                ending,
+                mark,
+            } => {
+                if begins {
+                    self.send_prefix_alone(request.sql);
+                }
+                self.report.has_marked |= !mark.is_empty();
+                self.end_transaction(ending, &mark);
+            }
+        }
+    }
+
+    /// With `BEGIN` and the terms in front if it `begins` a transaction, and `then` the end of that.
+    fn send(&mut self, mut request: Request, bytes: &[u8], begins: bool, then: Option<Ending>) {
+        let is_query = request.kind == Kind::Query;
+        if begins && is_query {
+            self.send_prefix_alone(request.sql);
+        } else if begins {
+            (request.prefix, request.check) =
+                self.loan.put_prefix(request.sql, &mut self.for_server);
+        }
+        // A lone `SET` stores nothing, and some poolers refuse one beside other statements.
+        if begins && is_query && !request.sql.is_lone_set {
+            request.prefix = vec![Step::Guard, Step::Guard];
+            put_frame(
+                &mut self.for_server,
+                b'Q',
+                &[GUARD.as_bytes(), &bytes[HEADER..]],
+            );
+        } else {
+            (self.statements).translate(bytes, &mut request, &mut self.for_server);
+        }
+        request.recorded = self.recording.is_some().then(|| bytes.into());
+        (request.is_enclosed, request.has_sequel) = (begins, then.is_some());
+        // The server takes nothing but data during a COPY. And a prefix protects only its own
+        // request: were `BEGIN` to fail, the next would commit by itself.
+        if request.executes() && request.sql.copies_in || begins && then.is_none() {
+            (request.gate, request.then) = (Gate::Shut, then);
+            return self.push(request);
+        }
+        self.push(request);
+        if let Some(ending) = then {
+            self.end_transaction(ending, &[]);
+        }
+    }
+
+    /// For a Query, which cannot share its Sync.
+    fn send_prefix_alone(&mut self, sql: Sql) {
+        let (prefix, check) = self.loan.put_prefix(sql, &mut self.for_server);
+        self.for_server.extend_from_slice(SYNC);
+        self.push(Request {
+            kind: Kind::Execute,
+            audience: Audience::ErrorsOnly,
+            has_sequel: true,
+            is_enclosed: true,
+            prefix,
+            check,
+            ..Request::default()
+        });
+    }
+
+    pub(super) fn end_transaction(&mut self, ending: Ending, mark: &[String]) {
+        let (text, sql, prefix) = ending.query(mark);
+        let is_chained = !prefix.is_empty();
+        put_frame(&mut self.for_server, b'Q', &[text.as_bytes(), b"\0"]);
+        self.push(Request {
+            kind: Kind::Query,
+            audience: Audience::ErrorsOnly,
+            has_sequel: is_chained,
+            stores_nothing: ending == Ending::Rollback,
+            sql,
+            prefix,
+            ..Request::default()
+        });
+        if is_chained {
+            self.end_transaction(Ending::Rollback, &[]);
+        }
+    }
+
+    /// For a request whose frames have been written.
+    fn push(&mut self, mut request: Request) {
+        let may_end_idle = || {
+            let own_word = request.leaves_transaction_open();
+            !own_word.unwrap_or_else(|| self.will_be_in_transaction())
+        };
+        // Some poolers lose what is sent behind a request that ends outside a transaction.
+        request.gate = match (self.pooler, request.kind) {
+            _ if request.gate == Gate::Shut => Gate::Shut,
+            (Pooler::Transaction, Kind::Close) if may_end_idle() => Gate::OnlyCloses,
+            (Pooler::Transaction, _) | (Pooler::Session, Kind::Probe) if may_end_idle() => {
+                Gate::Shut
+            }
+            _ => Gate::Open,
+        };
+        request.number = self.numbered;
+        self.numbered += 1;
+        self.worked += u64::from(request.works());
+        self.probe_due = None;
+        self.sent.push_back(request);
+        if std::mem::take(&mut self.has_prepared) {
+            self.effects.tell(Event::Prepared);
+        }
+    }
+
+    /// Replies in the server's place, once the driver has had the replies that come before.
+    fn answer(&mut self, frames: &[u8]) {
+        let reply = [frames, &frame(b'Z', &[&[self.status]])].concat();
+        match (self.sent.iter_mut()).rfind(|request| request.audience != Audience::Nobody) {
+            Some(last) => last.followed_by.extend(reply),
+            None => self.outbox.put_now(&reply),
+        }
+    }
+
+    fn refuse(&mut self, Refusal { code, message }: Refusal) {
+        let error = made_up("ERROR", code, REFUSED, message);
+        self.answer(&error);
+        self.failed(WireError::Error {
+            error: ServerError::parse(&error[HEADER..]),
+            rebinding: false,
+        });
+        self.loan.refused();
+        // A batch that has not been answered may have opened a transaction.
+        let may_begin = |request: &Request| request.sql.begins;
+        if self.will_be_in_transaction() || self.sent.iter().any(may_begin) {
+            self.fail_transaction();
+        }
+    }
+
+    /// Has the server fail the open transaction, as it does at any error.
+    pub(super) fn fail_transaction(&mut self) {
+        let nonsense = b"mendpool has failed this transaction\0";
+        put_frame(&mut self.for_server, b'Q', &[nonsense]);
+        self.push(Request {
+            kind: Kind::Query,
+            audience: Audience::Nobody,
+            stores_nothing: true,
+            ..Request::default()
+        });
+    }
+
+    /// The driver ends a COPY even if that has already failed, and expects no reply to that end.
+    fn take_copy_data(&mut self, bytes: &[u8]) -> bool {
+        let Some(last) = self.sent.back_mut().filter(|last| last.sql.copies_in) else {
+            return true;
+        };
+        match (last.copy, bytes[0]) {
+            (CopyIn::NotBegun, _) => return false,
+            (CopyIn::Done | CopyIn::GivenUp, _) => return true,
+            (CopyIn::Open, b'c') => last.copy = CopyIn::Done,
+            (CopyIn::Open, b'f') => last.copy = CopyIn::GivenUp,
+            (CopyIn::Open, _) => {}
+        }
+        self.for_server.extend_from_slice(bytes);
+        true
+    }
+
+    /// If `COPY FROM STDIN` was run as an ordinary statement, no data will come.
+    fn give_up_copy(&mut self) {
+        if let Some(copy) = (self.sent.back_mut()).filter(|last| last.copy == CopyIn::Open) {
+            copy.copy = CopyIn::GivenUp;
+            put_frame(
+                &mut self.for_server,
+                b'f',
+                &[b"it was not run with copy_in\0"],
+            );
+            if copy.kind != Kind::Query {
+                self.for_server.extend_from_slice(SYNC);
+            }
+        }
+    }
+}

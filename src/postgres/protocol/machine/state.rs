@@ -1,0 +1,334 @@
+//! What the machine knows, and the questions that it answers.
+
+use std::collections::VecDeque;
+
+use bytes::BytesMut;
+use tokio::time::Instant;
+
+use crate::postgres::protocol::columns::HeldRows;
+use crate::postgres::protocol::effects::{Effects, TrackedSettings};
+use crate::postgres::protocol::event::{Event, WireError};
+use crate::postgres::protocol::frames::{HEADER, Reader, requests};
+use crate::postgres::protocol::loan::{Loan, MARKER_TEXT, Marker};
+use crate::postgres::protocol::outbox::Outbox;
+use crate::postgres::protocol::outcome::{CommitRisk, Outcomes, Report, RequestOutcome};
+use crate::postgres::protocol::pooler::Pooler;
+use crate::postgres::protocol::recording::Recording;
+use crate::postgres::protocol::request::{Audience, CopyIn, Reply, Request};
+use crate::postgres::protocol::statements::Statements;
+use crate::postgres::protocol::terms::Mark;
+
+/// The length of a ReadyForQuery, and so of the shortest reply.
+pub(super) const READY: usize = HEADER + 1;
+
+pub(crate) struct Machine {
+    pub(super) pooler: Pooler,
+    pub(super) refuses_session_state: bool,
+    pub(super) loan: Loan,
+    pub(super) statements: Statements,
+    /// The driver's requests that may not be sent yet.
+    pub(super) waiting: BytesMut,
+    pub(super) for_server: Vec<u8>,
+    /// The requests that have been sent and not answered.
+    pub(super) sent: VecDeque<Request>,
+    /// How many requests have been sent, and how many of those work.
+    pub(super) numbered: u64,
+    pub(super) worked: u64,
+    pub(super) probe_due: Option<Instant>,
+    pub(super) reader: Reader,
+    /// To the oldest request.
+    pub(super) reply: Reply,
+    pub(super) outbox: Outbox,
+    /// The transaction status of the last ReadyForQuery, and when that came.
+    pub(super) status: u8,
+    pub(super) last_reply: Instant,
+    pub(super) block: Block,
+    pub(super) is_over: bool,
+    /// The last notice said that the server is going down.
+    pub(super) is_forewarned: bool,
+    /// [`Event::Prepared`] is due with the next request.
+    pub(super) has_prepared: bool,
+    pub(super) signals: Signals,
+    pub(super) report: Report,
+    pub(super) effects: Effects,
+    /// The process id and the secret that a CancelRequest must name.
+    pub key: Option<(i32, i32)>,
+    pub has_sent_password: bool,
+    pub recording: Option<Box<Recording>>,
+}
+
+/// Whether a transaction block is open at this point of the reply.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Block {
+    Open,
+    MaybeNone,
+    /// A proxy has sent an error of its own. It may have lost its server, and with it the
+    /// transaction, so no reply proves anything any more.
+    Unknowable,
+}
+
+/// Our own signals to a backend whose commits wait for a standby.
+#[derive(Default)]
+pub(super) struct Signals {
+    pub(super) on_their_way: usize,
+    /// Requests with a lower number may have been hit.
+    pub(super) reach: u64,
+}
+
+impl Machine {
+    pub fn new(now: Instant) -> Self {
+        Self {
+            pooler: Pooler::None,
+            refuses_session_state: false,
+            loan: Loan::default(),
+            statements: Statements::default(),
+            waiting: BytesMut::new(),
+            for_server: Vec::new(),
+            sent: VecDeque::new(),
+            numbered: 0,
+            worked: 0,
+            probe_due: None,
+            reader: Reader::default(),
+            reply: Reply::default(),
+            outbox: Outbox::default(),
+            status: b'I',
+            last_reply: now,
+            block: Block::MaybeNone,
+            is_over: false,
+            is_forewarned: false,
+            has_prepared: false,
+            signals: Signals::default(),
+            report: Report::default(),
+            effects: Effects::default(),
+            key: None,
+            has_sent_password: false,
+            recording: None,
+        }
+    }
+
+    /// Ends the login. A proxy may have refused one of its questions, which says nothing of later replies.
+    pub fn logged_in(&mut self, pooler: Pooler, pooler_prepares: bool) {
+        (self.pooler, self.block) = (pooler, Block::MaybeNone);
+        if !pooler_prepares {
+            self.stop_naming_statements();
+        }
+    }
+
+    pub fn take_for_server(&mut self) -> Vec<u8> {
+        std::mem::take(&mut self.for_server)
+    }
+
+    /// Gives `read` up to `most` bytes.
+    pub fn take_for_driver(&mut self, most: usize, read: impl FnOnce(&[u8])) {
+        self.outbox.take(most, read);
+    }
+
+    pub fn has_bytes_for_driver(&self) -> bool {
+        !self.outbox.is_empty()
+    }
+
+    /// Oldest first.
+    pub fn next_event(&mut self) -> Option<Event> {
+        self.effects.events.pop_front()
+    }
+
+    /// Says what the next [`MARKER_TEXT`] from the driver means.
+    pub fn announce(&mut self, marker: Marker) {
+        self.loan.markers.push_back(marker);
+    }
+
+    /// About how many markers are held up, by a COPY or by a long reply.
+    pub fn unanswered_markers(&self) -> usize {
+        let answered_here = self.sent.back().map_or(0, |last| last.followed_by.len());
+        self.loan.markers.len() + answered_here / READY
+    }
+
+    /// For the pool's own transaction, at rest. Lets the next `COMMIT` through, or says why not.
+    pub fn allow_commit(&mut self, mark: Mark) -> Result<(), &'static str> {
+        match self.status == b'E' || self.is_over {
+            true => Err("the transaction was rolled back"),
+            false => self.loan.allow_commit(mark),
+        }
+    }
+
+    /// Call it at rest, so that nothing of the loan's is left to send.
+    pub fn end_loan(&mut self) {
+        self.loan = Loan::default();
+        self.statements.held_rows = None;
+    }
+
+    pub fn begin_attempt(&mut self) {
+        self.report = Report::default();
+    }
+
+    /// As it would be if the connection ended now.
+    pub fn report(&self) -> Report {
+        Report {
+            outcomes: self.outcomes(),
+            ..self.report.clone()
+        }
+    }
+
+    pub fn outcomes(&self) -> Outcomes {
+        (self.outcomes_if_cut()).fold(self.report.outcomes, Outcomes::and)
+    }
+
+    /// Whether a reply that is still to come could tell of a commit.
+    pub fn may_yet_commit(&self) -> bool {
+        !self.is_over && self.is_any_in_doubt()
+    }
+
+    /// Whether something that could commit is still to be sent.
+    pub fn may_yet_send_commit(&self) -> bool {
+        let ends_later = self.sent.back().is_some_and(|last| last.then.is_some());
+        self.loan.admits_commits()
+            && (self.has_waiting_work() || self.awaits_copy_data() || ends_later)
+    }
+
+    pub fn commit_risk(&self) -> CommitRisk {
+        let working = self.requests().filter(|(request, _)| request.works());
+        let mut risks = working.map(|(request, in_block)| request.commit_risk(in_block));
+        let running = risks.next().unwrap_or(CommitRisk::Nothing);
+        let unsent =
+            (self.loan.admits_commits() && self.has_waiting_work()).then_some(CommitRisk::Write);
+        // Only the oldest request is running. A COMMIT that is queued behind it has not begun.
+        (risks.chain(unsent)).fold(running, |risk, later| {
+            risk.max(later.min(CommitRisk::Write))
+        })
+    }
+
+    /// A cancel or a terminate is about to be sent to a backend whose commits wait for a standby.
+    pub fn signal_leaves(&mut self) {
+        self.signals.on_their_way += 1;
+    }
+
+    /// That signal was not sent after all, or has been delivered and `may_have_hit`.
+    pub fn signal_ends(&mut self, may_have_hit: bool) {
+        self.signals.on_their_way -= 1;
+        if may_have_hit {
+            self.signals.reach = self.numbered;
+        }
+    }
+
+    /// Whether anything but probes is outstanding.
+    pub fn is_working(&self) -> bool {
+        self.sent.iter().any(Request::works) || self.has_waiting_work()
+    }
+
+    /// Whether anything at all is.
+    pub fn is_probing(&self) -> bool {
+        !self.sent.is_empty() || self.probe_due.is_some()
+    }
+
+    pub fn awaits_reply(&self) -> bool {
+        !self.sent.is_empty() && !self.awaits_copy_data()
+    }
+
+    pub fn awaits_copy_data(&self) -> bool {
+        (self.sent.front()).is_some_and(|request| request.copy == CopyIn::Open)
+    }
+
+    pub fn is_copying_in(&self) -> bool {
+        (self.sent.front()).is_some_and(|request| request.copy != CopyIn::NotBegun)
+    }
+
+    /// Whether the reply under way has brought rows, or COPY data.
+    pub fn has_rows(&self) -> bool {
+        self.reply.has_rows
+    }
+
+    /// Whether a statement has yet to get the first byte of its reply.
+    pub fn has_unanswered_statement(&self) -> bool {
+        let mut later = self.sent.iter().skip(self.reply.has_begun.into());
+        later.any(|request| request.works() && request.audience == Audience::Driver)
+            || self.has_waiting_work()
+    }
+
+    /// It grows with each request that could change the session.
+    pub fn work_count(&self) -> u64 {
+        self.worked
+    }
+
+    /// As of the last reply.
+    pub fn is_in_transaction(&self) -> bool {
+        self.status != b'I'
+    }
+
+    /// The same after all that has been sent, if that succeeds.
+    pub fn will_be_in_transaction(&self) -> bool {
+        let last_word = (self.sent.iter().rev()).find_map(Request::leaves_transaction_open);
+        last_word.unwrap_or(self.is_in_transaction())
+    }
+
+    pub fn tracked_settings(&self) -> &TrackedSettings {
+        &self.effects.tracked_settings
+    }
+
+    /// SQL that would leave state on a backend that other clients share now fails, and is not sent.
+    pub fn refuse_session_state(&mut self) {
+        self.refuses_session_state = true;
+    }
+
+    pub fn stop_naming_statements(&mut self) {
+        self.statements.are_unnamed |= self.pooler == Pooler::Transaction;
+    }
+
+    /// The loan is for one statement, whose caller will fetch rows that no longer fit it.
+    pub fn hold_changed_rows(&mut self) {
+        self.statements.held_rows = Some(HeldRows::default());
+    }
+
+    pub fn holds_rows(&self) -> bool {
+        self.statements.holds_rows()
+    }
+
+    /// How many statements the driver has prepared and not closed, and the bytes of SQL in those
+    /// that it has prepared since `tare_statements`.
+    pub fn statements(&self) -> (usize, usize) {
+        (self.statements.count(), self.statements.weight())
+    }
+
+    pub fn tare_statements(&mut self) {
+        self.statements.tare();
+    }
+
+    /// Notes an error that the connection survives.
+    pub(super) fn failed(&mut self, error: WireError) {
+        if error
+            .server_error()
+            .is_none_or(|it| it.code().code() != "25P02")
+        {
+            self.report.error = Some(error.clone());
+        }
+        self.effects.tell(Event::Failed(error));
+    }
+
+    pub(super) fn is_any_in_doubt(&self) -> bool {
+        (self.outcomes_if_cut()).any(|outcome| outcome == RequestOutcome::Unknown)
+    }
+
+    /// Each request, and whether it is sure to run inside a transaction block. A `BEGIN` ahead of
+    /// it does not make that sure, since it may fail.
+    fn requests(&self) -> impl Iterator<Item = (&Request, bool)> {
+        (self.sent.iter()).scan(self.block == Block::Open, |in_block, request| {
+            let before = *in_block;
+            *in_block &= request.leaves_transaction_open() != Some(false);
+            Some((request, before))
+        })
+    }
+
+    fn outcomes_if_cut(&self) -> impl Iterator<Item = RequestOutcome> {
+        (self.requests().enumerate()).filter_map(|(place, (request, in_block))| match place {
+            0 => request.outcome_if_cut(&self.reply, in_block),
+            _ => request.outcome_if_cut(&Reply::default(), in_block),
+        })
+    }
+
+    fn has_waiting_work(&self) -> bool {
+        requests(&self.waiting).any(|bytes| !matches!(bytes[0], b'C' | b'S') && !is_marker(bytes))
+    }
+}
+
+pub(super) fn is_marker(request: &[u8]) -> bool {
+    request[0] == b'Q' && request[HEADER..].strip_suffix(b"\0") == Some(MARKER_TEXT.as_bytes())
+}

@@ -1,0 +1,79 @@
+//! A read's attempts on the primary's pool, which may have missed a promotion.
+
+use std::pin::pin;
+
+use super::destination::{Destination, Reason};
+use super::lsn_check::{LsnCheck, LsnStatus};
+use super::position::Bounds;
+use crate::error::Error;
+use crate::pool::{Failure, Underway};
+use crate::postgres::backend::{PgConnection, Postgres};
+use crate::postgres::call::Context;
+use crate::verdict::Verdict;
+
+pub(super) async fn run<T, E, A, S>(
+    bounds: Bounds,
+    context: Context<'_>,
+    underway: &mut Underway<'_, Postgres>,
+    destination: &Destination,
+    alone: A,
+    shared: S,
+) -> Result<T, E>
+where
+    A: AsyncFnOnce(&Context<'_>, &mut PgConnection) -> Result<T, Failure<T, E>> + Clone,
+    S: AsyncFnOnce(&Context<'_>) -> Result<Option<T>, Failure<T, E>> + Clone,
+    E: From<Error>,
+{
+    let mut may_search = true;
+    loop {
+        let check = LsnCheck::for_primary(context.pool, bounds, may_search);
+        let context = Context {
+            check: check.as_ref().map(|check| check as _),
+            ..context
+        };
+        let result = underway.shortcut(pin!(shared.clone()(&context))).await;
+        let result = match result {
+            Some(result) => result,
+            None => {
+                let (alone, check) = (alone.clone(), check.as_ref());
+                let attempt = async move |connection: &mut PgConnection| {
+                    let result = alone(&context, connection).await;
+                    result.map_err(|failure| judge(check, failure))
+                };
+                Box::pin(underway.retry(attempt)).await
+            }
+        };
+        match check.as_ref().and_then(LsnCheck::status) {
+            Some(LsnStatus::Searching) => drop(result),
+            status => {
+                if status == Some(LsnStatus::Missing) {
+                    destination.set(Reason::PositionMissing);
+                }
+                return result;
+            }
+        }
+        // The connection has gone back by now, so a made-up position holds up nobody else.
+        let search = pin!(async {
+            LsnCheck::search_ended(context.pool).await;
+            Ok(None)
+        });
+        if let Some(timed_out) = underway.shortcut(search).await {
+            return timed_out;
+        }
+        may_search = false;
+    }
+}
+
+/// If the check has turned the attempt away, the next connection may do better.
+fn judge<T, E>(check: Option<&LsnCheck>, failure: Failure<T, E>) -> Failure<T, E> {
+    let verdict = match check.and_then(LsnCheck::status) {
+        Some(LsnStatus::Behind) => Verdict::not_run("behind"),
+        // If the refusal lasts, the next attempt on a primary does not ask.
+        Some(LsnStatus::Withheld) => Verdict::not_run("lag_unknown").at_most(3),
+        Some(LsnStatus::Searching) => Verdict::failed(),
+        Some(LsnStatus::Fit | LsnStatus::Missing | LsnStatus::Serializable) | None => {
+            failure.verdict
+        }
+    };
+    Failure { verdict, ..failure }
+}

@@ -1,0 +1,154 @@
+//! Asking a server how far it has come, and remembering the answer.
+
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+use tokio_postgres::types::PgLsn;
+use tokio_postgres::{IsolationLevel, Row};
+
+use super::position::Position;
+use crate::error::{Error, ErrorKind, Outcome};
+use crate::pool::{Call, Limits};
+use crate::postgres::backend::PgPool;
+use crate::postgres::call::{Context, statement};
+use crate::postgres::connection::{Lineage, timeline_of};
+use crate::postgres::protocol::{Terms, is_of};
+
+/// A standby has no row. The insert LSN is read with the setting, since a commit that is
+/// asynchronous can lie past the flushed one.
+const POSITION: &str = "SELECT system_identifier, \
+    pg_catalog.pg_walfile_name(pg_catalog.pg_current_wal_lsn()), \
+    pg_catalog.pg_current_wal_flush_lsn(), pg_catalog.pg_current_wal_insert_lsn(), \
+    pg_catalog.current_setting('synchronous_commit') = 'off', \
+    pg_catalog.current_setting('wal_block_size')::int8 \
+    FROM pg_catalog.pg_control_system() WHERE NOT pg_catalog.pg_is_in_recovery()";
+/// A standby's control file may name an earlier timeline than the one that it is on, never a later.
+pub(super) const PROGRESS: &str = "SELECT pg_catalog.concat_ws(' ', system_identifier, standby, \
+    CASE WHEN standby THEN pg_catalog.lpad(pg_catalog.to_hex(greatest( \
+    (pg_catalog.pg_control_recovery()).min_recovery_end_timeline, \
+    (pg_catalog.pg_control_checkpoint()).timeline_id)), 8, '0') \
+    ELSE pg_catalog.pg_walfile_name(pg_catalog.pg_current_wal_lsn()) END, \
+    CASE WHEN standby THEN pg_catalog.pg_last_wal_replay_lsn() \
+    ELSE pg_catalog.pg_current_wal_insert_lsn() END) \
+    FROM pg_catalog.pg_control_system(), pg_catalog.pg_is_in_recovery() AS standby";
+/// Not supported, not allowed or not there, and not in this configuration.
+const WITHHELD: [&str; 3] = ["0A", "42", "55"];
+/// The longest header of a WAL page. No whole record fits between the shortest one and this.
+const PAGE_HEADER: u64 = 40;
+
+impl PgPool {
+    /// The primary's place in its history. Take it after a commit, and a read
+    /// [`after`](crate::postgres::Scope::after) it sees that commit. It takes one round trip.
+    ///
+    /// Cancelling it does no harm.
+    ///
+    /// # Errors
+    /// Those of [`get`](Self::get), or [`Statement`](ErrorKind::Statement) if the server is a
+    /// standby, or withholds its LSN.
+    #[track_caller]
+    pub fn position(&self) -> impl Future<Output = Result<Position, Error>> + Send + '_ {
+        let call = Call::new("position", Limits::default()).on(self.backend(), None);
+        async move { Ok(timed_position(self, call).await?.1) }
+    }
+}
+
+/// With a time before which it covers every commit.
+pub(super) async fn timed_position(
+    pool: &PgPool,
+    call: Call<'_>,
+) -> Result<(Instant, Position), Error> {
+    let terms = &Terms {
+        read_only: true,
+        // The default may be SERIALIZABLE, at which a standby could not even say that it is one.
+        isolation_level: Some(IsolationLevel::ReadCommitted),
+        ..Terms::NONE
+    };
+    let context = Context {
+        terms,
+        ..Context::new(pool, Limits::default())
+    };
+    let asked_at = &Mutex::new(Instant::now());
+    let asked = pool.retry(call, async move |connection| {
+        *asked_at.lock() = Instant::now();
+        statement::<Option<Row>>(&context, connection, POSITION, &[]).await
+    });
+    let row = asked.await.map_err(|error| {
+        match error.code().is_some_and(|code| is_of(code, &WITHHELD)) {
+            true => error.within(ErrorKind::Statement, "the server withholds its LSN"),
+            false => error,
+        }
+    })?;
+    let refusal = |why| Error::new(ErrorKind::Statement, why).with_outcome(Outcome::NotApplied);
+    let row =
+        row.ok_or_else(|| refusal("the server is a standby: only a primary has a position"))?;
+    let is_async = pool.backend().watchdog().dialer.has_met_async_commits();
+    let position =
+        position_of(&row, is_async).ok_or_else(|| refusal("the server withholds its LSN"))?;
+    Timeline::note(pool, position);
+    Ok((*asked_at.lock(), position))
+}
+
+fn position_of(row: &Row, is_async: bool) -> Option<Position> {
+    let lsn = |column: usize| row.try_get::<_, PgLsn>(column).ok().map(u64::from);
+    let lsn = match is_async || row.try_get(4).ok()? {
+        true => before_header(lsn(3)?, row.try_get::<_, i64>(5).ok()?.cast_unsigned())?,
+        false => lsn(2)?,
+    };
+    let lineage = Lineage {
+        cluster: row.try_get(0).ok()?,
+        timeline: timeline_of(row.try_get(1).ok()?)?,
+    };
+    Some(Position { lineage, lsn })
+}
+
+/// At the start of a page the insert LSN points past the header, while replay rests before it.
+fn before_header(lsn: u64, page_size: u64) -> Option<u64> {
+    let offset = lsn.checked_rem(page_size)?;
+    Some(lsn - if offset <= PAGE_HEADER { offset } else { 0 })
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Progress {
+    pub reached: Position,
+    pub is_standby: bool,
+}
+
+impl Progress {
+    /// From the answer to [`PROGRESS`].
+    pub fn parse(answer: &str) -> Option<Self> {
+        let [cluster, standby, wal_file, lsn] = answer.split(' ').collect::<Vec<_>>()[..] else {
+            return None;
+        };
+        let lineage = Lineage {
+            cluster: cluster.parse().ok()?,
+            timeline: timeline_of(wal_file)?,
+        };
+        let lsn = lsn.parse::<PgLsn>().ok()?.into();
+        Some(Self {
+            reached: Position { lineage, lsn },
+            is_standby: standby == "t",
+        })
+    }
+}
+
+/// How far a connection's server has been seen to be. Another connection cannot go by it: a standby
+/// replays again after a crash, and keeps its start time.
+#[derive(Default)]
+pub(super) struct Reached(pub Mutex<Option<Position>>);
+
+/// That of the last primary to answer a pool.
+#[derive(Default)]
+pub(super) struct Timeline(AtomicU32);
+
+impl Timeline {
+    pub fn of(pool: &PgPool) -> u32 {
+        pool.backend().extensions.get::<Self>().0.load(Relaxed)
+    }
+
+    pub fn note(pool: &PgPool, primary: Position) {
+        let timeline = pool.backend().extensions.get::<Self>();
+        timeline.0.store(primary.lineage.timeline, Relaxed);
+    }
+}

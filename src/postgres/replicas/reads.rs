@@ -1,0 +1,79 @@
+//! The order in which a read tries its servers.
+
+use std::pin::pin;
+
+use tokio::runtime::Handle;
+
+use super::destination::{Destination, Reason};
+use super::position::Bounds;
+use super::{primary, replica};
+use crate::error::Error;
+use crate::pool::{Call, Failure};
+use crate::postgres::backend::{PgConnection, PgPool};
+use crate::postgres::call::Context;
+
+/// The terms of a scope that say where it may read.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Reads {
+    pub replicas: Option<PgPool>,
+    pub bounds: Bounds,
+}
+
+impl Reads {
+    pub fn is_plain(&self) -> bool {
+        self.replicas.is_none() && self.bounds.is_none()
+    }
+
+    /// Tries a replica, then a shared connection of the primary, and then one of its own.
+    ///
+    /// `alone` and `shared` each make one attempt. The second finds its own connection, and returns
+    /// `Ok(None)` if the work is to run alone.
+    pub async fn run<T, E, A, S>(
+        &self,
+        context: Context<'_>,
+        call: Call<'_>,
+        alone: A,
+        shared: S,
+    ) -> Result<T, E>
+    where
+        A: AsyncFnOnce(&Context<'_>, &mut PgConnection) -> Result<T, Failure<T, E>> + Clone,
+        S: AsyncFnOnce(&Context<'_>) -> Result<Option<T>, Failure<T, E>> + Clone,
+        E: From<Error>,
+    {
+        Handle::try_current().map_err(|_| Error::no_runtime())?;
+        let mut underway = context.pool.begin(call)?;
+        let trace = &underway.trace();
+        let context = Context { trace, ..context };
+        let attempts = pin!(async {
+            let destination = Destination::counted_in(
+                context.pool,
+                self.bounds.after.map(|_| Reason::NoReplicas),
+            );
+            if let Some(replicas) = &self.replicas {
+                let (alone, shared) = (alone.clone(), shared.clone());
+                let mut detour = Box::pin(replica::attempt(
+                    self.bounds,
+                    context,
+                    call,
+                    replicas,
+                    &destination,
+                    alone,
+                    shared,
+                ));
+                if let Some(result) = underway.shortcut(detour.as_mut()).await {
+                    return result;
+                }
+            }
+            primary::run(
+                self.bounds,
+                context,
+                &mut underway,
+                &destination,
+                alone,
+                shared,
+            )
+            .await
+        });
+        trace.around(attempts).await
+    }
+}

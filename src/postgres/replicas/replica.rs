@@ -1,0 +1,202 @@
+//! A read's attempt on a replica, which it leaves for the primary at the first sign of trouble.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::{Instant, timeout};
+use tokio_postgres::IsolationLevel;
+
+use super::destination::{Destination, Reason};
+use super::lsn_check::{LsnCheck, LsnStatus};
+use super::position::Bounds;
+use super::samples;
+use super::single_flight::SingleFlight;
+use crate::error::{Error, ErrorKind, Outcome};
+use crate::pool::{Call, Failure, patiently};
+use crate::postgres::backend::{PgConnection, PgPool};
+use crate::postgres::call::Context;
+use crate::postgres::protocol::{is_of, is_serializable_on_standby};
+use crate::shield::info;
+use crate::verdict::{Effect, Verdict};
+
+/// For a connection and the reply to `BEGIN`, which comes at once however slow the read is.
+const PATIENCE: Duration = Duration::from_millis(500);
+/// For this long after a check has failed, reads wait for their own check's answer before they
+/// are sent. A slow read that is sent with a failing check is cancelled, at the cost of its connection.
+const WARY_FOR: Duration = Duration::from_secs(3);
+/// Errors that the primary may not give: what a standby cannot do, a name or a grant that it has
+/// not replayed yet, and its own lack of resources or damage.
+const OF_THE_REPLICA: [&str; 7] = ["0A", "55", "3F", "42", "53", "58", "XX"];
+
+/// How a pool of replicas has done lately.
+#[derive(Default)]
+struct Standing {
+    /// No read waits for it until a trial has succeeded.
+    is_out: AtomicBool,
+    trial: SingleFlight,
+    last_behind: Mutex<Option<Instant>>,
+}
+
+/// `Ok(None)` if no replica could be tried. `alone` and `shared` are as for `Reads::run`.
+pub(super) async fn attempt<T, E>(
+    bounds: Bounds,
+    context: Context<'_>,
+    call: Call<'_>,
+    replicas: &PgPool,
+    destination: &Destination,
+    alone: impl AsyncFnOnce(&Context<'_>, &mut PgConnection) -> Result<T, Failure<T, E>>,
+    shared: impl AsyncFnOnce(&Context<'_>) -> Result<Option<T>, Failure<T, E>>,
+) -> Result<Option<T>, Failure<T, E>> {
+    let pass_over = |reason| {
+        destination.set(reason);
+        Ok(None)
+    };
+    if let Some(IsolationLevel::Serializable) = context.terms.isolation_level {
+        return pass_over(Reason::Serializable);
+    }
+    let standing = replicas.backend().extensions.get::<Standing>();
+    if standing.is_out.load(Relaxed) {
+        standing.try_again(replicas);
+        return pass_over(Reason::Unavailable);
+    }
+    // The primary needs its share of a short timeout.
+    let patience = (context.limits.timeout).map_or(PATIENCE, |all| PATIENCE.min(all / 4));
+    let mut wanted = [bounds.after, None];
+    if let Some(lag) = bounds.max_lag {
+        wanted[1] = (patiently(patience, samples::as_of(context.pool, lag)).await).flatten();
+        if wanted[1].is_none() {
+            return pass_over(Reason::LagUnknown);
+        }
+    }
+    destination.set(match wanted {
+        [None, None] => Reason::AnyLag,
+        _ => Reason::CaughtUp,
+    });
+
+    let is_wary = (standing.last_behind.lock()).is_some_and(|at| at.elapsed() < WARY_FOR);
+    let check = LsnCheck::for_replicas(context.pool, wanted, is_wary);
+    let context = Context {
+        pool: replicas,
+        check: Some(&check),
+        ..context
+    };
+    let work = async {
+        match shared(&context).await? {
+            // A shared read that was checked has had its one try on a replica.
+            None if check.status().is_none() => run_alone(&context, call, alone).await.map(Some),
+            output => Ok(output),
+        }
+    };
+    let result = tokio::select! {
+        biased;
+        result = work => Some(result),
+        () = until_unfit(&check, patience) => None,
+    };
+    if check
+        .status()
+        .is_some_and(|status| status != LsnStatus::Fit)
+    {
+        *standing.last_behind.lock() = Some(Instant::now());
+    }
+    match (check.status(), result) {
+        (Some(LsnStatus::Behind), _) => pass_over(Reason::Behind),
+        (Some(LsnStatus::Withheld), _) => pass_over(Reason::LagUnknown),
+        (Some(LsnStatus::Serializable), _) => pass_over(Reason::Serializable),
+        (_, Some(Err(failure)))
+            if (failure.error.as_db_error()).is_some_and(is_serializable_on_standby) =>
+        {
+            pass_over(Reason::Serializable)
+        }
+        (_, Some(Ok(None))) => pass_over(Reason::Failed),
+        (_, Some(Ok(output))) => Ok(output),
+        (Some(_), Some(Err(failure))) => Err(judge(failure, destination)),
+        (None, Some(Err(failure))) if failure.error.outcome() != Outcome::NotApplied => {
+            Err(failure)
+        }
+        // Its `max_waiters` has turned this one read away, which may be over in a moment.
+        (None, Some(Err(failure))) if failure.error.kind() == ErrorKind::Busy => {
+            pass_over(Reason::Unavailable)
+        }
+        (None, Some(Err(_))) | (_, None) => {
+            // One scope's short timeout says little about the replica, so the trial decides.
+            if patience == PATIENCE {
+                standing.take_out(replicas);
+            }
+            standing.try_again(replicas);
+            pass_over(Reason::Unavailable)
+        }
+    }
+}
+
+/// Makes an attempt on a connection of its own. The caller sets the deadline.
+async fn run_alone<T, E>(
+    context: &Context<'_>,
+    call: Call<'_>,
+    attempt: impl AsyncFnOnce(&Context<'_>, &mut PgConnection) -> Result<T, Failure<T, E>>,
+) -> Result<T, Failure<T, E>> {
+    let waiting = context.trace.waiting();
+    let connection = context.pool.get_for(call, Duration::MAX).await;
+    drop(waiting);
+    let mut connection = connection.map_err(|error| Failure::new(Verdict::failed(), error))?;
+    context.trace.attempt_begins(connection.observer());
+    connection.pg().session.begin_attempt();
+    let output = attempt(context, &mut connection).await?;
+    connection.pg().session.end_attempt();
+    Ok(output)
+}
+
+/// A read that went out with its check is not waited for, once that has failed.
+async fn until_unfit(check: &LsnCheck, patience: Duration) {
+    if patiently(patience, check.until(|_| true)).await.is_some() {
+        check.until(|status| status != LsnStatus::Fit).await;
+    }
+}
+
+/// The read's own errors stand. A statement that timed out must not load the primary as well.
+fn judge<T, E>(mut failure: Failure<T, E>, destination: &Destination) -> Failure<T, E> {
+    let code = failure.error.code();
+    if failure.error.outcome() == Outcome::NotApplied
+        && code.is_some_and(|code| is_of(code, &OF_THE_REPLICA))
+    {
+        failure.verdict = Verdict::not_run("replica_error");
+    }
+    if failure.verdict.effect != Effect::Failed {
+        destination.set(Reason::Failed);
+    }
+    failure
+}
+
+impl Standing {
+    fn take_out(&self, replicas: &PgPool) {
+        if !self.is_out.swap(true, Relaxed) {
+            let pool = &replicas.config().name;
+            info!(pool, "no replica is at hand: reading from the primary");
+        }
+    }
+
+    fn try_again(self: &Arc<Self>, replicas: &PgPool) {
+        drop(self.trial.start(|| self.clone().trial(replicas.clone())));
+    }
+
+    async fn trial(self: Arc<Self>, replicas: PgPool) -> Duration {
+        let config = replicas.config();
+        let mut answer = pin!(async {
+            let connection = replicas.get_timeout(Duration::MAX).await?;
+            let rows = connection.pg().session.ask(&connection, "SELECT 1");
+            Ok::<_, Error>(rows.await?.is_some())
+        });
+        let mut answered = patiently(PATIENCE, &mut answer).await;
+        if answered.is_none() {
+            self.take_out(&replicas);
+            answered = timeout(config.check_timeout, answer).await.ok();
+        }
+        if matches!(answered, Some(Ok(true))) && self.is_out.swap(false, Relaxed) {
+            info!(pool = config.name, "reading from the replicas again");
+        }
+        Duration::ZERO
+    }
+}

@@ -1,0 +1,8 @@
+//! The public calls. Each hands its work to `call`, through the features that its terms name.
+
+mod executor;
+mod methods;
+mod terms;
+
+pub use executor::Executor;
+pub use terms::Scope;

@@ -1,0 +1,274 @@
+//! A pool plus the terms of its calls.
+
+use std::time::Duration;
+
+use futures_util::future::Either;
+use tokio_postgres::IsolationLevel;
+
+use crate::error::Error;
+use crate::pool::{Failure, Limits};
+use crate::postgres::backend::{PgConnection, PgPool};
+use crate::postgres::call::{self, Context, Output, Params, Tx};
+use crate::postgres::protocol::{Mark, Terms};
+use crate::postgres::replicas::{Position, Reads};
+use crate::postgres::{exactly_once, shared};
+
+/// The values of `synchronous_commit` under which a commit is flushed before it is acknowledged.
+const FLUSHING: [&str; 4] = ["on", "local", "remote_write", "remote_apply"];
+
+impl PgPool {
+    /// A [`Scope`] with no terms yet.
+    pub fn scope(&self) -> Scope {
+        Scope {
+            pool: self.clone(),
+            limits: Limits::default(),
+            terms: Terms::NONE,
+            exactly_once: false,
+            shared: false,
+            reads: Reads::default(),
+        }
+    }
+}
+
+/// A pool plus the terms of its calls. It holds no connection, and is cheap to make per request.
+/// Like a clone of the pool, it keeps the pool open.
+///
+/// ```no_run
+/// # async fn example(pool: mendpool::PgPool, tenant: i64, item: &str) -> Result<(), mendpool::Error> {
+/// use std::time::Duration;
+///
+/// let db = pool.scope().exactly_once().timeout(Duration::from_secs(40));
+/// let db = db.set("app.tenant", tenant);
+/// db.execute("INSERT INTO orders (item) VALUES ($1)", &[&item]).await?;
+/// # Ok(()) }
+/// ```
+///
+/// Under [`exactly_once`](Self::exactly_once), [`set`](Self::set), [`read_only`](Self::read_only)
+/// or [`isolation_level`](Self::isolation_level), each statement runs in a transaction of its own.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Scope {
+    pool: PgPool,
+    limits: Limits,
+    terms: Terms,
+    exactly_once: bool,
+    shared: bool,
+    reads: Reads,
+}
+
+impl Scope {
+    /// When the reply to a commit is lost, finds out what happened, and then returns the result or
+    /// runs the work again. It needs the [commit table](PgPool::create_commit_table).
+    ///
+    /// The outcome stays unknown if time runs out first, or if the pool reaches a server that is no
+    /// heir of the one that ran the work. A statement takes two round trips, and a transaction no
+    /// more than without it. A statement with the wrong number of rows is rolled back.
+    pub fn exactly_once(mut self) -> Self {
+        self.exactly_once = true;
+        self
+    }
+
+    /// Limits each call as a whole: waiting for a connection, attempts and settling. It takes the
+    /// place of `acquire_timeout`.
+    ///
+    /// When it runs out, the work is dropped and its statement cancelled. The call fails with
+    /// [`TimedOut`](crate::ErrorKind::TimedOut), and [`Error::outcome`] is `NotApplied` unless
+    /// something that commits had been sent.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.limits.timeout = Some(timeout);
+        self
+    }
+
+    /// Runs a call's work at most this many times. With 0, each call fails with
+    /// [`Config`](crate::ErrorKind::Config). Default: as often as there is time for.
+    pub fn max_attempts(mut self, attempts: usize) -> Self {
+        self.limits.max_attempts = Some(attempts);
+        self
+    }
+
+    /// Gives a server setting a value for this scope's calls only, as `SET LOCAL` would. That
+    /// includes `role` and `search_path`, and holds behind a pooler.
+    ///
+    /// Settings are made in the order given, and a name that comes again gets the later value. The
+    /// value is sent as a parameter. If the server refuses it, the call fails and names the setting.
+    /// The role `none`, which means the login's own, fails with [`Config`](crate::ErrorKind::Config).
+    pub fn set(mut self, name: impl Into<String>, value: impl ToString) -> Self {
+        let (name, value) = (name.into(), value.to_string());
+        if name.eq_ignore_ascii_case("synchronous_commit") && !FLUSHING.contains(&&*value) {
+            self.pool.backend().watchdog().dialer.note_async_commits();
+        }
+        self.terms.settings.set(&name, &value);
+        self
+    }
+
+    /// Declares that the work does no harm if it takes effect twice. It is then repeated even when
+    /// its outcome is unknown.
+    pub fn idempotent(mut self) -> Self {
+        self.limits.idempotent = true;
+        self
+    }
+
+    /// Sets the isolation level of each call. Default: the server's.
+    pub fn isolation_level(mut self, level: IsolationLevel) -> Self {
+        self.terms.isolation_level = Some(level);
+        self
+    }
+
+    /// Runs each call in a `READ ONLY` transaction, and undoes whatever that did to the session. A
+    /// call whose reply is lost is repeated. `NOTIFY` and `READ WRITE` are refused.
+    pub fn read_only(mut self) -> Self {
+        self.terms.read_only = true;
+        self
+    }
+
+    /// Reads from `replicas`, a pool of this one's standbys, and makes the scope
+    /// [`read_only`](Self::read_only). Without [`after`](Self::after) or
+    /// [`max_lag`](Self::max_lag), a replica may be any distance behind.
+    ///
+    /// The primary takes a call if the replica is behind, does not answer within half a second, or
+    /// fails during the call. It takes every `SERIALIZABLE` one.
+    pub fn replicas(mut self, replicas: &PgPool) -> Self {
+        replicas.note_replicas_of(&self.pool);
+        self.reads.replicas = Some(replicas.clone());
+        self.read_only()
+    }
+
+    /// Reads only where all that was committed before `position` can be seen, and makes the scope
+    /// [`read_only`](Self::read_only). Given twice, the later position holds.
+    ///
+    /// If even the primary lacks the position, and no promoted server can be found, it is made up
+    /// or was lost in a failover. The primary then serves the read.
+    pub fn after(mut self, position: Position) -> Self {
+        let after = &mut self.reads.bounds.after;
+        *after = Some(after.unwrap_or(position).later_of(position));
+        self.read_only()
+    }
+
+    /// Reads only from a replica that has all that the primary had committed `lag` ago, and makes the
+    /// scope [`read_only`](Self::read_only).
+    ///
+    /// While such reads flow, the pool asks the primary for its position four times in each `lag`.
+    /// So they need the primary to be up.
+    pub fn max_lag(mut self, lag: Duration) -> Self {
+        self.reads.bounds.max_lag = Some(lag);
+        self.read_only()
+    }
+
+    /// Lets a query go out behind other shared ones when every connection is in use, instead of
+    /// waiting for one, and makes the scope [`read_only`](Self::read_only).
+    ///
+    /// It is for short queries, since each waits for those ahead of it. Transactions share nothing,
+    /// nor does anything behind a pooler in transaction mode.
+    pub fn shared(mut self) -> Self {
+        self.shared = true;
+        self.read_only()
+    }
+
+    /// Runs `work` in a transaction: commits on `Ok`, rolls back on `Err`.
+    ///
+    /// It is run again whenever it provably took no effect, as in [`PgPool::transaction`], so it
+    /// should do nothing outside the database that must happen only once.
+    ///
+    /// Dropping the future rolls the transaction back, unless COMMIT was already sent.
+    ///
+    /// ```no_run
+    /// # async fn example(db: mendpool::postgres::Scope, item: i64) -> Result<(), mendpool::Error> {
+    /// db.transaction(async |tx| {
+    ///     tx.execute("UPDATE stock SET held = held + 1 WHERE id = $1", &[&item]).await?;
+    ///     tx.execute("INSERT INTO holds (item) VALUES ($1)", &[&item]).await
+    /// })
+    /// .await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`PgPool::transaction`], and [`TimedOut`](crate::ErrorKind::TimedOut).
+    #[track_caller]
+    pub fn transaction<T, E, F>(&self, work: F) -> impl Future<Output = Result<T, E>>
+    where
+        F: AsyncFnOnce(&Tx<'_>) -> Result<T, E> + Clone,
+        E: From<Error>,
+    {
+        let context = self.context();
+        let call = context.call("transaction", None);
+        let is_marked = self.is_marked();
+        let attempt = async move |context: &Context<'_>, connection: &mut PgConnection| {
+            transaction(context, connection, is_marked, work).await
+        };
+        if self.reads.is_plain() {
+            let attempt = async move |connection: &mut _| attempt(&context, connection).await;
+            return Either::Left(self.pool.retry(call, attempt));
+        }
+        Either::Right(Box::pin(self.reads.run(
+            context,
+            call,
+            attempt,
+            async |_| Ok(None),
+        )))
+    }
+
+    #[track_caller]
+    pub(super) fn statement<'a, T: Output>(
+        &'a self,
+        method: &'static str,
+        sql: &'a str,
+        params: Params<'a>,
+    ) -> impl Future<Output = Result<T, Error>> {
+        let (context, is_shared) = (self.context(), self.shared);
+        let call = context.call(method, Some(sql));
+        if self.reads.is_plain() && !is_shared {
+            let is_marked = self.is_marked();
+            return Either::Left(
+                self.pool
+                    .retry(call, async move |connection| match is_marked {
+                        // A settling returns the rows, so they must have arrived before COMMIT leaves.
+                        true => Box::pin(marked_statement(&context, connection, sql, params)).await,
+                        false => call::statement(&context, connection, sql, params).await,
+                    }),
+            );
+        }
+        Either::Right(Box::pin(self.reads.run(
+            context,
+            call,
+            async move |context, connection| {
+                call::statement(context, connection, sql, params).await
+            },
+            async move |context| match is_shared {
+                true => shared::attempt(context, call, sql, params).await,
+                false => Ok(None),
+            },
+        )))
+    }
+
+    fn is_marked(&self) -> bool {
+        self.exactly_once && !self.terms.read_only
+    }
+
+    fn context(&self) -> Context<'_> {
+        Context {
+            terms: &self.terms,
+            ..Context::new(&self.pool, self.limits)
+        }
+    }
+}
+
+async fn transaction<T, E>(
+    context: &Context<'_>,
+    connection: &mut PgConnection,
+    is_marked: bool,
+    work: impl AsyncFnOnce(&Tx<'_>) -> Result<T, E>,
+) -> Result<T, Failure<T, E>> {
+    match is_marked {
+        true => exactly_once::transaction(context, connection, work).await,
+        false => call::transaction(context, connection, Mark::new(), work).await,
+    }
+}
+
+async fn marked_statement<T: Output>(
+    context: &Context<'_>,
+    connection: &mut PgConnection,
+    sql: &str,
+    params: Params<'_>,
+) -> Result<T, Failure<T, Error>> {
+    exactly_once::transaction(context, connection, async |tx| tx.run(sql, params).await).await
+}
