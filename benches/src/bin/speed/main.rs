@@ -6,6 +6,7 @@ mod load;
 mod scopes;
 mod transfers;
 
+use crate::scopes::Job;
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
@@ -42,7 +43,7 @@ struct Options {
 #[derive(Clone, Copy)]
 enum Work {
     Calls(Path, Link, usize),
-    Scopes(scopes::Pair, Link),
+    Scopes(Job, Link),
     Transfer(Bulk),
     Burst,
     Fill,
@@ -76,12 +77,14 @@ const ROWS: &[(&str, &[Kind], Work)] = &[
     ("pooler-delayed-8", PAIR, Work::Calls(Path::Pooler, Link::Delayed, 8)),
     ("pooler-delayed-64", PAIR, Work::Calls(Path::Pooler, Link::Delayed, 64)),
     ("pooler-loopback-64", PAIR, Work::Calls(Path::Pooler, Link::Loopback, 64)),
-    ("scope-read-delayed", PAIR, Work::Scopes(scopes::TENANT_READ, Link::Delayed)),
-    ("scope-read-loopback", PAIR, Work::Scopes(scopes::TENANT_READ, Link::Loopback)),
-    ("scope-write-delayed", &[Mendpool], Work::Scopes(scopes::WRITE, Link::Delayed)),
-    ("scope-write-loopback", &[Mendpool], Work::Scopes(scopes::WRITE, Link::Loopback)),
-    ("shared-delayed", PAIR, Work::Scopes(scopes::SHARED_READ, Link::Delayed)),
-    ("shared-loopback", PAIR, Work::Scopes(scopes::SHARED_READ, Link::Loopback)),
+    ("scope-read-delayed", PAIR, Work::Scopes(Job::TenantRead, Link::Delayed)),
+    ("scope-read-loopback", PAIR, Work::Scopes(Job::TenantRead, Link::Loopback)),
+    ("scope-write-delayed", PAIR, Work::Scopes(Job::TenantWrite, Link::Delayed)),
+    ("scope-write-loopback", PAIR, Work::Scopes(Job::TenantWrite, Link::Loopback)),
+    ("scope-transaction-delayed", PAIR, Work::Scopes(Job::Transaction, Link::Delayed)),
+    ("scope-transaction-loopback", PAIR, Work::Scopes(Job::Transaction, Link::Loopback)),
+    ("shared-delayed", PAIR, Work::Scopes(Job::SharedRead, Link::Delayed)),
+    ("shared-loopback", PAIR, Work::Scopes(Job::SharedRead, Link::Loopback)),
     ("bulk-rows", PAIR, Work::Transfer(Bulk::Rows)),
     ("bulk-copy-out", PAIR, Work::Transfer(Bulk::CopyOut)),
     ("bulk-copy-in", PAIR, Work::Transfer(Bulk::CopyIn)),
@@ -141,7 +144,7 @@ impl Bench<'_> {
     async fn run(&self, work: Work) -> Result<()> {
         match work {
             Work::Calls(path, link, tasks) => calls::compare(self, path, link, tasks).await,
-            Work::Scopes(pair, link) => scopes::compare(self, pair, link).await,
+            Work::Scopes(job, link) => scopes::compare(self, job, link).await,
             Work::Transfer(bulk) => transfers::compare(self, bulk).await,
             Work::Burst => growth::burst(self).await,
             Work::Fill => growth::fill(self).await,

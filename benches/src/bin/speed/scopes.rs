@@ -4,6 +4,7 @@ use anyhow::{Result, bail, ensure};
 use bench::peer::{ECHO, Kind, Peer};
 use bench::report::{Samples, millis, table};
 use mendpool::PgPool;
+use mendpool::postgres::Scope;
 use testkit::Proxy;
 
 use crate::calls::{CONNECTIONS, Link};
@@ -13,117 +14,141 @@ use crate::{Bench, plain};
 const TASKS: usize = 64;
 const SET_TENANT: &str = "SELECT set_config('app.tenant', $1, true)";
 const INSERT: &str = "INSERT INTO numbers VALUES ($1)";
+const WRITES_PER_TRANSACTION: usize = 3;
 
 #[derive(Clone, Copy)]
-pub enum Way {
-    ReadOnlyScope,
-    DeadpoolByHand,
-    ExactlyOnce,
-    PlainTransaction,
-    SharedScope,
-    DeadpoolCached,
+pub enum Job {
+    TenantRead,
+    TenantWrite,
+    /// Ours is exactly once, and deadpool's plain.
+    Transaction,
+    SharedRead,
 }
-
-/// Our way of making the call, and the one that it is compared with.
-pub type Pair = [Way; 2];
-
-pub const TENANT_READ: Pair = [Way::ReadOnlyScope, Way::DeadpoolByHand];
-pub const WRITE: Pair = [Way::ExactlyOnce, Way::PlainTransaction];
-pub const SHARED_READ: Pair = [Way::SharedScope, Way::DeadpoolCached];
 
 #[derive(Clone)]
-struct Pools {
-    ours: PgPool,
-    deadpool: deadpool_postgres::Pool,
+enum Pool {
+    Ours(&'static str, PgPool),
+    Deadpool(deadpool_postgres::Pool),
 }
 
-pub async fn compare(bench: &Bench<'_>, pair: Pair, link: Link) -> Result<()> {
+pub async fn compare(bench: &Bench<'_>, job: Job, link: Link) -> Result<()> {
     let relay = Proxy::start(bench.cluster.addr()).await;
     let (url, over) = link.through(&relay, bench.cluster.url(), bench.options.delay);
-    println!("{TASKS} at a time on {CONNECTIONS} connections, {over}.\n");
+    println!(
+        "{}, {TASKS} at a time on {CONNECTIONS} connections, {over}.\n",
+        job.about()
+    );
     let build = |kind: Kind| kind.build(&plain(url.clone()), CONNECTIONS);
-    let (Peer::Mendpool(ours), Peer::Deadpool(deadpool)) =
-        (build(Kind::Mendpool)?, build(Kind::Deadpool)?)
-    else {
+    let (Peer::Mendpool(ours), Peer::Mendpool(uncleaned), Peer::Deadpool(deadpool)) = (
+        build(Kind::Mendpool)?,
+        build(Kind::MendpoolUncleaned)?,
+        build(Kind::Deadpool)?,
+    ) else {
         bail!("the pools are of the wrong kind");
     };
     ours.create_commit_table().await?;
     let table_sql = "CREATE TABLE IF NOT EXISTS numbers (n int8)";
     ours.execute(table_sql, &[]).await?;
-    let pools = Pools { ours, deadpool };
+    let pools = [
+        Pool::Ours("a scope", ours),
+        Pool::Ours("a scope, cleaning off", uncleaned),
+        Pool::Deadpool(deadpool),
+    ];
 
-    let measure = async |&way: &Way| {
-        let pools = pools.clone();
-        let call = move |n| way.call(pools.clone(), n);
-        turn(TASKS, bench.options.length, call).await
+    let measure = async |pool: &Pool| {
+        let pool = pool.clone();
+        turn(TASKS, bench.options.length, move |n| {
+            job.call(pool.clone(), n)
+        })
+        .await
     };
-    for way in &pair {
-        let _warm_up = measure(way).await?;
+    for pool in &pools {
+        let _warm_up = measure(pool).await?;
     }
-    let results = bench.alternate(&pair, measure).await?;
-    let rows = pair.iter().zip(&results).map(|(way, turns)| {
+    let results = bench.alternate(&pools, measure).await?;
+    let rows = pools.iter().zip(&results).map(|(pool, turns)| {
         vec![
-            way.about().to_owned(),
+            match pool {
+                Pool::Ours(name, _) => name.to_string(),
+                Pool::Deadpool(_) => "deadpool, by hand".to_owned(),
+            },
             Samples::of(turns, |t| t.per_second).show(0),
             format!("{:.3}", Samples::of(turns, |t| millis(t.p50)).median()),
             format!("{:.3}", Samples::of(turns, |t| millis(t.p99)).median()),
-            Samples::ratio(&results[0], turns, |t| t.per_second).show(2),
+            Samples::ratio(turns, &results[2], |t| t.per_second).show(2),
         ]
     });
-    let header = ["Way", "Calls/s", "p50, ms", "p99, ms", "The first ÷ this"];
-    table(&header, rows);
+    table(
+        &["Way", "Calls/s", "p50, ms", "p99, ms", "÷ deadpool"],
+        rows,
+    );
     Ok(())
 }
 
-impl Way {
+impl Job {
     fn about(self) -> &'static str {
         match self {
-            Self::ReadOnlyScope => "a read-only scope with one setting",
-            Self::DeadpoolByHand => "deadpool: BEGIN, set_config, the statement, COMMIT",
-            Self::ExactlyOnce => "a transaction of one INSERT, exactly once",
-            Self::PlainTransaction => "the same in `pool.transaction`",
-            Self::SharedScope => "a shared scope",
-            Self::DeadpoolCached => "deadpool: the cached statement, unchecked",
+            Self::TenantRead => "A read with one setting",
+            Self::TenantWrite => "An INSERT with one setting",
+            Self::Transaction => {
+                "A transaction of three INSERTs, which the scope makes exactly once"
+            }
+            Self::SharedRead => "A read, which the scope shares",
         }
     }
 
-    async fn call(self, pools: Pools, n: i64) -> Result<()> {
-        let pool = &pools.ours;
+    async fn call(self, pool: Pool, n: i64) -> Result<()> {
+        match pool {
+            Pool::Ours(_, pool) => self.on_scope(pool.scope(), n).await,
+            Pool::Deadpool(pool) => self.by_hand(pool.get().await?, n).await,
+        }
+    }
+
+    async fn on_scope(self, db: Scope, n: i64) -> Result<()> {
+        let echo = async |db: Scope| {
+            ensure!(db.query_one(ECHO, &[&n]).await?.get::<_, i64>(0) == n);
+            Ok(())
+        };
         match self {
-            Self::ReadOnlyScope => {
-                let db = pool.scope().read_only().set("app.tenant", n);
-                ensure!(db.query_one(ECHO, &[&n]).await?.get::<_, i64>(0) == n);
+            Self::TenantRead => echo(db.read_only().set("app.tenant", n)).await,
+            Self::SharedRead => echo(db.shared()).await,
+            Self::TenantWrite => {
+                db.set("app.tenant", n).execute(INSERT, &[&n]).await?;
+                Ok(())
             }
-            Self::DeadpoolByHand => {
-                let mut client = pools.deadpool.get().await?;
-                let tx = client.transaction().await?;
-                let set = tx.prepare_cached(SET_TENANT).await?;
-                tx.execute(&set, &[&n.to_string()]).await?;
-                let row = tx.query_one(&tx.prepare_cached(ECHO).await?, &[&n]).await?;
-                ensure!(row.get::<_, i64>(0) == n);
-                tx.commit().await?;
-            }
-            Self::ExactlyOnce => {
-                let db = pool.scope().exactly_once();
-                db.transaction(async |tx| tx.execute(INSERT, &[&n]).await)
-                    .await?;
-            }
-            Self::PlainTransaction => {
-                let work = pool.transaction(async |tx| {
-                    anyhow::Ok(tx.execute(&tx.prepare_cached(INSERT).await?, &[&n]).await?)
+            Self::Transaction => {
+                let db = db.exactly_once();
+                let work = db.transaction(async |tx| {
+                    for _ in 0..WRITES_PER_TRANSACTION {
+                        tx.execute(INSERT, &[&n]).await?;
+                    }
+                    Ok(())
                 });
-                work.await?;
-            }
-            Self::SharedScope => {
-                let db = pool.scope().shared();
-                ensure!(db.query_one(ECHO, &[&n]).await?.get::<_, i64>(0) == n);
-            }
-            Self::DeadpoolCached => {
-                let client = pools.deadpool.get().await?;
-                let statement = client.prepare_cached(ECHO).await?;
-                ensure!(client.query_one(&statement, &[&n]).await?.get::<_, i64>(0) == n);
+                work.await
             }
         }
-        Ok(())
+    }
+
+    /// With cached statements.
+    async fn by_hand(self, mut client: deadpool_postgres::Client, n: i64) -> Result<()> {
+        let (sql, runs) = match self {
+            Self::SharedRead | Self::TenantRead => (ECHO, 1),
+            Self::TenantWrite => (INSERT, 1),
+            Self::Transaction => (INSERT, WRITES_PER_TRANSACTION),
+        };
+        let statement = client.prepare_cached(sql).await?;
+        if matches!(self, Self::SharedRead) {
+            client.query_one(&statement, &[&n]).await?;
+            return Ok(());
+        }
+        let tx = client.transaction().await?;
+        if !matches!(self, Self::Transaction) {
+            let set = tx.prepare_cached(SET_TENANT).await?;
+            tx.execute(&set, &[&n.to_string()]).await?;
+        }
+        for _ in 0..runs {
+            tx.query(&statement, &[&n]).await?;
+        }
+        Ok(tx.commit().await?)
     }
 }
