@@ -61,7 +61,7 @@ pub(super) fn task<B: Backend>(
     }
 }
 
-/// Leaves the entry either fit or doomed.
+/// Leaves the entry either fit or marked for close.
 async fn check<B: Backend>(shared: &Shared<B>, entry: &mut Entry<B::Connection>) {
     // Even a connection that is about to be closed may have a statement to finish or cancel.
     if let Some(observer) = &entry.observer {

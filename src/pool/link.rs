@@ -58,7 +58,7 @@ impl Link {
         }
     }
 
-    /// A dial may try several servers. Each gets a link of its own, so that it alone is doomed.
+    /// A dial may try several servers. Each gets a link of its own, so that it alone is closed.
     /// The pool hears only the one whose connection it took.
     pub(crate) fn sibling(&self) -> Arc<Self> {
         Arc::new(self.in_era(self.era))

@@ -51,7 +51,7 @@ impl From<tokio_postgres::Error> for Error {
             Some(error) => {
                 error.is_refusal() && note.map_or(!error.has_context(), |it| it != IN_DOUBT)
             }
-            None => is_drivers_objection(&cause.to_string()),
+            None => is_refused_by_driver(&cause.to_string()),
         };
         let decision = decide_alone(&cause, is_undone.then_some(RequestOutcome::Uncommitted));
         let is_no_rows = is_wrong_row_count(&cause);
@@ -152,7 +152,7 @@ pub(crate) fn is_wrong_row_count(error: &(dyn std::error::Error + 'static)) -> b
 }
 
 /// Whether the driver has refused to send a request. It says so only in the text of its error.
-pub(crate) fn is_drivers_objection(text: &str) -> bool {
-    let objections = ["error serializing parameter", "expected ", "error encoding"];
-    objections.iter().any(|start| text.starts_with(start))
+pub(crate) fn is_refused_by_driver(text: &str) -> bool {
+    let refusals = ["error serializing parameter", "expected ", "error encoding"];
+    refusals.iter().any(|start| text.starts_with(start))
 }

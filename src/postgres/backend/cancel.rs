@@ -11,14 +11,14 @@ use crate::postgres::protocol::CommitRisk;
 /// See [`PgConnection::cancel_handle`](crate::Pooled::cancel_handle).
 #[derive(Clone)]
 pub struct CancelHandle {
-    member: PgObserver,
+    observer: PgObserver,
     loan: u64,
 }
 
 impl CancelHandle {
-    pub(crate) fn new(member: PgObserver) -> Self {
-        let loan = member.session.versions().loan;
-        Self { member, loan }
+    pub(crate) fn new(observer: PgObserver) -> Self {
+        let loan = observer.session.versions().loan;
+        Self { observer, loan }
     }
 
     /// Asks the server to cancel the running statement, which then fails with 57014. It does
@@ -34,7 +34,7 @@ impl CancelHandle {
     /// [`ErrorKind::Unreachable`] if the request was not delivered within `connect_timeout`, or was
     /// held back from a `COMMIT` because the pool could not look at it.
     pub async fn cancel(&self) -> Result<(), Error> {
-        let PgObserver { session, watchdog } = &self.member;
+        let PgObserver { session, watchdog } = &self.observer;
         if !session.mark_for_close_during(self.loan, "cancelled") {
             return Ok(());
         }

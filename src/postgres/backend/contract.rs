@@ -22,8 +22,8 @@ impl Backend for Postgres {
 
     /// Opens a connection: for the pool that is dialing, or else with the default timeouts.
     async fn connect(&self) -> Result<Client, ConnectError> {
-        let (client, member) = self.open().await?;
-        Dial::current().observe_with(Arc::new(member));
+        let (client, observer) = self.open().await?;
+        Dial::current().observe_with(Arc::new(observer));
         Ok(client)
     }
 

@@ -101,7 +101,7 @@ impl DedicatedSession {
     /// Runs `sql`, which is empty or ends in a semicolon, and returns its first row. The same
     /// request checks the server's role.
     ///
-    /// An error is `Unreachable` if the connection is now doomed, and else the server's refusal.
+    /// An error is `Unreachable` if the connection is now marked for close, and else the server's refusal.
     pub(crate) async fn ask(&self, sql: &str) -> Result<TextRow, Error> {
         let (PgObserver { session, watchdog }, link) = (self.0.pg(), self.0.link());
         let sql = if sql.is_empty() { FILLER } else { sql };
@@ -130,7 +130,7 @@ impl DedicatedSession {
         Ok(rows.into_iter().next().unwrap_or_default())
     }
 
-    /// Resolves, with the reason, when the connection is doomed. It dooms it if the pool has moved
+    /// Resolves, with the reason, when the connection is marked for close. It marks it if the pool has moved
     /// to another server, after a reset or because the address now leads there.
     pub(crate) async fn until_outdated(&self, dedicated: &Dedicated<Postgres>) -> &'static str {
         let link = self.0.link();

@@ -127,7 +127,7 @@ impl Observer for PgObserver {
             if !self.session.is_role_in_doubt() {
                 return;
             }
-            // A doomed connection could not ask the server itself, so the watchdog does.
+            // One that is marked for close could not ask the server itself, so the watchdog does.
             let changed = match self.link().close_reason() {
                 Some(_) => self.watchdog.has_server_changed(&self.session).await,
                 None => None,

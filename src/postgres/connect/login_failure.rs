@@ -44,7 +44,7 @@ const PROXY_TEXTS: &[(&[&str], DialFailure)] = &[
 
 pub(crate) fn dial_failure(error: &tokio_postgres::Error) -> DialFailure {
     let Some(refusal) = error.as_db_error() else {
-        // The driver's own objections, such as a missing password, have no accessor.
+        // The driver's own refusals, such as a missing password, have no accessor.
         let objects = matches!(
             &*error.to_string(),
             "authentication error" | "invalid configuration"

@@ -1,11 +1,8 @@
 //! What it takes to give the next borrower the session as it was set up.
 
-use std::sync::Arc;
-
 use postgres_protocol::escape::escape_literal;
 
-use super::connection::Requests;
-use crate::postgres::protocol::{Machine, Query, TrackedSettings};
+use crate::postgres::protocol::{Machine, TrackedSettings, query};
 
 /// `DISCARD ALL`, less the prepared statements and the sequences, whose cached numbers it would
 /// burn. The isolation level is given because a standby refuses a `SERIALIZABLE` query.
@@ -29,8 +26,8 @@ pub(super) enum Cleaning {
 }
 
 pub(super) struct Reset {
-    /// The cleaning and then the set-up, or why that cannot be replayed.
-    requests: Result<Requests, &'static str>,
+    /// The frames of the cleaning and then of the set-up, or why that cannot be replayed.
+    requests: Result<Vec<u8>, &'static str>,
     /// The machine's, as the loan began.
     work_count: u64,
     has_set: bool,
@@ -50,7 +47,7 @@ impl Cleaning {
             (false, _) => Self::Off,
             (true, true) => Self::Restore(TrackedSettings::new()),
             (true, false) => Self::Reset(Reset {
-                requests: Ok(vec![Query::simple(CLEAN).into()]),
+                requests: Ok(query(CLEAN)),
                 work_count: 0,
                 has_set: false,
                 has_prepared: false,
@@ -88,7 +85,7 @@ impl Cleaning {
                     return;
                 };
                 match (&mut reset.requests, more) {
-                    (Ok(requests), Ok(more)) => requests.extend(more.into_iter().map(Arc::from)),
+                    (Ok(requests), Ok(more)) => requests.extend(more),
                     (requests, Err(obstacle)) => *requests = Err(obstacle),
                     (Err(_), Ok(_)) => {}
                 }
@@ -111,24 +108,21 @@ impl Cleaning {
         }
     }
 
-    pub(super) fn requests(&self, machine: &Machine) -> Result<Requests, Uncleanable> {
+    pub(super) fn requests(&self, machine: &Machine) -> Result<Vec<u8>, Uncleanable> {
         match self {
             Self::Off => Ok(Vec::new()),
             Self::Reset(reset) if reset.has_prepared => Err(Uncleanable::SqlPrepare),
             Self::Reset(reset) => {
                 let rest = reset.requests.clone().map_err(Uncleanable::NoReplay)?;
                 let first = CLEAN_EVERY_NODE.into_iter().filter(|_| reset.has_set);
-                Ok(first
-                    .map(|sql| Query::simple(sql).into())
-                    .chain(rest)
-                    .collect())
+                Ok(first.flat_map(query).chain(rest).collect())
             }
             Self::Restore(settings) => {
                 let now = machine.tracked_settings();
                 let sets = (settings.iter())
                     .filter(|&(name, value)| now.get(name) != Some(value))
                     .map(|(name, value)| format!("SET {name} = {};", escape_literal(value)));
-                Ok(vec![Query::simple(sets.collect::<String>()).into()])
+                Ok(query(&sets.collect::<String>()))
             }
         }
     }

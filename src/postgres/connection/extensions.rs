@@ -11,12 +11,12 @@ pub(crate) struct Extensions(Mutex<Vec<Arc<dyn Any + Send + Sync>>>);
 impl Extensions {
     /// There is one of each type, which is made when first asked for.
     pub fn get<T: Any + Default + Send + Sync>(&self) -> Arc<T> {
-        let mut rooms = self.0.lock();
-        let found = rooms.iter().find_map(|room| room.clone().downcast().ok());
+        let mut all = self.0.lock();
+        let found = all.iter().find_map(|value| value.clone().downcast().ok());
         found.unwrap_or_else(|| {
-            let room = Arc::<T>::default();
-            rooms.push(room.clone());
-            room
+            let value = Arc::<T>::default();
+            all.push(value.clone());
+            value
         })
     }
 }

@@ -3,10 +3,10 @@
 mod attempt;
 mod cache;
 mod cleaning;
-mod connection;
 mod driver;
 mod extensions;
 mod identity;
+mod lent;
 mod login;
 mod phase;
 mod questions;
@@ -34,12 +34,10 @@ use crate::postgres::connect::settings::Settings;
 use crate::postgres::connect::transport::{Address, SocketControl};
 use crate::postgres::connect::{Options, Route};
 pub(crate) use attempt::Answers;
-pub(crate) use connection::Connection;
-#[cfg(feature = "diesel")]
-pub(crate) use connection::Requests;
 use driver::Driver;
 pub(crate) use extensions::Extensions;
 pub(crate) use identity::{Identity, Instance, Lineage, timeline_of};
+pub(crate) use lent::Connection;
 pub(crate) use questions::{FILLER, TO_THE_PRIMARY};
 pub(crate) use refused::Refused;
 pub(crate) use signal::Signalled;
@@ -65,7 +63,7 @@ pub(crate) struct Session {
     on_notification: OnceLock<Box<dyn Fn(Notification) + Send + Sync>>,
     /// May be taken under the pool's lock. No other is taken under it. Change it through `update`.
     state: Mutex<State>,
-    /// DedicatedSession only to take the driver's connection out, and to put it back.
+    /// Held only to take the driver's connection out, and to put it back.
     driver: Mutex<Driver>,
     /// Notified whenever the connection's task has run.
     progressed: Notify,
@@ -74,7 +72,7 @@ pub(crate) struct Session {
 
 /// Whoever looks after all the sessions of a backend.
 pub(crate) trait EventSink: Send + Sync {
-    fn hear(&self, news: SessionEvent);
+    fn hear(&self, event: SessionEvent);
 }
 
 /// What one session finds out that concerns the others.

@@ -74,7 +74,7 @@ impl Session {
         matches!(self.state.lock().phase(), Phase::Lent | Phase::Calling)
     }
 
-    /// Dooms the connection and returns true, unless that borrower has returned it.
+    /// Marks the connection for close and returns true, unless that borrower has returned it.
     pub fn mark_for_close_during(&self, loan: u64, reason: &'static str) -> bool {
         let state = self.state.lock();
         if state.versions.loan == loan {

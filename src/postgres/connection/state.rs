@@ -87,7 +87,7 @@ impl State {
             follow_ups: Vec::new(),
             phase: Phase::LoggingIn,
             versions: Versions::default(),
-            machine: Machine::new(Instant::now()),
+            machine: Machine::default(),
             cleaning: Cleaning::Off,
             traffic: Traffic::default(),
             end: None,

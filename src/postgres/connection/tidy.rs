@@ -7,13 +7,13 @@ use deadpool_postgres::Client;
 use futures_util::FutureExt;
 
 use super::cleaning::{Cleaning, Uncleanable};
-use super::connection::Connection;
+use super::lent::Connection;
 use super::phase::{Phase, Step};
 use super::state::State;
 use super::{EventSink, Session};
 use crate::error::{BoxError, describe};
 use crate::pool::patiently;
-use crate::postgres::protocol::{Pooler, Query, Recording};
+use crate::postgres::protocol::{Pooler, Recording, WireError, query};
 use crate::shield::warn;
 use crate::verdict::{Action, reason};
 
@@ -88,22 +88,18 @@ impl Session {
         self.state.lock().machine.is_in_transaction()
     }
 
-    /// Leaves a connection that is at rest either tidy or doomed.
+    /// Leaves a connection that is at rest either tidy or marked for close.
     pub async fn tidy(&self, connection: &mut impl Connection) {
         if self.is_in_transaction() {
-            let rollback = async {
-                Ok(connection
-                    .run(vec![Query::simple("ROLLBACK").into()])
-                    .await?)
-            };
-            self.step("rollback_failed", rollback).await;
+            self.step("rollback_failed", self.run_own(&query("ROLLBACK")))
+                .await;
         }
         if self.state.lock().phase() == Phase::Used {
-            self.step("cleaning_failed", self.clean(connection)).await;
+            self.step("cleaning_failed", self.clean()).await;
         }
         match (connection.client(), self.is_role_in_doubt()) {
             (Some(client), true) => self.step("probe_failed", self.ask_role(client)).await,
-            // Once it is doomed, the watchdog asks.
+            // Once it is marked for close, the watchdog asks.
             (None, true) => self.link.mark_for_close("read_only_session"),
             (_, false) => {}
         }
@@ -138,13 +134,26 @@ impl Session {
         }
     }
 
-    async fn clean(&self, connection: &mut impl Connection) -> Result<(), BoxError> {
+    /// Runs the pool's own requests, of which the driver sees nothing. The caller sets the deadline.
+    async fn run_own(&self, requests: &[u8]) -> Result<(), BoxError> {
+        self.wait_until(|state| state.machine.is_free()).await;
+        self.update(|state| state.machine.send_own(requests));
+        self.wait_until(State::is_at_rest).await;
+        let state = self.state.lock();
+        match (&state.end, state.machine.report().error) {
+            (Some(end), _) => Err(end.cause.clone().into()),
+            (_, Some(WireError::Error { error, .. })) => Err(error.into()),
+            _ => Ok(()),
+        }
+    }
+
+    async fn clean(&self) -> Result<(), BoxError> {
         let requests = self.update(|state| {
             state.advance(Step::SetUpBegins);
             state.cleaning.requests(&state.machine)
         });
         match requests {
-            Ok(requests) => connection.run(requests).await?,
+            Ok(requests) => self.run_own(&requests).await?,
             Err(Uncleanable::SqlPrepare) => self.link.mark_for_close("sql_prepare"),
             Err(Uncleanable::NoReplay(cause)) => {
                 return Err(format!("the on-connect hook cannot be replayed: {cause}").into());

@@ -172,8 +172,8 @@ impl Search<'_> {
     ) -> Result<Connected, ConnectError> {
         let client = session.log_in(stream, login.clone()).await?;
         self.dialer.identify(&session, &client).await?;
-        match (self.objection)(session.server()) {
-            Some(objection) => Err(ConnectError::new(DialFailure::WrongRole, objection)),
+        match (self.why_unfit)(session.server()) {
+            Some(why) => Err(ConnectError::new(DialFailure::WrongRole, why)),
             None => Ok(Connected { client, session }),
         }
     }

@@ -93,12 +93,12 @@ impl Dialer {
     }
 
     /// What is wrong with a primary whose successor the pool has met.
-    pub(super) fn timeline_objection(&self, server: &Identity) -> Option<&'static str> {
+    pub(super) fn why_timeline_is_unfit(&self, server: &Identity) -> Option<&'static str> {
         self.is_superseded(server).then_some(SUPERSEDED)
     }
 
     /// What is wrong with a server, for a pool that was given no `target_session_attrs`.
-    pub(super) fn role_objection(
+    pub(super) fn why_role_is_unfit(
         &self,
         server: &Identity,
         config: &PoolConfig,

@@ -37,12 +37,12 @@ pub(crate) struct Connected {
     pub session: Arc<Session>,
 }
 
-/// A search for a server that meets no objection.
+/// A search for a server that is fit.
 pub(crate) struct Search<'a> {
     pub dialer: &'a Dialer,
     pub link: &'a Link,
     pub deadline: Instant,
-    pub objection: &'a (dyn Fn(&Identity) -> Option<&'static str> + Sync),
+    pub why_unfit: &'a (dyn Fn(&Identity) -> Option<&'static str> + Sync),
 }
 
 impl Connected {
@@ -134,14 +134,14 @@ impl Dialer {
         deadline: Instant,
     ) -> Result<Connected, ConnectError> {
         let (config, target) = (&*link.config, self.target(link.needs));
-        let any_role = |server: &Identity| self.timeline_objection(server);
+        let any_role = |server: &Identity| self.why_timeline_is_unfit(server);
         let mut search = Search {
             dialer: self,
             link,
             deadline,
-            objection: &|server| match target {
-                Some(target) => target.objection(server).or_else(|| any_role(server)),
-                None => any_role(server).or_else(|| self.role_objection(server, config)),
+            why_unfit: &|server| match target {
+                Some(target) => target.why_unfit(server).or_else(|| any_role(server)),
+                None => any_role(server).or_else(|| self.why_role_is_unfit(server, config)),
             },
         };
         if target == Some(Target::PreferStandby) {
@@ -151,7 +151,7 @@ impl Dialer {
                 return Ok(standby);
             }
             search.deadline = deadline;
-            search.objection = &any_role;
+            search.why_unfit = &any_role;
         }
         self.choose(&search).await
     }
@@ -162,10 +162,10 @@ impl Dialer {
             dialer: self,
             link,
             deadline: Instant::now() + link.config.connect_timeout,
-            objection: &|server| {
+            why_unfit: &|server| {
                 Target::ReadWrite
-                    .objection(server)
-                    .or_else(|| self.timeline_objection(server))
+                    .why_unfit(server)
+                    .or_else(|| self.why_timeline_is_unfit(server))
             },
         };
         let Ok(found) = search.among(&self.hosts_in_order()).await else {
@@ -183,7 +183,7 @@ impl Dialer {
             dialer: self,
             link,
             deadline: Instant::now() + link.config.check_timeout,
-            objection: &|_| (!self.has_met_later_than(lineage)).then_some("it is no successor"),
+            why_unfit: &|_| (!self.has_met_later_than(lineage)).then_some("it is no successor"),
         };
         if let Ok(found) = search.among(&self.hosts_in_order()).await {
             found.close().await;

@@ -16,7 +16,7 @@ impl Target {
     }
 
     /// What is wrong with a server, by libpq's rules.
-    pub(super) fn objection(self, server: &Identity) -> Option<&'static str> {
+    pub(super) fn why_unfit(self, server: &Identity) -> Option<&'static str> {
         match self {
             Self::Any => None,
             _ if !server.role_is_known => Some("the server does not say whether it takes writes"),

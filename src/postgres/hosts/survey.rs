@@ -139,7 +139,7 @@ impl Dialer {
                 dialer: &self,
                 link: &link,
                 deadline: visit.deadline,
-                objection: &|_| None,
+                why_unfit: &|_| None,
             };
             let timed_out = search.visit_every_address(host, except).await;
             self.memory.lock().asked[host].note(link.era, timed_out);

@@ -59,7 +59,7 @@ impl Subscriber {
         loop {
             tokio::select! {
                 Some(change) = self.changes.recv() => self.make(change, held).await,
-                // A failure that matters dooms the connection.
+                // A failure that matters closes the connection.
                 () = sleep(PROBE_INTERVAL) => drop(held.ask("").await),
             }
         }

@@ -131,7 +131,7 @@ impl Claim {
     async fn keep_renewing(&self) -> Infallible {
         loop {
             sleep(PROBE_INTERVAL).await;
-            // A failure that matters dooms the connection, or lets the lease run out.
+            // A failure that matters closes the connection, or lets the lease run out.
             let _ = self.ask("").await;
         }
     }

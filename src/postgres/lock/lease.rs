@@ -19,7 +19,7 @@ const IN_THE_HOLDER: Duration = Duration::from_secs(12);
 pub(super) const GIVEN_UP: &str = "released";
 pub(super) const POOL_CLOSED: &str = "pool_closed";
 
-/// It is over once its connection is doomed, which nothing undoes.
+/// It is over once its connection is marked for close, which nothing undoes.
 pub(super) struct Lease {
     link: Arc<Link>,
     renewed_at: Mutex<Instant>,

@@ -92,6 +92,10 @@ pub(super) fn string(body: &[u8], index: usize) -> &[u8] {
     strings(body).nth(index).unwrap_or_default()
 }
 
+pub(crate) fn query(sql: &str) -> Vec<u8> {
+    frame(b'Q', &[sql.as_bytes(), b"\0"])
+}
+
 pub(super) fn frame(tag: u8, body: &[&[u8]]) -> Vec<u8> {
     let mut frame = Vec::new();
     put_frame(&mut frame, tag, body);

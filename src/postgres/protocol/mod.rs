@@ -3,7 +3,6 @@
 //! Start at [`Machine`]. It stands between the driver and the server, applies a loan's terms, and
 //! knows what became of each request.
 
-mod class;
 mod columns;
 mod decision;
 mod effects;
@@ -24,17 +23,17 @@ mod terms;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use class::{is_of, is_serializable_on_standby};
 pub(crate) use columns::HELD_ROWS_TEXT;
 pub(crate) use decision::{Decision, Facts, Response, Work, decide};
 pub(crate) use effects::TrackedSettings;
 pub(crate) use event::{Answer, Event, WireError};
+pub(crate) use frames::query;
 pub(crate) use loan::{MARKER_TEXT, Marker, Span};
 pub(crate) use machine::Machine;
 pub(crate) use outcome::{CommitRisk, Outcomes, Report, RequestOutcome};
 pub use pooler::Pooler;
-pub(crate) use recording::{Parameter, Query, Recording};
+pub(crate) use recording::Recording;
 pub use server_error::ServerError;
-pub(crate) use server_error::{IN_DOUBT, REFUSED};
+pub(crate) use server_error::{IN_DOUBT, REFUSED, is_of, is_serializable_on_standby};
 pub(crate) use sql::{Sql, sanitize};
 pub(crate) use terms::{CANNOT_MARK, Check, Ending, Mark, Terms};

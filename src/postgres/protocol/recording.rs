@@ -1,32 +1,15 @@
-//! Records how a session is set up, as queries that set it up again after a cleaning.
+//! Records how a session is set up, as requests that set it up again after a cleaning.
 //!
-//! The hook itself runs once. It need not be safe to repeat, and Diesel keeps the client that it
-//! would need.
+//! The hook itself runs once. It need not be safe to repeat.
 
 use std::collections::HashMap;
 
-use bytes::Buf;
-
-use super::frames::{frames, string};
+use super::frames::{SYNC, frames, put_frame, string};
 use super::request::Name;
 use super::sql::{Ddl, Lexer, Sql, temporary_name};
 
 /// A connection that no pool has adopted would otherwise record for as long as it is used.
 const MOST_BYTES: usize = 1 << 20;
-
-/// A parameter stays one, since it may be a secret, and the server shows and logs a query's text.
-pub(crate) struct Query {
-    pub text: String,
-    /// With none it is a simple query.
-    pub parameters: Vec<Parameter>,
-}
-
-pub(crate) struct Parameter {
-    /// 0 if the server inferred it.
-    pub declared_type: u32,
-    /// In the binary format.
-    pub value: Option<Vec<u8>>,
-}
 
 /// Why a set-up cannot be replayed.
 type Obstacle = &'static str;
@@ -38,17 +21,8 @@ pub(crate) struct Recording {
     bytes: usize,
     temporary_names: Vec<Name>,
     has_left_out: bool,
-    replay: Vec<Query>,
+    replay: Vec<u8>,
     obstacle: Option<Obstacle>,
-}
-
-impl Query {
-    pub fn simple(text: impl Into<String>) -> Self {
-        Self {
-            text: text.into(),
-            parameters: Vec::new(),
-        }
-    }
 }
 
 impl Recording {
@@ -64,8 +38,8 @@ impl Recording {
         }
     }
 
-    /// The queries for the requests that have been answered since the last call.
-    pub fn take(&mut self) -> Result<Vec<Query>, Obstacle> {
+    /// The frames that replay the requests that have been answered since the last call.
+    pub fn take(&mut self) -> Result<Vec<u8>, Obstacle> {
         let replay = std::mem::take(&mut self.replay);
         self.obstacle.map_or(Ok(replay), Err)
     }
@@ -93,25 +67,34 @@ impl Recording {
         if let Some(parse) = body(b'P') {
             self.prepared.insert(string(parse, 0).into(), parse.into());
         }
-        let (text, parameters) = match body(b'B') {
-            Some(bind) => {
-                let parse = self.prepared.get(string(bind, 1));
-                let parse = parse.ok_or("it ran an unknown statement")?;
-                (string(parse, 1).to_vec(), parameters(parse, bind))
+        let Some(bind) = body(b'B') else {
+            let mut batch = Vec::new();
+            for sql in Lexer::new(query).statements() {
+                if self.needs_replay(&sql)? {
+                    batch.push(sql.rest());
+                }
             }
-            None => (query.to_vec(), Some(Vec::new())),
+            if !batch.is_empty() {
+                put_frame(&mut self.replay, b'Q', &[&batch.join(&b';'), b"\0"]);
+            }
+            return Ok(());
         };
-        let mut batch = Vec::new();
-        for sql in Lexer::new(&text).statements() {
-            if self.needs_replay(&sql)? {
-                batch.push(sql.rest());
-            }
-        }
-        if !batch.is_empty() {
-            self.replay.push(Query {
-                text: String::from_utf8_lossy(&batch.join(&b';')).into_owned(),
-                parameters: parameters.ok_or("it sent a parameter in the text format")?,
-            });
+        let (portal, name) = (string(bind, 0), string(bind, 1));
+        let parse = self
+            .prepared
+            .get(name)
+            .ok_or("it ran an unknown statement")?
+            .clone();
+        if self.needs_replay(&Lexer::new(string(&parse, 1)))? {
+            // Without their names. A parameter stays one, since the server logs a query's text.
+            put_frame(&mut self.replay, b'P', &[&parse[name.len()..]]);
+            put_frame(
+                &mut self.replay,
+                b'B',
+                &[b"\0", &bind[portal.len() + 1 + name.len()..]],
+            );
+            put_frame(&mut self.replay, b'E', &[&[0; 5]]);
+            self.replay.extend_from_slice(SYNC);
         }
         Ok(())
     }
@@ -155,29 +138,4 @@ impl Recording {
         self.has_left_out |= !needs_replay;
         Ok(needs_replay)
     }
-}
-
-/// From the bodies of a Parse and a Bind, each of which begins with two strings.
-fn parameters(parse: &[u8], bind: &[u8]) -> Option<Vec<Parameter>> {
-    let [mut types, mut rest] = [parse, bind].map(|body| {
-        let rest = body.splitn(3, |&byte| byte == 0).nth(2);
-        rest.unwrap_or_default()
-    });
-    types.try_get_u16().ok()?;
-    for _ in 0..rest.try_get_u16().ok()? {
-        rest.try_get_u16().ok().filter(|&format| format == 1)?;
-    }
-    let count = rest.try_get_u16().ok()?;
-    let parameters = (0..count).map(|_| {
-        // NULL has the length -1.
-        let value = match usize::try_from(rest.try_get_i32().ok()?) {
-            Ok(length) => Some(rest.split_off(..length)?.to_vec()),
-            Err(_) => None,
-        };
-        Some(Parameter {
-            declared_type: types.try_get_u32().unwrap_or(0),
-            value,
-        })
-    });
-    parameters.collect()
 }

@@ -53,6 +53,8 @@ pub(super) enum Kind {
     Prepare,
     Execute,
     Query,
+    /// Nonsense that is sent to fail the open transaction.
+    Failure,
 }
 
 /// How much of the reply the driver gets.
@@ -161,7 +163,8 @@ impl Request {
         let was_running = self.executes() && (reply.is_bound || !self.binds);
         // The server can notice a cancel or a timeout late, as when it logs a statement that has
         // already committed.
-        let is_late = error.code().code() == "57014" && reply.statements >= self.sql.statements;
+        let is_late =
+            error.code().code() == "57014" && reply.statements >= self.sql.statements.max(1);
         let may_commit = was_running && !in_block && !self.is_enclosed;
         match !error.is_refusal() || may_commit && (self.sql.commits_midway || is_late) {
             true => Failure::InDoubt,

@@ -132,6 +132,15 @@ impl ServerError {
     }
 }
 
+/// A class is the start of a code, or all of it.
+pub(crate) fn is_of(code: &SqlState, classes: &[&str]) -> bool {
+    classes.iter().any(|class| code.code().starts_with(class))
+}
+
+pub(crate) fn is_serializable_on_standby(error: &DbError) -> bool {
+    ServerError::from_driver(error).is_serializable_on_standby()
+}
+
 /// The frame of an error of the machine's own. It names a file, a line and a routine, since it
 /// proves as much as one of the server's.
 pub(super) fn made_up(severity: &str, code: &str, routine: &str, message: &str) -> Vec<u8> {

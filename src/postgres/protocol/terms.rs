@@ -132,21 +132,21 @@ impl Terms {
 }
 
 impl Ending {
-    /// The text of a simple Query, its last statement, and the steps in front of that.
+    /// The text of a simple Query, and the steps in front of its last statement.
     ///
     /// One with steps ends in `AND CHAIN`, and needs a `ROLLBACK` behind it. So it fails outside a
     /// transaction block, and leaves no block open if it fails. And pgpool-II ends a transaction
     /// on its standbys only for a lone statement.
-    pub(super) fn query(self, mark: &[String]) -> (String, Sql, Vec<Step>) {
+    pub(super) fn query(self, mark: &[String]) -> (String, Vec<Step>) {
         let (text, steps) = match self {
-            Self::Rollback => return ("ROLLBACK".to_owned(), Sql::ROLLBACK, Vec::new()),
+            Self::Rollback => return ("ROLLBACK".to_owned(), Vec::new()),
             Self::Commit if mark.is_empty() => {
-                return ("COMMIT".to_owned(), Sql::COMMIT, Vec::new());
+                return ("COMMIT".to_owned(), Vec::new());
             }
             Self::Commit => (mark.join("; "), vec![Step::Mark; mark.len()]),
             Self::UndoAndCommit => ("ROLLBACK TO mendpool_read".to_owned(), vec![Step::Other]),
         };
-        (text + "; COMMIT AND CHAIN", Sql::COMMIT, steps)
+        (text + "; COMMIT AND CHAIN", steps)
     }
 }
 

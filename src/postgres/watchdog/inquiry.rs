@@ -126,7 +126,7 @@ impl WatchdogTask {
         if others.is_empty() {
             return None;
         }
-        let objection = |other: &Identity| {
+        let why_unfit = |other: &Identity| {
             let sessions = self.watches.iter().map(|watch| &watch.session);
             let mut ours = sessions
                 .filter(|session| session.host() == host)
@@ -135,7 +135,7 @@ impl WatchdogTask {
                 ours.any(|ours| other.supersedes(ours) || other.started() == ours.started());
             (!can_tell).then_some("it knows nothing of these connections")
         };
-        self.ask(&others, self.link.config.check_timeout, &objection)
+        self.ask(&others, self.link.config.check_timeout, &why_unfit)
             .await
             .ok()
     }
@@ -144,10 +144,10 @@ impl WatchdogTask {
         &self,
         hosts: &[usize],
         limit: Duration,
-        objection: &(dyn Fn(&Identity) -> Option<&'static str> + Sync),
+        why_unfit: &(dyn Fn(&Identity) -> Option<&'static str> + Sync),
     ) -> Result<Answer, ConnectError> {
         let deadline = Instant::now() + limit;
-        let own = self.dial(hosts, deadline, objection).await?;
+        let own = self.dial(hosts, deadline, why_unfit).await?;
         let server = own.session.server().clone();
         let activity = timeout_at(deadline, self.activity(&own)).await;
         own.close().await;

@@ -70,7 +70,7 @@ impl Watchdog {
         self.reset_if_superseded();
     }
 
-    /// Ends a check. The connection is then trusted, or doomed because its server has been replaced.
+    /// Ends a check. The connection is then trusted, or closed because its server has been replaced.
     pub async fn confirm_primary(&self, session: &Session) {
         if session.link().close_reason().is_none()
             && !self.dialer.is_trusted(session, Instant::now())

@@ -125,7 +125,7 @@ fn pursue(
             dialer: &dialer,
             link: &link,
             deadline: Instant::now() + limit,
-            objection: &|_| None,
+            why_unfit: &|_| None,
         };
         if let Ok(own) = search.among(&[host]).await {
             let terminate_all = async {

@@ -155,13 +155,13 @@ impl WatchdogTask {
         &self,
         hosts: &[usize],
         deadline: Instant,
-        objection: &(dyn Fn(&Identity) -> Option<&'static str> + Sync),
+        why_unfit: &(dyn Fn(&Identity) -> Option<&'static str> + Sync),
     ) -> Result<Connected, ConnectError> {
         let search = Search {
             dialer: &self.watchdog.dialer,
             link: &self.link.renewed(),
             deadline,
-            objection,
+            why_unfit,
         };
         search.among(hosts).await
     }

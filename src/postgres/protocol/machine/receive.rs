@@ -79,6 +79,7 @@ impl Machine {
         match (request.step(&self.reply), &request.edit) {
             (Some(Step::Question), _) => self.reply.answer.extend_from_slice(row),
             (Some(_), _) => {}
+            _ if request.audience != Audience::Driver => {}
             (None, Edit::Holds) => self.statements.hold(row),
             (None, _) => {
                 self.reply.has_rows = true;
@@ -212,7 +213,7 @@ impl Machine {
         }
         let (request, reply) = (self.sent.pop_front(), std::mem::take(&mut self.reply));
         let (request, has_failed) = (request.unwrap_or_default(), reply.failure.is_some());
-        (self.status, self.last_reply, self.is_forewarned) = (status, now, false);
+        (self.status, self.last_reply, self.is_forewarned) = (status, Some(now), false);
         if !is_unknowable {
             self.block = if is_idle {
                 Block::MaybeNone
@@ -270,7 +271,7 @@ impl Machine {
             return self.end(WireError::Error { error, rebinding }, frame);
         }
         let (request, reply) = (&self.sent[0], &self.reply);
-        let is_expected = request.audience == Audience::Nobody && request.works();
+        let is_expected = request.kind == Kind::Failure;
         let is_moot = reply.has_committed && request.sql.control == Control::Commit;
         let is_proof = error.is_from_server() && self.block != Block::Unknowable;
         self.reply.has_begun = true;

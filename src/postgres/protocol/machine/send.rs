@@ -7,12 +7,12 @@ use tokio::time::Instant;
 
 use super::state::{Machine, is_marker};
 use crate::postgres::protocol::event::{Event, WireError};
-use crate::postgres::protocol::frames::{HEADER, SYNC, frame, put_frame, requests};
+use crate::postgres::protocol::frames::{HEADER, SYNC, frame, put_frame, query, requests};
 use crate::postgres::protocol::loan::{Admission, Refusal};
 use crate::postgres::protocol::pooler::Pooler;
 use crate::postgres::protocol::request::{Audience, CopyIn, Gate, Kind, Request};
 use crate::postgres::protocol::server_error::{REFUSED, ServerError, made_up};
-use crate::postgres::protocol::sql::{Sql, keeps_session_state};
+use crate::postgres::protocol::sql::{Control, Sql, keeps_session_state};
 use crate::postgres::protocol::terms::{Ending, GUARD, Step};
 
 /// Behind a pooler a probe would hold up the next request, so it waits for this long after a reply,
@@ -48,16 +48,28 @@ impl Machine {
 
     /// Sends a probe whose reply nobody waits for.
     pub fn probe(&mut self, now: Instant) {
-        self.probe_due = Some(match self.pooler {
-            Pooler::None => now,
-            _ => self.last_reply + FRESH,
-        });
+        let last_reply = self
+            .last_reply
+            .filter(|_| self.pooler != Some(Pooler::None));
+        self.probe_due = Some(last_reply.map_or(now, |at| at + FRESH));
         self.advance(now);
+    }
+
+    /// Whether a request could be sent now.
+    pub fn is_free(&self) -> bool {
+        self.may_send(SYNC)
+    }
+
+    /// Sends the pool's own requests, once it `is_free`. The report then has any error of theirs.
+    pub fn send_own(&mut self, bytes: &[u8]) {
+        self.report.error = None;
+        self.for_server.extend_from_slice(bytes);
+        requests(bytes).for_each(|_| self.push_own(Kind::Execute));
     }
 
     /// When to call `advance`, if no bytes come first.
     pub fn deadline(&self) -> Option<Instant> {
-        self.probe_due.filter(|_| self.may_send(SYNC))
+        self.probe_due.filter(|_| self.is_free())
     }
 
     /// Sends what may go by now.
@@ -73,10 +85,7 @@ impl Machine {
         }
         if self.deadline().is_some_and(|due| due <= now) {
             self.for_server.extend_from_slice(SYNC);
-            self.push(Request {
-                audience: Audience::Nobody,
-                ..Request::default()
-            });
+            self.push_own(Kind::Probe);
         }
     }
 
@@ -197,9 +206,14 @@ impl Machine {
     }
 
     pub(super) fn end_transaction(&mut self, ending: Ending, mark: &[String]) {
-        let (text, sql, prefix) = ending.query(mark);
+        let (text, prefix) = ending.query(mark);
         let is_chained = !prefix.is_empty();
-        put_frame(&mut self.for_server, b'Q', &[text.as_bytes(), b"\0"]);
+        let sql = Sql::of_control(if ending == Ending::Rollback {
+            Control::Rollback
+        } else {
+            Control::Commit
+        });
+        self.for_server.extend(query(&text));
         self.push(Request {
             kind: Kind::Query,
             audience: Audience::ErrorsOnly,
@@ -221,7 +235,7 @@ impl Machine {
             !own_word.unwrap_or_else(|| self.will_be_in_transaction())
         };
         // Some poolers lose what is sent behind a request that ends outside a transaction.
-        request.gate = match (self.pooler, request.kind) {
+        request.gate = match (self.pooler.unwrap_or(Pooler::None), request.kind) {
             _ if request.gate == Gate::Shut => Gate::Shut,
             (Pooler::Transaction, Kind::Close) if may_end_idle() => Gate::OnlyCloses,
             (Pooler::Transaction, _) | (Pooler::Session, Kind::Probe) if may_end_idle() => {
@@ -265,10 +279,14 @@ impl Machine {
 
     /// Has the server fail the open transaction, as it does at any error.
     pub(super) fn fail_transaction(&mut self) {
-        let nonsense = b"mendpool has failed this transaction\0";
-        put_frame(&mut self.for_server, b'Q', &[nonsense]);
+        self.for_server
+            .extend(query("mendpool has failed this transaction"));
+        self.push_own(Kind::Failure);
+    }
+
+    fn push_own(&mut self, kind: Kind) {
         self.push(Request {
-            kind: Kind::Query,
+            kind,
             audience: Audience::Nobody,
             stores_nothing: true,
             ..Request::default()

@@ -21,8 +21,10 @@ use crate::postgres::protocol::terms::Mark;
 /// The length of a ReadyForQuery, and so of the shortest reply.
 pub(super) const READY: usize = HEADER + 1;
 
+#[derive(Default)]
 pub(crate) struct Machine {
-    pub(super) pooler: Pooler,
+    /// `None` until the login has ended.
+    pub(super) pooler: Option<Pooler>,
     pub(super) refuses_session_state: bool,
     pub(super) loan: Loan,
     pub(super) statements: Statements,
@@ -41,7 +43,7 @@ pub(crate) struct Machine {
     pub(super) outbox: Outbox,
     /// The transaction status of the last ReadyForQuery, and when that came.
     pub(super) status: u8,
-    pub(super) last_reply: Instant,
+    pub(super) last_reply: Option<Instant>,
     pub(super) block: Block,
     pub(super) is_over: bool,
     /// The last notice said that the server is going down.
@@ -58,9 +60,10 @@ pub(crate) struct Machine {
 }
 
 /// Whether a transaction block is open at this point of the reply.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub(super) enum Block {
     Open,
+    #[default]
     MaybeNone,
     /// A proxy has sent an error of its own. It may have lost its server, and with it the
     /// transaction, so no reply proves anything any more.
@@ -76,39 +79,9 @@ pub(super) struct Signals {
 }
 
 impl Machine {
-    pub fn new(now: Instant) -> Self {
-        Self {
-            pooler: Pooler::None,
-            refuses_session_state: false,
-            loan: Loan::default(),
-            statements: Statements::default(),
-            waiting: BytesMut::new(),
-            for_server: Vec::new(),
-            sent: VecDeque::new(),
-            numbered: 0,
-            worked: 0,
-            probe_due: None,
-            reader: Reader::default(),
-            reply: Reply::default(),
-            outbox: Outbox::default(),
-            status: b'I',
-            last_reply: now,
-            block: Block::MaybeNone,
-            is_over: false,
-            is_forewarned: false,
-            has_prepared: false,
-            signals: Signals::default(),
-            report: Report::default(),
-            effects: Effects::default(),
-            key: None,
-            has_sent_password: false,
-            recording: None,
-        }
-    }
-
     /// Ends the login. A proxy may have refused one of its questions, which says nothing of later replies.
     pub fn logged_in(&mut self, pooler: Pooler, pooler_prepares: bool) {
-        (self.pooler, self.block) = (pooler, Block::MaybeNone);
+        (self.pooler, self.block) = (Some(pooler), Block::MaybeNone);
         if !pooler_prepares {
             self.stop_naming_statements();
         }
@@ -251,7 +224,7 @@ impl Machine {
 
     /// As of the last reply.
     pub fn is_in_transaction(&self) -> bool {
-        self.status != b'I'
+        matches!(self.status, b'T' | b'E')
     }
 
     /// The same after all that has been sent, if that succeeds.
@@ -270,7 +243,7 @@ impl Machine {
     }
 
     pub fn stop_naming_statements(&mut self) {
-        self.statements.are_unnamed |= self.pooler == Pooler::Transaction;
+        self.statements.are_unnamed |= self.pooler == Some(Pooler::Transaction);
     }
 
     /// The loan is for one statement, whose caller will fetch rows that no longer fit it.

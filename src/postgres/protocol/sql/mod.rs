@@ -43,7 +43,7 @@ pub(super) enum Ddl {
     Lasting,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Sql {
     /// At least this many.
     pub(super) statements: usize,
@@ -73,41 +73,17 @@ pub(crate) struct Sql {
     pub(super) sets_commit_mode: bool,
 }
 
-impl Default for Sql {
-    fn default() -> Self {
-        Self::PLAIN
-    }
-}
-
 impl Sql {
-    const PLAIN: Self = Self {
-        statements: 1,
-        control: Control::None,
-        begins: false,
-        starts_with_commit: false,
-        is_ambiguous: false,
-        commits_midway: false,
-        looks_like_read: false,
-        reads_catalog: false,
-        copies_in: false,
-        precedes_snapshot: false,
-        is_lone_set: false,
-        turns_read_only: false,
-        needs_write: false,
-        ddl: Ddl::None,
-        makes_temporary: false,
-        resets_all: false,
-        sets_commit_mode: false,
-    };
-    pub(super) const COMMIT: Self = Self {
-        control: Control::Commit,
-        starts_with_commit: true,
-        ..Self::PLAIN
-    };
-    pub(super) const ROLLBACK: Self = Self {
-        control: Control::Rollback,
-        ..Self::PLAIN
-    };
+    /// A single statement of that kind.
+    pub(super) fn of_control(control: Control) -> Self {
+        Self {
+            statements: 1,
+            control,
+            begins: control == Control::Begin,
+            starts_with_commit: control == Control::Commit,
+            ..Self::default()
+        }
+    }
 
     /// Reads a statement or a batch, whole.
     pub(crate) fn read(text: &[u8]) -> Self {
@@ -155,16 +131,11 @@ impl Sql {
         } else {
             Ddl::None
         };
-        let (control, sets_transaction) = (control(sql), is_followed("set", &["transaction"]));
+        let sets_transaction = is_followed("set", &["transaction"]);
         let sets_access = is(&["set", "reset"]) && rest.contains(&["transaction_read_only"]);
         let turns_read_only = sets_transaction && rest.contains_phrase(&["read", "only"])
             || sets_access && rest.clone().any(|value| value.spells(&["on", "true"]));
         Self {
-            statements: 1,
-            control,
-            begins: control == Control::Begin,
-            starts_with_commit: control == Control::Commit,
-            is_ambiguous: false,
             commits_midway: is(&["call", "do"])
                 || (is_ddl || is(&["reindex"])) && rest.contains(&["concurrently"]),
             looks_like_read: is(&["select", "table", "values", "show", "begin", "start", "("])
@@ -183,6 +154,7 @@ impl Sql {
             resets_all: is_followed("reset", &["all"]),
             sets_commit_mode: mentions(sql, &["synchronous_commit"])
                 && (is(&["set", "do"]) || rest.contains(&["set_config"])),
+            ..Self::of_control(control(sql))
         }
     }
 

@@ -6,15 +6,11 @@ use std::time::Duration;
 use fastrand::Rng;
 use tokio::time::Instant;
 
-use super::frames::{SYNC, frame, frames};
+use super::frames::{SYNC, frame, frames, query};
 use super::{Event, Machine, Pooler, WireError};
 
 const IDLE: &[u8] = b"Z\0\0\0\x05I";
 const FATAL: &[u8] = b"SFATAL\0C57P01\0Ff.c\0L1\0Rr\0\0";
-
-fn query(sql: &str) -> Vec<u8> {
-    frame(b'Q', &[sql.as_bytes(), b"\0"])
-}
 
 fn prepare(name: &str, sql: &str) -> Vec<u8> {
     let parse = frame(b'P', &[name.as_bytes(), b"\0", sql.as_bytes(), b"\0\0\0"]);
@@ -36,7 +32,7 @@ fn tags(bytes: &[u8]) -> String {
 }
 
 fn logged_in(pooler: Pooler, now: Instant) -> Machine {
-    let mut machine = Machine::new(now);
+    let mut machine = Machine::default();
     machine.start(b"");
     let greeting = [
         frame(b'R', &[&[0; 4]]),

@@ -1,9 +1,6 @@
 //! diesel-async's connection, on the same sessions as the pool's own.
 //!
-//! Diesel takes the driver's client for itself. The wire beneath it is watched as ever, but what
-//! the pool would send through that client goes through Diesel.
-
-mod tidy;
+//! Diesel takes the driver's client for itself. The machine beneath it works as ever.
 
 use std::fmt;
 use std::ops::{Deref, DerefMut};
@@ -12,7 +9,7 @@ use std::sync::Arc;
 use deadpool_postgres::Client;
 use diesel::connection::CacheSize;
 use diesel::result::{DatabaseErrorKind, Error as DieselError};
-use diesel_async::{AsyncConnection, AsyncPgConnection};
+use diesel_async::{AsyncConnection, AsyncPgConnection, SimpleAsyncConnection};
 use tokio_postgres::NoTls;
 use tokio_postgres::error::SqlState;
 
@@ -20,8 +17,8 @@ use crate::backend::{Backend, ConnectError};
 use crate::error::Error;
 use crate::pool::{Dial, Pool};
 use crate::postgres::backend::{CancelHandle, PgObserver, Postgres};
-use crate::postgres::connection::Versions;
-use crate::postgres::error::is_drivers_objection;
+use crate::postgres::connection::{Connection, Versions};
+use crate::postgres::error::is_refused_by_driver;
 use crate::postgres::protocol::ServerError;
 use crate::verdict::{Action, Verdict, reason};
 
@@ -47,7 +44,7 @@ pub struct Diesel(Postgres);
 /// handle around it, wherever it takes a connection.
 pub struct DieselConnection {
     diesel: AsyncPgConnection,
-    member: PgObserver,
+    observer: PgObserver,
     /// The session's, when Diesel's own state was last brought into line with it.
     seen: Versions,
     /// The session ends when this is dropped, though the driver's client is no longer in it.
@@ -81,21 +78,21 @@ impl Backend for Diesel {
     const IS_PROBED_BY_OBSERVER: bool = true;
 
     async fn connect(&self) -> Result<DieselConnection, ConnectError> {
-        let (mut shell, member) = self.0.open().await?;
+        let (mut shell, observer) = self.0.open().await?;
         let client = std::mem::replace(&mut **shell, closed_client().await?);
         let diesel = AsyncPgConnection::try_from(client).await?;
-        Dial::current().observe_with(Arc::new(member.clone()));
+        Dial::current().observe_with(Arc::new(observer.clone()));
         Ok(DieselConnection {
             diesel,
-            seen: member.session.versions(),
-            member,
+            seen: observer.session.versions(),
+            observer,
             _shell: shell,
         })
     }
 
     /// Also rolls back an open transaction, and cleans the session.
     async fn exercise(&self, connection: &mut DieselConnection) -> Result<(), DieselError> {
-        connection.member.clone().exercise(connection).await?;
+        connection.observer.clone().exercise(connection).await?;
         *connection.transaction_state() = Default::default();
         Ok(())
     }
@@ -106,7 +103,7 @@ impl Backend for Diesel {
         let alone = match error {
             // If this session saw no such failure, it may be another connection's.
             DieselError::DatabaseError(ClosedConnection | UnableToSendCommand, cause)
-                if !is_drivers_objection(cause.message()) =>
+                if !is_refused_by_driver(cause.message()) =>
             {
                 Verdict::unknown(reason::CONNECTION_LOST).at_most(0)
             }
@@ -131,7 +128,7 @@ async fn closed_client() -> Result<tokio_postgres::Client, tokio_postgres::Error
 impl DieselConnection {
     /// A way to cancel this borrower's running statement from another task.
     pub fn cancel_handle(&self) -> CancelHandle {
-        CancelHandle::new(self.member.clone())
+        CancelHandle::new(self.observer.clone())
     }
 
     /// The same, under Diesel's name. Diesel's own token does not know the server's address.
@@ -142,7 +139,7 @@ impl DieselConnection {
     /// Diesel keeps its own statements and its own idea of the transaction, which the pool's
     /// work on the session can outdate.
     fn refresh(&mut self) {
-        let now = self.member.session.versions();
+        let now = self.observer.session.versions();
         let before = std::mem::replace(&mut self.seen, now);
         if now.loan != before.loan {
             *self.diesel.transaction_state() = Default::default();
@@ -152,6 +149,22 @@ impl DieselConnection {
             (self.diesel).set_prepared_statement_cache_size(CacheSize::Disabled);
             (self.diesel).set_prepared_statement_cache_size(CacheSize::Unbounded);
         }
+    }
+}
+
+impl Connection for DieselConnection {
+    type Error = DieselError;
+
+    async fn probe(&mut self) -> Result<(), DieselError> {
+        self.batch_execute("").await
+    }
+
+    fn clear_caches(&mut self) {
+        self.refresh();
+    }
+
+    fn client(&self) -> Option<&Client> {
+        None
     }
 }
 
