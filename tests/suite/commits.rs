@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::{SinkExt, TryStreamExt};
+use futures_util::{SinkExt, TryFutureExt, TryStreamExt};
 use mendpool::deadpool_postgres::GenericClient;
 use mendpool::tokio_postgres::error::SqlState;
 use mendpool::tokio_postgres::{self, Client};
@@ -26,7 +26,7 @@ on_both_routes![
 ];
 
 const DEFERRED_KEY: &str = "ALTER TABLE numbers ADD UNIQUE (n) DEFERRABLE INITIALLY DEFERRED";
-const GUARDED: &str = "CREATE TABLE guarded (n int); \
+pub const GUARDED: &str = "CREATE TABLE guarded (n int); \
     CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN RAISE 'refused'; END$$; \
     CREATE TRIGGER refuse BEFORE INSERT ON guarded EXECUTE FUNCTION refuse()";
 const UNDONE: (ErrorKind, Outcome) = (ErrorKind::Statement, Outcome::NotApplied);
@@ -273,4 +273,10 @@ async fn a_statement_behind_an_unread_stream_draws_a_warning() {
     assert!(warning.contains(&format!("commits.rs:{line}")), "{warning}");
     drop(rows);
     ends(statement).await.unwrap();
+
+    // Here it is the COMMIT that waits.
+    let returned =
+        pool.transaction(async |tx| Ok::<_, Error>(tx.client().query_raw(MANY, [0_i64; 0]).await?));
+    let warned = eventually("another", || async { logs.at(Level::WARN).len() == 2 });
+    drop_at(returned.map_ok(drop), warned).await;
 }

@@ -7,6 +7,7 @@ mod cleaning;
 mod commits;
 mod configuration;
 mod connecting;
+mod copying;
 mod credentials;
 mod dedicated;
 mod dialing;

@@ -1,5 +1,6 @@
 //! A scope's terms, directly and behind a pooler.
 
+mod leftovers;
 mod limits;
 mod reads;
 mod refusals;

@@ -45,7 +45,7 @@ pub(crate) async fn transaction<T, E>(
     };
     let allowed = match tx.has_dropped_savepoint() {
         true => Err("the transaction was rolled back, because a savepoint was left unfinished"),
-        false => session.allow_commit(mark).await,
+        false => session.allow_commit(tx.client(), mark).await,
     };
     if let Err(why) = allowed {
         return Err(fail_work(session, why, None).await);

@@ -86,16 +86,19 @@ impl<'a> Tx<'a> {
         &self,
         work: impl AsyncFnOnce(&Tx<'_>) -> Result<T, E>,
     ) -> Result<T, E> {
-        let end = |is_undone| self.announce(Marker::SavepointEnds { is_undone });
-        let finish = || self.unfinished_savepoints.fetch_sub(1, Relaxed);
+        let finish = || _ = self.unfinished_savepoints.fetch_sub(1, Relaxed);
+        let end = || {
+            self.announce(Marker::SavepointEnds);
+            finish();
+        };
         self.announce(Marker::SavepointBegins);
         let begun = self.send::<()>("SAVEPOINT mendpool", &[], || ()).await;
-        begun.inspect_err(|_| _ = (end(false), finish()))?;
+        begun.inspect_err(|_| end())?;
         let rolled_back = RolledBack::default();
         let error = match ROLLED_BACK.scope(rolled_back.clone(), work(self)).await {
             Ok(output) => match self.send("RELEASE mendpool", &[], || ()).await {
                 Ok(()) => {
-                    _ = (end(false), finish());
+                    end();
                     return Ok(output);
                 }
                 Err(error) => (error.within(ErrorKind::Statement, "the savepoint failed")).into(),
@@ -103,7 +106,8 @@ impl<'a> Tx<'a> {
             Err(own) => own,
         };
         let undo = "ROLLBACK TO mendpool; RELEASE mendpool";
-        if self.send::<()>(undo, &[], || end(true)).await.is_ok() {
+        self.announce(Marker::SavepointIsUndone);
+        if self.send::<()>(undo, &[], || ()).await.is_ok() {
             finish();
         }
         // Had that failed, the whole transaction would.

@@ -88,7 +88,11 @@ impl Session {
 
     /// Lets the pool's own transaction commit, or says why it must not. It first waits for the
     /// statements that the work has dropped, as `COMMIT` would have to.
-    pub async fn allow_commit(&self, mark: Mark) -> Result<(), &'static str> {
+    pub async fn allow_commit(&self, client: &Client, mark: Mark) -> Result<(), &'static str> {
+        if self.is_working() {
+            // Like any request, this also ends a COPY that is to get no data.
+            self.announce(client, Marker::CommitIsDue);
+        }
         self.wait_until(State::is_at_rest).await;
         self.state.lock().machine.allow_commit(mark)
     }

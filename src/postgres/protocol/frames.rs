@@ -96,6 +96,10 @@ pub(crate) fn query(sql: &str) -> Vec<u8> {
     frame(b'Q', &[sql.as_bytes(), b"\0"])
 }
 
+pub(super) fn is_query(request: &[u8], sql: &str) -> bool {
+    request[0] == b'Q' && request[HEADER..].strip_suffix(b"\0") == Some(sql.as_bytes())
+}
+
 pub(super) fn frame(tag: u8, body: &[&[u8]]) -> Vec<u8> {
     let mut frame = Vec::new();
     put_frame(&mut frame, tag, body);

@@ -25,9 +25,11 @@ pub(crate) enum Marker {
     Enter,
     Leave,
     SavepointBegins,
-    SavepointEnds {
-        is_undone: bool,
-    },
+    SavepointEnds,
+    /// The same, and the next request undoes it.
+    SavepointIsUndone,
+    /// The pool's `COMMIT` waits for the replies so far.
+    CommitIsDue,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -50,6 +52,8 @@ pub(super) struct Loan {
     /// For each open savepoint, whether a statement from outside its closure has run in it.
     savepoints: Vec<bool>,
     has_undone_other_work: bool,
+    is_undo_next: bool,
+    pub(super) is_commit_due: bool,
 }
 
 #[derive(Default, PartialEq)]
@@ -97,6 +101,12 @@ const PASS: Admission = Admission::Send {
 };
 
 impl Loan {
+    /// The queries of some markers may still be waiting, and must not take those of the next loan.
+    pub(super) fn end(&mut self) {
+        let unpassed = std::mem::take(self).markers.into_iter();
+        self.markers = unpassed.map(|_| Marker::Nothing).collect();
+    }
+
     pub(super) fn has_terms(&self) -> bool {
         self.terms.is_some()
     }
@@ -121,9 +131,12 @@ impl Loan {
             Some(Marker::Enter) => self.depth += 1,
             Some(Marker::Leave) => self.depth -= 1,
             Some(Marker::SavepointBegins) => self.savepoints.push(false),
-            Some(Marker::SavepointEnds { is_undone }) => {
-                self.has_undone_other_work |= self.savepoints.pop() == Some(true) && is_undone;
+            Some(Marker::SavepointEnds) => _ = self.savepoints.pop(),
+            Some(Marker::SavepointIsUndone) => {
+                self.has_undone_other_work |= self.savepoints.pop() == Some(true);
+                self.is_undo_next = true;
             }
+            Some(Marker::CommitIsDue) => self.is_commit_due = true,
         }
         true
     }
@@ -178,8 +191,9 @@ impl Loan {
             (Stage::Open, _) => (PASS, Stage::Open),
         };
         self.stage = next;
-        if may_store {
-            self.has_turned_read_only |= sql.turns_read_only;
+        if !std::mem::take(&mut self.is_undo_next) && may_store {
+            // In a savepoint that lasts only as long as the savepoint does.
+            self.has_turned_read_only |= sql.turns_read_only && self.savepoints.is_empty();
             (self.savepoints.iter_mut().skip(self.depth)).for_each(|is_shared| *is_shared = true);
         }
         admission

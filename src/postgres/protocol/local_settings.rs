@@ -8,6 +8,7 @@ use postgres_protocol::escape::{escape_identifier, escape_literal};
 
 /// `SET` would take such a list for a single name, were it one literal.
 const LISTS_OF_NAMES: [&str; 2] = ["search_path", "temp_tablespaces"];
+const LONGEST_IDENTIFIER: usize = 63;
 
 #[derive(Clone)]
 pub(crate) struct LocalSettings {
@@ -56,18 +57,24 @@ impl LocalSettings {
 }
 
 /// Does what `set_config` would, but takes no snapshot. `None` where only that will do: a NUL cannot
-/// be quoted, and before the snapshot a read-only transaction could be made writable.
+/// be quoted, a long identifier is cut short, and before the snapshot a read-only transaction could
+/// be made writable.
 pub(super) fn set_local_sql(name: &str, value: &str) -> Option<String> {
     let is = |other: &str| other.eq_ignore_ascii_case(name);
-    if name.contains('\0') || value.contains('\0') || is("transaction_read_only") {
+    let is_too_long = name.split('.').any(|part| part.len() > LONGEST_IDENTIFIER);
+    if name.contains('\0') || value.contains('\0') || is_too_long || is("transaction_read_only") {
         return None;
     }
     let value = match LISTS_OF_NAMES.into_iter().any(is) {
         true => names_in(value).map(|name| escape_literal(&name)).collect(),
         false => vec![escape_literal(value)],
     };
-    let (name, value) = (escape_identifier(name), value.join(", "));
-    Some(format!("SET LOCAL {name} = {value}"))
+    let name: Vec<_> = name.split('.').map(escape_identifier).collect();
+    Some(format!(
+        "SET LOCAL {} = {}",
+        name.join("."),
+        value.join(", ")
+    ))
 }
 
 /// As the server reads a list: a name without quotes is in lower case.

@@ -149,6 +149,12 @@ impl Statements {
         }
     }
 
+    pub(super) fn end_loan(&mut self) {
+        self.held_rows = None;
+        // The driver closes none that it has failed to bind.
+        self.portals.clear();
+    }
+
     pub(super) fn holds_rows(&self) -> bool {
         (self.held_rows.as_ref()).is_some_and(|held| !held.columns.is_empty())
     }

@@ -97,9 +97,15 @@ impl Terms {
             }
             out.extend_from_slice(FLUSH);
         }
+        // `set_config` takes the snapshot, but keeps its value out of the SQL text.
+        let has_one_snapshot = matches!(
+            self.isolation_level,
+            Some(IsolationLevel::RepeatableRead | IsolationLevel::Serializable)
+        );
+        let spares_snapshot = sql.precedes_snapshot || sql.takes_no_snapshot && has_one_snapshot;
         let mut is_parsed = false;
         for (name, value) in &self.settings.list {
-            let set_local = sql.precedes_snapshot.then(|| set_local_sql(name, value));
+            let set_local = spares_snapshot.then(|| set_local_sql(name, value));
             if let Some(Some(sql)) = &set_local {
                 put_statement(sql, out);
                 is_parsed = false;

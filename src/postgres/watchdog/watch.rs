@@ -83,7 +83,7 @@ impl Watch {
         {
             warn!(
                 pool = config.name,
-                borrowed_at = self.session.borrower().map(tracing::field::display),
+                caller = self.session.borrower().map(tracing::field::display),
                 "a statement waits behind a stream of rows that nobody reads: \
                  finish or drop the stream first, or use another connection"
             );

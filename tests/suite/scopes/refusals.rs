@@ -135,18 +135,32 @@ async fn rollback_to_is_read_in_a_batch_of_any_shape(route: &Route) {
 }
 
 async fn the_terms_hold_in_front_of_a_lock_without_taking_the_snapshot(route: &Route) {
-    const LOOK: &str = "SELECT (SELECT count(*) FROM numbers), current_setting('app.x')";
+    const LOOK: &str = "SELECT (SELECT count(*) FROM numbers), current_setting($1)";
+    const LEVEL: &str = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ";
     let schema = r#"CREATE SCHEMA "Odd, ""one"; CREATE TABLE "Odd, ""one".odd ()"#;
     route.cluster.sql(schema).await;
-    let db = (route.pool(1).scope().set("app.x", r"it's \"))
+    // It is longer than an identifier may be.
+    let name = format!("request.jwt.claim.{}", "a".repeat(50));
+    let db = (route.pool(1).scope().set(&name, r"it's \"))
         .set("search_path", r#"$user, "Odd, ""one" ,PUBLIC"#);
-    let level = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ";
     let locking = db.clone().isolation_level(RepeatableRead);
-    for (stored, (db, first)) in (1_i64..).zip([(db, level), (locking, "LOCK odd")]) {
+    let openings = [
+        (&db, &[LEVEL][..]),
+        (&db, &[&format!("SET LOCAL lock_timeout = '5s'; {LEVEL}")]),
+        (&locking, &["LOCK odd"]),
+        (&locking, &["SET LOCAL lock_timeout = '5s'", "LOCK odd"]),
+        (&locking, &["SAVEPOINT try", "LOCK odd NOWAIT"]),
+    ];
+    for (stored, (db, opening)) in (1_i64..).zip(openings) {
         let work = db.transaction(async |tx| {
-            tx.execute(first, &[]).await?;
+            for sql in opening {
+                match sql.contains(';') {
+                    true => tx.batch_execute(sql).await?,
+                    false => _ = tx.execute(sql, &[]).await?,
+                }
+            }
             route.cluster.sql("INSERT INTO numbers VALUES (1)").await;
-            tx.query_one(LOOK, &[]).await
+            tx.query_one(LOOK, &[&name]).await
         });
         let row = work.await.unwrap();
         assert_eq!((row.get(0), row.get(1)), (stored, r"it's \"));

@@ -12,6 +12,7 @@ use crate::route::{Route, on_both_routes};
 use crate::support::{CREATE_TABLE, INSERT, ends, told};
 
 on_both_routes![
+    a_read_only_savepoint_leaves_the_commit_marked,
     a_lost_reply_is_settled_and_the_work_not_run_again,
     a_commit_that_failed_unheard_is_run_again,
     a_cut_batch_is_run_again_whatever_its_text,
@@ -304,4 +305,17 @@ async fn another_cluster_cannot_settle_even_with_a_copy_of_the_row(route: &Route
         other.sql(&copy).await;
     })
     .await;
+}
+
+async fn a_read_only_savepoint_leaves_the_commit_marked(route: &Route) {
+    let db = route.pool(1).scope().exactly_once();
+    db.execute(INSERT, &[&1_i64]).await.unwrap();
+    route.link.drop_reply_to(b"COMMIT");
+    let work = db.transaction(async |tx| {
+        let read = tx.savepoint(async |tx| tx.batch_execute("SET TRANSACTION READ ONLY").await);
+        read.await?;
+        tx.execute(INSERT, &[&2_i64]).await
+    });
+    work.await.unwrap();
+    assert_eq!(route.numbers().await, [1, 2]);
 }

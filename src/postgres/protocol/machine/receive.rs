@@ -214,6 +214,7 @@ impl Machine {
         let (request, reply) = (self.sent.pop_front(), std::mem::take(&mut self.reply));
         let (request, has_failed) = (request.unwrap_or_default(), reply.failure.is_some());
         (self.status, self.last_reply, self.is_forewarned) = (status, Some(now), false);
+        self.is_driver_copying |= request.copy == CopyIn::Open && request.kind != Kind::Query;
         if !is_unknowable {
             self.block = if is_idle {
                 Block::MaybeNone

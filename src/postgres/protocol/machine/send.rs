@@ -5,10 +5,12 @@ use std::time::Duration;
 use bytes::{Buf, BytesMut};
 use tokio::time::Instant;
 
-use super::state::{Machine, is_marker};
+use super::state::Machine;
 use crate::postgres::protocol::event::{Event, WireError};
-use crate::postgres::protocol::frames::{HEADER, SYNC, frame, put_frame, query, requests};
-use crate::postgres::protocol::loan::{Admission, Refusal};
+use crate::postgres::protocol::frames::{
+    HEADER, SYNC, frame, is_query, put_frame, query, requests,
+};
+use crate::postgres::protocol::loan::{Admission, MARKER_TEXT, Refusal};
 use crate::postgres::protocol::pooler::Pooler;
 use crate::postgres::protocol::request::{Audience, CopyIn, Gate, Kind, Request};
 use crate::postgres::protocol::server_error::{REFUSED, ServerError, made_up};
@@ -96,6 +98,7 @@ impl Machine {
     }
 
     fn take(&mut self, bytes: &[u8]) -> bool {
+        self.is_driver_copying &= bytes[0] == b'd';
         match bytes[0] {
             b'd' | b'c' | b'f' => return self.take_copy_data(bytes),
             b'p' => self.has_sent_password = true,
@@ -122,7 +125,7 @@ impl Machine {
     }
 
     fn take_request(&mut self, bytes: &[u8]) {
-        if is_marker(bytes) && self.loan.pass_marker() {
+        if is_query(bytes, MARKER_TEXT) && self.loan.pass_marker() {
             return self.answer(&[]);
         }
         if let Some(reply) = self.statements.answer(bytes) {
@@ -158,15 +161,15 @@ impl Machine {
 
     /// With `BEGIN` and the terms in front if it `begins` a transaction, and `then` the end of that.
     fn send(&mut self, mut request: Request, bytes: &[u8], begins: bool, then: Option<Ending>) {
-        let is_query = request.kind == Kind::Query;
-        if begins && is_query {
+        let is_simple = request.kind == Kind::Query;
+        if begins && is_simple {
             self.send_prefix_alone(request.sql);
         } else if begins {
             (request.prefix, request.check) =
                 self.loan.put_prefix(request.sql, &mut self.for_server);
         }
         // A lone `SET` stores nothing, and some poolers refuse one beside other statements.
-        if begins && is_query && !request.sql.is_lone_set {
+        if begins && is_simple && !request.sql.is_lone_set {
             request.prefix = vec![Step::Guard, Step::Guard];
             put_frame(
                 &mut self.for_server,

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use crate::postgres::protocol::columns::HeldRows;
 use crate::postgres::protocol::effects::{Effects, TrackedSettings};
 use crate::postgres::protocol::event::{Event, WireError};
-use crate::postgres::protocol::frames::{HEADER, Reader, requests};
+use crate::postgres::protocol::frames::{HEADER, Reader, is_query, requests};
 use crate::postgres::protocol::loan::{Loan, MARKER_TEXT, Marker};
 use crate::postgres::protocol::outbox::Outbox;
 use crate::postgres::protocol::outcome::{CommitRisk, Outcomes, Report, RequestOutcome};
@@ -30,6 +30,8 @@ pub(crate) struct Machine {
     pub(super) statements: Statements,
     /// The driver's requests that may not be sent yet.
     pub(super) waiting: BytesMut,
+    /// A COPY has failed early, and the driver keeps back its next requests until it has ended that.
+    pub(super) is_driver_copying: bool,
     pub(super) for_server: Vec<u8>,
     /// The requests that have been sent and not answered.
     pub(super) sent: VecDeque<Request>,
@@ -124,10 +126,10 @@ impl Machine {
         }
     }
 
-    /// Call it at rest, so that nothing of the loan's is left to send.
+    /// Call it at rest, so that no work of the loan's is left to send.
     pub fn end_loan(&mut self) {
-        self.loan = Loan::default();
-        self.statements.held_rows = None;
+        self.loan.end();
+        self.statements.end_loan();
     }
 
     pub fn begin_attempt(&mut self) {
@@ -154,8 +156,11 @@ impl Machine {
     /// Whether something that could commit is still to be sent.
     pub fn may_yet_send_commit(&self) -> bool {
         let ends_later = self.sent.back().is_some_and(|last| last.then.is_some());
-        self.loan.admits_commits()
-            && (self.has_waiting_work() || self.awaits_copy_data() || ends_later)
+        let is_waiting = self
+            .waiting_work()
+            .any(|bytes| !is_query(bytes, "ROLLBACK"));
+        let is_hidden = self.awaits_copy_data() || self.is_driver_copying;
+        self.loan.admits_commits() && (is_waiting || is_hidden || ends_later)
     }
 
     pub fn commit_risk(&self) -> CommitRisk {
@@ -185,7 +190,7 @@ impl Machine {
 
     /// Whether anything but probes is outstanding.
     pub fn is_working(&self) -> bool {
-        self.sent.iter().any(Request::works) || self.has_waiting_work()
+        self.sent.iter().any(Request::works) || self.has_waiting_work() || self.is_driver_copying
     }
 
     /// Whether anything at all is.
@@ -202,7 +207,8 @@ impl Machine {
     }
 
     pub fn is_copying_in(&self) -> bool {
-        (self.sent.front()).is_some_and(|request| request.copy != CopyIn::NotBegun)
+        self.is_driver_copying
+            || (self.sent.front()).is_some_and(|request| request.copy != CopyIn::NotBegun)
     }
 
     /// Whether the reply under way has brought rows, or COPY data.
@@ -215,6 +221,7 @@ impl Machine {
         let mut later = self.sent.iter().skip(self.reply.has_begun.into());
         later.any(|request| request.works() && request.audience == Audience::Driver)
             || self.has_waiting_work()
+            || self.loan.is_commit_due
     }
 
     /// It grows with each request that could change the session.
@@ -227,8 +234,11 @@ impl Machine {
         matches!(self.status, b'T' | b'E')
     }
 
-    /// The same after all that has been sent, if that succeeds.
+    /// The same after all that the driver has written, if that succeeds.
     pub fn will_be_in_transaction(&self) -> bool {
+        if (self.waiting_work().last()).is_some_and(|last| is_query(last, "ROLLBACK")) {
+            return false;
+        }
         let last_word = (self.sent.iter().rev()).find_map(Request::leaves_transaction_open);
         last_word.unwrap_or(self.is_in_transaction())
     }
@@ -267,11 +277,11 @@ impl Machine {
 
     /// Notes an error that the connection survives.
     pub(super) fn failed(&mut self, error: WireError) {
-        if error
-            .server_error()
-            .is_none_or(|it| it.code().code() != "25P02")
-        {
-            self.report.error = Some(error.clone());
+        // These only follow from an earlier error, in the transaction or in the pool's `BEGIN`.
+        match error.server_error().map(|it| it.code().code()) {
+            Some("25P02") => {}
+            Some("25P01") if self.loan.has_terms() => {}
+            _ => self.report.error = Some(error.clone()),
         }
         self.effects.tell(Event::Failed(error));
     }
@@ -298,10 +308,12 @@ impl Machine {
     }
 
     fn has_waiting_work(&self) -> bool {
-        requests(&self.waiting).any(|bytes| !matches!(bytes[0], b'C' | b'S') && !is_marker(bytes))
+        self.waiting_work().next().is_some()
     }
-}
 
-pub(super) fn is_marker(request: &[u8]) -> bool {
-    request[0] == b'Q' && request[HEADER..].strip_suffix(b"\0") == Some(MARKER_TEXT.as_bytes())
+    fn waiting_work(&self) -> impl Iterator<Item = &[u8]> {
+        let works =
+            |bytes: &&[u8]| !matches!(bytes[0], b'C' | b'S') && !is_query(bytes, MARKER_TEXT);
+        requests(&self.waiting).filter(works)
+    }
 }

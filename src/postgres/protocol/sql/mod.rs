@@ -62,6 +62,8 @@ pub(crate) struct Sql {
     pub(super) copies_in: bool,
     /// It must run before its transaction has taken a snapshot.
     pub(super) precedes_snapshot: bool,
+    /// It starts with a statement that takes none, and that may lead up to a `LOCK`.
+    pub(super) takes_no_snapshot: bool,
     pub(super) is_lone_set: bool,
     pub(super) turns_read_only: bool,
     /// A read-only transaction allows it, and a rollback would undo it with no error.
@@ -144,6 +146,7 @@ impl Sql {
             copies_in: is(&["copy"])
                 && (["stdin", "stdout"].iter()).any(|end| rest.contains_phrase(&["from", end])),
             precedes_snapshot: sets_transaction || is(&["lock"]),
+            takes_no_snapshot: is(&["set", "savepoint"]),
             is_lone_set: is(&["set"]),
             turns_read_only,
             needs_write: sets_transaction && rest.contains_phrase(&["read", "write"])
@@ -172,6 +175,8 @@ impl Sql {
             looks_like_read: self.looks_like_read && next.looks_like_read,
             reads_catalog: false,
             copies_in: self.copies_in || next.copies_in,
+            precedes_snapshot: self.precedes_snapshot
+                || self.takes_no_snapshot && next.precedes_snapshot,
             is_lone_set: false,
             turns_read_only: self.turns_read_only || next.turns_read_only,
             needs_write: self.needs_write || next.needs_write,
