@@ -58,7 +58,7 @@ async fn main() -> Result<(), mendpool::Error> {
     // The pool's own transactions deref to the same `Transaction`, and are run again when that is safe.
     let bob = pool
         .transaction(async |tx| {
-            accounts::add(&**tx, "bob", 5).await?;
+            accounts::add(tx, "bob", 5).await?;
             Ok::<_, mendpool::Error>(accounts::balance(&**tx, "bob").await?)
         })
         .await?;

@@ -12,6 +12,7 @@ const LAYERS: &[&str] = &[
     "backend",
     "telemetry",
     "pool",
+    "postgres/queries",
     "postgres/protocol",
     "postgres/error",
     "postgres/connect",
@@ -30,6 +31,24 @@ const LAYERS: &[&str] = &[
     "cdc",
     "prometheus",
 ];
+
+/// None of these may use another. `postgres/scope` combines them.
+const FEATURES: [&str; 6] = [
+    "exactly_once",
+    "replicas",
+    "shared",
+    "listen",
+    "lock",
+    "diesel",
+];
+
+fn may_use(own: usize, other: usize) -> bool {
+    let is_feature = |layer: usize| {
+        let name = LAYERS[layer].strip_prefix("postgres/");
+        name.is_some_and(|name| FEATURES.contains(&name))
+    };
+    other == own || other < own && !(is_feature(own) && is_feature(other))
+}
 
 fn layer_of(module: &[&str]) -> Option<usize> {
     LAYERS
@@ -66,7 +85,7 @@ fn check(path: &Path, module: &[&str]) -> usize {
         Some((import, layer_of(&[base, &names[1..]].concat())?))
     });
     layers
-        .inspect(|&(import, layer)| assert!(layer <= own, "{path:?} uses {import}"))
+        .inspect(|&(import, layer)| assert!(may_use(own, layer), "{path:?} uses {import}"))
         .count()
 }
 

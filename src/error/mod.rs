@@ -68,7 +68,7 @@ impl Outcome {
 pub struct Error {
     kind: ErrorKind,
     outcome: Outcome,
-    message: String,
+    message: Box<str>,
     cause: Option<Source>,
     /// The cause, as far as it may be printed.
     source: Option<Source>,
@@ -125,7 +125,7 @@ impl Error {
         self
     }
 
-    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<Box<str>>) -> Self {
         Self {
             kind,
             outcome: match kind {
@@ -171,7 +171,7 @@ impl Error {
     pub(crate) fn adding(mut self, detail: Option<String>) -> Self {
         let detail = detail.as_deref().map(one_line);
         if let Some(detail) = detail.filter(|detail| !self.message.contains(detail)) {
-            self.message = format!("{}: {detail}", self.message);
+            self.message = format!("{}: {detail}", self.message).into();
         }
         self
     }
@@ -179,7 +179,7 @@ impl Error {
     /// The same source and outcome, as the cause of something else.
     pub(crate) fn within(mut self, kind: ErrorKind, context: &str) -> Self {
         self.kind = kind;
-        self.message = format!("{context}: {}", self.message);
+        self.message = format!("{context}: {}", self.message).into();
         self
     }
 

@@ -12,6 +12,7 @@ mod hosts;
 mod listen;
 mod lock;
 mod protocol;
+mod queries;
 mod replicas;
 mod scope;
 mod shared;

@@ -1,6 +1,6 @@
 //! What the statement cache keeps on the server.
 
-use mendpool::{Error, PgPool};
+use mendpool::PgPool;
 
 use crate::support::{backend_pid, cluster, config, pool, pool_without_cleaning};
 
@@ -95,7 +95,7 @@ async fn statements_that_are_not_cached_do_not_count() {
             tx.execute("INSERT INTO numbers VALUES (1)", &[]).await?;
             kept.push(tx.query_one("SELECT 1", &[]).await?);
         }
-        Ok::<_, Error>(tx.execute(&huge, &[]).await?)
+        tx.execute(&huge, &[]).await
     });
     call.await.unwrap();
     assert_eq!(prepared(&pool, "TABLE").await, 1);

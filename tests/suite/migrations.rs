@@ -188,7 +188,7 @@ async fn tenants_who_share_a_statements_text_never_run_out_of_retries() {
             let call = pool.transaction(async |tx| {
                 tx.batch_execute(&format!("SET LOCAL search_path = t{tenant}"))
                     .await?;
-                Ok::<_, Error>(tx.query_one("TABLE t", &[]).await?)
+                tx.query_one("TABLE t", &[]).await
             });
             assert_eq!(call.await?.get::<_, i32>(0), tenant);
         }

@@ -288,7 +288,7 @@ async fn a_very_long_error_is_still_the_servers_own() {
             tx.batch_execute("SAVEPOINT s").await?;
             tx.execute(cast, &[&value]).await.unwrap_err();
             tx.batch_execute("ROLLBACK TO s").await?;
-            Ok::<_, Error>(tx.execute(INSERT, &[&1_i64]).await?)
+            tx.execute(INSERT, &[&1_i64]).await
         });
         recovers.await.unwrap();
     }

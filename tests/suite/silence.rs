@@ -161,7 +161,7 @@ async fn assert_rerun_gets_its_lock(cluster: &Cluster, user: &str, config: PoolC
         if runs.fetch_add(1, SeqCst) == 0 {
             proxy.black_hole();
         }
-        Ok::<_, Error>(tx.batch_execute("SELECT 1").await?)
+        tx.batch_execute("SELECT 1").await
     });
     ends(call).await.unwrap();
     assert_eq!(cluster.value::<i64>("SELECT n FROM numbers").await, 1);

@@ -72,7 +72,7 @@ async fn options_apply_and_a_write_in_its_own_read_only_is_not_repeated() {
     let outcome = options.transaction(async |tx| {
         let level = tx.query_one("SHOW transaction_isolation", &[]).await?;
         assert_eq!(level.get::<_, &str>(0), "repeatable read");
-        Ok::<_, Error>(tx.execute(WRITE, &[]).await?)
+        tx.execute(WRITE, &[]).await
     });
     let error = outcome.await.unwrap_err();
     assert_eq!(error.code(), Some(&SqlState::READ_ONLY_SQL_TRANSACTION));
@@ -114,7 +114,7 @@ async fn an_error_handled_with_a_savepoint_is_no_failure() {
             .unwrap_err();
         tx.batch_execute("ROLLBACK TO SAVEPOINT s").await?;
         tx.execute("rollback work /* back */ to s", &[]).await?;
-        Ok::<_, Error>(tx.execute(WRITE, &[]).await?)
+        tx.execute(WRITE, &[]).await
     });
     outcome.await.unwrap();
     assert_eq!(count_numbers(&cluster).await, 1);
@@ -141,7 +141,7 @@ async fn the_loser_of_a_deadlock_runs_again() {
                 both_hold_one.wait().await;
             }
             tx.execute(LOCK, &[&second]).await?;
-            Ok::<_, Error>(tx.execute(WRITE, &[]).await?)
+            tx.execute(WRITE, &[]).await
         })
         .await
     };
@@ -278,7 +278,7 @@ async fn a_transaction_that_outlasts_a_limit_of_the_servers_is_rerun_once() {
             runs.fetch_add(1, SeqCst);
             tx.batch_execute(&format!("{WRITE}; {sql}")).await?;
             eventually("the server ends it", || async { tx.client().is_closed() }).await;
-            Ok::<_, Error>(tx.batch_execute(WRITE).await?)
+            tx.batch_execute(WRITE).await
         });
         let error = call.await.unwrap_err();
         assert_eq!(

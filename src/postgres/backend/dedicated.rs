@@ -9,8 +9,9 @@ use tokio::time::{Instant, sleep, sleep_until};
 use crate::error::{Error, ErrorKind, Outcome};
 use crate::pool::{Dedicated, Needs, backoff};
 use crate::postgres::backend::{PgConnection, PgObserver, PgPool, Postgres};
-use crate::postgres::connection::{FILLER, READ_ONLY, Session, TO_THE_PRIMARY, TextRow};
+use crate::postgres::connection::{Session, TO_THE_PRIMARY, TextRow};
 use crate::postgres::protocol::Pooler;
+use crate::postgres::queries::{FILLER, READ_ONLY, UNDO_READ_ONLY_HOOK};
 use crate::shield::{debug, warn};
 use crate::verdict::{Action, reason};
 
@@ -20,9 +21,6 @@ pub(crate) const PROBE_INTERVAL: Duration = Duration::from_secs(2);
 const SILENT_SECONDS: u32 = 10;
 /// Between two checks of where the address leads. It varies, so that the logins are spread out.
 const ADDRESS_CHECK_MILLIS: Range<u64> = 20_000..40_000;
-/// A session that the hook has made read-only would hide its server's role. `DEFAULT` keeps the
-/// server's own setting, by which a former primary may be fenced off.
-const UNDO_READ_ONLY_HOOK: &str = "BEGIN; SET default_transaction_read_only TO DEFAULT; END;";
 
 /// It is closed when it is dropped, since its session state is of use to nobody else.
 pub(crate) struct DedicatedSession(PgConnection);

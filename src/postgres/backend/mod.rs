@@ -1,10 +1,8 @@
 //! `Postgres`, and its contract with the engine.
 
 mod cancel;
-pub(crate) mod commit_table;
 mod contract;
 mod dedicated;
-mod identifier;
 mod observer;
 mod pool;
 mod postgres;
@@ -12,7 +10,6 @@ mod spans;
 
 pub use cancel::CancelHandle;
 pub(crate) use dedicated::{DedicatedSession, PROBE_INTERVAL};
-pub(crate) use identifier::quote;
 pub(crate) use observer::PgObserver;
 pub use pool::{PgConnection, PgPool};
 pub use postgres::Postgres;

@@ -9,7 +9,6 @@ use futures_util::future::BoxFuture;
 use tokio_postgres::tls::{MakeTlsConnect, TlsConnect};
 
 use crate::error::Error;
-use crate::postgres::backend::commit_table::CommitTable;
 use crate::postgres::connect::Options;
 use crate::postgres::connect::credentials::Credentials;
 use crate::postgres::connect::settings::Settings;
@@ -17,6 +16,7 @@ use crate::postgres::connect::transport::{Socket, Transport};
 use crate::postgres::connection::Extensions;
 use crate::postgres::hosts::Dialer;
 use crate::postgres::protocol::{Pooler, ServerError};
+use crate::postgres::queries::commit_table::CommitTable;
 use crate::postgres::watchdog::Watchdog;
 use crate::verdict::Action;
 

@@ -4,17 +4,7 @@ use postgres_protocol::escape::escape_literal;
 
 use crate::postgres::protocol::{Machine, TrackedSettings, query};
 
-/// `DISCARD ALL`, less the prepared statements and the sequences, whose cached numbers it would
-/// burn. The isolation level is given because a standby refuses a `SERIALIZABLE` query.
-const CLEAN: &str = "/*mendpool*/ begin isolation level read committed; \
-    set session authorization default; reset all; reset role; close all; unlisten *; \
-    select pg_catalog.pg_advisory_unlock_all(); discard temp; end";
-/// pgpool-II sends a lone `SET` to its standby too, and a batch to the primary alone.
-const CLEAN_EVERY_NODE: [&str; 3] = [
-    "set session authorization default",
-    "reset all",
-    "reset role",
-];
+use crate::postgres::queries::{CLEAN, CLEAN_EVERY_NODE};
 
 pub(super) enum Cleaning {
     Off,

@@ -38,14 +38,13 @@ use driver::Driver;
 pub(crate) use extensions::Extensions;
 pub(crate) use identity::{Identity, Instance, Lineage, timeline_of};
 pub(crate) use lent::Connection;
-pub(crate) use questions::{FILLER, TO_THE_PRIMARY};
+pub(crate) use questions::TO_THE_PRIMARY;
 pub(crate) use refused::Refused;
 pub(crate) use signal::Signalled;
 use state::State;
 #[cfg(feature = "diesel")]
 pub(crate) use state::Versions;
 pub(crate) use text_row::TextRow;
-pub(crate) use tidy::READ_ONLY;
 use traffic::Pulse;
 
 pub(crate) struct Session {

@@ -7,20 +7,15 @@ use super::Session;
 use super::state::State;
 use crate::postgres::connection::TextRow;
 use crate::postgres::protocol::{ServerError, is_of, is_serializable_on_standby};
+use crate::postgres::queries::{FILLER, READ_COMMITTED};
 use crate::shield::info;
 
 /// Without this comment, pgpool-II may have a standby answer.
 pub(crate) const TO_THE_PRIMARY: &str = "/*NO LOAD BALANCE*/";
-/// pgpool-II ignores that comment on a lone `SHOW`, but sends any two statements to the primary.
-pub(crate) const FILLER: &str = "SELECT 1 WHERE false;";
 /// A failed transaction, a conflict, a lack of resources, a lock, a time limit, an I/O error.
 const PASSING: [&str; 6] = ["25", "40", "53", "55P03", "57", "58"];
 /// A proxy's own error may be about anything, unless it says "not supported" or "not allowed".
 const LASTING_FROM_A_PROXY: [&str; 3] = ["0A", "42", "55000"];
-
-/// Lasts to the end of its request. Some poolers refuse `SET` beside other statements, so it is
-/// sent only to a host that needs it.
-const READ_COMMITTED: &str = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED;";
 
 impl Session {
     /// `None` if the question about `topic` is refused, now or lately. It fails only with the

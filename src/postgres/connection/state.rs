@@ -147,7 +147,7 @@ impl State {
     pub(super) fn received(&mut self, bytes: &[u8]) -> usize {
         self.traffic.reading = false;
         self.traffic.reads += 1;
-        let passed = self.machine.from_server(bytes, Instant::now());
+        let passed = self.machine.receive(bytes, Instant::now());
         self.traffic.deliveries += u64::from(passed > 0);
         if !self.machine.is_working() {
             self.traffic.unanswered_bytes = 0;

@@ -135,7 +135,7 @@ impl AsyncWrite for Tap {
         let has_started = std::mem::replace(&mut self.has_started, true);
         let parameters = &self.session.settings().server_parameters;
         self.session.update(|state| match has_started {
-            true if state.may_send() => state.machine.from_driver(bytes, Instant::now()),
+            true if state.may_send() => state.machine.send(bytes, Instant::now()),
             true => {}
             false => state.machine.start(&startup_message(bytes, parameters)),
         });

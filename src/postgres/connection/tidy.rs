@@ -14,24 +14,9 @@ use super::{EventSink, Session};
 use crate::error::{BoxError, describe};
 use crate::pool::patiently;
 use crate::postgres::protocol::{Pooler, Recording, WireError, query};
+use crate::postgres::queries::{READ_ONLY, ROLE, SETTINGS, TEMPORARY_TABLES, USER};
 use crate::shield::warn;
 use crate::verdict::{Action, reason};
-
-/// These two write SQL that makes the session's settings again, and its user. Custom settings are
-/// not listed.
-const SETTINGS: &str = "SELECT pg_catalog.string_agg(pg_catalog.format( \
-    'SELECT pg_catalog.set_config(%L, %L, false)', name, pg_catalog.current_setting(name)), ';') \
-    FROM pg_catalog.pg_settings \
-    WHERE source = 'session' AND context = 'user' AND name NOT LIKE 'transaction%'";
-const USER: &str = "SELECT pg_catalog.format('SET SESSION AUTHORIZATION %I; SET ROLE %I', \
-    session_user, pg_catalog.current_setting('role'))";
-const TEMPORARY_TABLES: &str = "SELECT pg_catalog.count(*) FROM pg_catalog.pg_class \
-    WHERE relnamespace = pg_catalog.pg_my_temp_schema() AND relkind = 'r'";
-/// Whether the server is read-only, and whether this session is.
-const ROLE: &str = "SELECT pg_catalog.pg_is_in_recovery() OR reset_val = 'on', setting = 'on' \
-    FROM pg_catalog.pg_settings WHERE name = 'default_transaction_read_only'";
-/// Whether either of them is read-only. It needs no grant.
-pub(crate) const READ_ONLY: &str = "SHOW transaction_read_only";
 
 impl Session {
     /// Makes a logged-in connection one for borrowers. The caller sets the deadline.

@@ -7,9 +7,9 @@ use super::writer::{Writer, forget};
 use crate::error::Outcome;
 use crate::pool::Failure;
 use crate::postgres::backend::PgConnection;
-use crate::postgres::backend::commit_table::{FENCED, mark_sql};
 use crate::postgres::call::{self, Context, Tx};
 use crate::postgres::protocol::{CANNOT_MARK, ServerError, WireError, is_of};
+use crate::postgres::queries::commit_table::{FENCED, mark_sql};
 use crate::verdict::Verdict;
 
 /// Each rerun has a new row, so more would mean that something deletes them as they are made.

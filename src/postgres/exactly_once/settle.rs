@@ -8,9 +8,9 @@ use super::writer::Writer;
 use crate::error::{Error, ErrorKind};
 use crate::pool::backoff;
 use crate::postgres::backend::PgPool;
-use crate::postgres::backend::commit_table::{Manner, fence_sql};
 use crate::postgres::connection::TextRow;
 use crate::postgres::protocol::is_of;
+use crate::postgres::queries::commit_table::{Manner, fence_sql};
 use crate::shield::info;
 
 /// A missing table, schema or grant, which waiting does not cure.

@@ -11,10 +11,10 @@ use uuid::Uuid;
 use crate::error::{Error, ErrorKind};
 use crate::pool::Failure;
 use crate::postgres::backend::PgConnection;
-use crate::postgres::backend::commit_table::{CommitTable, Manner};
 use crate::postgres::call::Context;
 use crate::postgres::connection::{Session, TextRow};
 use crate::postgres::protocol::Work;
+use crate::postgres::queries::commit_table::{CommitTable, Manner};
 
 const CANNOT_REGISTER: &str = "cannot register in the commit table";
 /// While an old snapshot is held, as by a backup, each mark has to read past all the earlier

@@ -5,20 +5,13 @@ use tokio_postgres::{Client, Error};
 use super::Dialer;
 use crate::backend::{ConnectError, DialFailure};
 use crate::postgres::connect::dial_failure;
-use crate::postgres::connection::{Identity, Instance, READ_ONLY, Session, TextRow, timeline_of};
+use crate::postgres::connection::{Identity, Instance, Session, TextRow, timeline_of};
 use crate::postgres::protocol::Pooler;
+use crate::postgres::queries::{
+    CLUSTER, INSTANCE, PID, READ_ONLY, STANDBY, STANDBYS_TIMELINE, SYNCHRONOUS, WAL_FILE,
+};
 use crate::shield::warn;
 
-const PID: &str = "SELECT pg_catalog.pg_backend_pid()";
-const STANDBY: &str = "SELECT pg_catalog.pg_is_in_recovery()";
-const SYNCHRONOUS: &str = "SHOW synchronous_standby_names";
-const INSTANCE: &str = "SELECT (EXTRACT(epoch FROM pg_catalog.pg_postmaster_start_time()) * 1000000)::int8, \
-    pg_catalog.concat(pg_catalog.inet_server_addr(), ':', pg_catalog.inet_server_port()), \
-    (EXTRACT(epoch FROM pg_catalog.now()) * 1000000)::int8";
-const CLUSTER: &str = "SELECT system_identifier FROM pg_catalog.pg_control_system()";
-/// The control file's timeline lags until the first checkpoint after a promotion; the WAL's does not.
-const WAL_FILE: &str = "SELECT CASE WHEN NOT pg_catalog.pg_is_in_recovery() \
-    THEN pg_catalog.pg_walfile_name(pg_catalog.pg_current_wal_lsn()) END";
 const QUESTIONS: [&str; 7] = [
     INSTANCE,
     PID,
@@ -28,11 +21,6 @@ const QUESTIONS: [&str; 7] = [
     CLUSTER,
     WAL_FILE,
 ];
-/// A promotion is written to the control file at once, so a former primary cannot hide its own.
-/// A server that only replays an archive follows nobody, and may yet reach the later timeline.
-const STANDBYS_TIMELINE: &str = "SELECT greatest(min_recovery_end_timeline, timeline_id) \
-    FROM pg_catalog.pg_control_recovery(), pg_catalog.pg_control_checkpoint() \
-    WHERE EXISTS (SELECT FROM pg_catalog.pg_stat_wal_receiver)";
 
 impl Dialer {
     /// Finds out who the server is, and notes that.

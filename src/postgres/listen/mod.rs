@@ -16,7 +16,8 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::error::{Error, ErrorKind, Outcome};
 use crate::pool::{Dedicated, Needs};
-use crate::postgres::backend::{PgPool, quote};
+use crate::postgres::backend::PgPool;
+use crate::postgres::queries::quote;
 use inbox::Inbox;
 pub use inbox::ListenEvent;
 use subscriber::{Change, Channels, Subscriber, Verb};

@@ -7,12 +7,13 @@ use futures_util::future::OptionFuture;
 use tokio::sync::watch;
 
 use super::position::{Bounds, Position};
-use super::progress::{PROGRESS, Progress, Reached, Timeline};
+use super::progress::{Progress, Reached, Timeline};
 use super::single_flight::SingleFlight;
 use crate::postgres::backend::PgPool;
 use crate::postgres::call::BeginCheck;
 use crate::postgres::connection::{Lineage, Session};
 use crate::postgres::protocol::Answer;
+use crate::postgres::queries::PROGRESS;
 use crate::verdict::{Action, reason};
 
 /// Anyone can make up a position from a later timeline, and each sets off a dial.

@@ -15,24 +15,8 @@ use crate::postgres::backend::PgPool;
 use crate::postgres::call::{Context, statement};
 use crate::postgres::connection::{Lineage, timeline_of};
 use crate::postgres::protocol::{Terms, is_of};
+use crate::postgres::queries::POSITION;
 
-/// A standby has no row. The insert LSN is read with the setting, since a commit that is
-/// asynchronous can lie past the flushed one.
-const POSITION: &str = "SELECT system_identifier, \
-    pg_catalog.pg_walfile_name(pg_catalog.pg_current_wal_lsn()), \
-    pg_catalog.pg_current_wal_flush_lsn(), pg_catalog.pg_current_wal_insert_lsn(), \
-    pg_catalog.current_setting('synchronous_commit') = 'off', \
-    pg_catalog.current_setting('wal_block_size')::int8 \
-    FROM pg_catalog.pg_control_system() WHERE NOT pg_catalog.pg_is_in_recovery()";
-/// A standby's control file may name an earlier timeline than the one that it is on, never a later.
-pub(super) const PROGRESS: &str = "SELECT pg_catalog.concat_ws(' ', system_identifier, standby, \
-    CASE WHEN standby THEN pg_catalog.lpad(pg_catalog.to_hex(greatest( \
-    (pg_catalog.pg_control_recovery()).min_recovery_end_timeline, \
-    (pg_catalog.pg_control_checkpoint()).timeline_id)), 8, '0') \
-    ELSE pg_catalog.pg_walfile_name(pg_catalog.pg_current_wal_lsn()) END, \
-    CASE WHEN standby THEN pg_catalog.pg_last_wal_replay_lsn() \
-    ELSE pg_catalog.pg_current_wal_insert_lsn() END) \
-    FROM pg_catalog.pg_control_system(), pg_catalog.pg_is_in_recovery() AS standby";
 /// Not supported, not allowed or not there, and not in this configuration.
 const WITHHELD: [&str; 3] = ["0A", "42", "55"];
 /// The longest header of a WAL page. No whole record fits between the shortest one and this.

@@ -11,15 +11,10 @@ use crate::backend::{ConnectError, DialFailure};
 use crate::pool::backoff;
 use crate::postgres::connection::{Identity, Session};
 use crate::postgres::hosts::Connected;
+use crate::postgres::queries::{ACTIVITY, PGPOOL};
 use crate::shield::warn;
 use crate::verdict::{Action, reason};
 
-/// After `ALTER ROLE … SET role`, a login may not see even its own user's backends.
-const ACTIVITY: &str = "SET LOCAL ROLE NONE; \
-    SELECT pid, wait_event IN ('ClientRead', 'ClientWrite'), EXTRACT(epoch FROM state_change), \
-    (EXTRACT(epoch FROM backend_start) * 1000000)::int8 FROM pg_catalog.pg_stat_activity";
-/// Only pgpool-II answers this.
-const PGPOOL: &str = "SHOW pool_version";
 const UNANSWERED_DIALS: usize = 3;
 
 struct Answer {

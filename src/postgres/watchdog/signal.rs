@@ -10,11 +10,8 @@ use tokio::time::sleep;
 use crate::postgres::connection::{Identity, Signalled};
 use crate::postgres::hosts::Connected;
 use crate::postgres::protocol::CommitRisk;
+use crate::postgres::queries::AS_THE_LOGIN;
 
-/// After `ALTER ROLE … SET role`, a login may not see even its own user's backends.
-/// A standby runs nothing at SERIALIZABLE, which may be the default.
-const AS_THE_LOGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED; \
-    SET LOCAL ROLE NONE; SET LOCAL search_path = pg_catalog";
 const SYNCHRONOUS: &str = "current_setting('synchronous_standby_names') <> ''";
 /// A commit writes WAL just before it waits, and a bulk write does all along. Looking again tells
 /// the two apart.

@@ -1,6 +1,6 @@
 //! The state machine between the driver and the server.
 //!
-//! Bytes and the time go in, through `from_driver` and `from_server`. Bytes, events and the next
+//! Bytes and the time go in, through `send` and `receive`. Bytes, events and the next
 //! deadline come out, through `take_for_server`, `take_for_driver`, `next_event` and `deadline`.
 
 mod receive;

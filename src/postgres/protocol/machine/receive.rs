@@ -22,7 +22,7 @@ const BEFORE_FIRST_VALUE: usize = HEADER + 2 + 4;
 impl Machine {
     /// Returns how many of the bytes, from the first on, the driver is to have just as they are.
     /// Whatever else it is to have comes after those, from `take_for_driver`.
-    pub fn from_server(&mut self, bytes: &[u8], now: Instant) -> usize {
+    pub fn receive(&mut self, bytes: &[u8], now: Instant) -> usize {
         let (mut rest, mut passed) = (bytes, 0);
         while !rest.is_empty() && !self.is_over {
             let is_in_place = bytes.len() - rest.len() == passed && self.outbox.is_empty();

@@ -39,7 +39,7 @@ impl Machine {
         });
     }
 
-    pub fn from_driver(&mut self, bytes: &[u8], now: Instant) {
+    pub fn send(&mut self, bytes: &[u8], now: Instant) {
         let taken = match self.waiting.is_empty() {
             true => self.take_requests(bytes),
             false => 0,
@@ -144,7 +144,7 @@ impl Machine {
         match self.loan.admit(&request, is_standard) {
             Admission::Answer => self.answer(&[]),
             Admission::Refuse(refusal) => self.refuse(refusal),
-            Admission::Send { begins, then } => self.send(request, bytes, begins, then),
+            Admission::Send { begins, then } => self.send_request(request, bytes, begins, then),
             Admission::End {
                 begins,
                 ending,
@@ -160,7 +160,13 @@ impl Machine {
     }
 
     /// With `BEGIN` and the terms in front if it `begins` a transaction, and `then` the end of that.
-    fn send(&mut self, mut request: Request, bytes: &[u8], begins: bool, then: Option<Ending>) {
+    fn send_request(
+        &mut self,
+        mut request: Request,
+        bytes: &[u8],
+        begins: bool,
+        then: Option<Ending>,
+    ) {
         let is_simple = request.kind == Kind::Query;
         if begins && is_simple {
             self.send_prefix_alone(request.sql);

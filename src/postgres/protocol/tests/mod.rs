@@ -46,14 +46,14 @@ fn logged_in(pooler: Pooler, now: Instant) -> Machine {
 
 /// Gives the machine the server's bytes, and returns the driver's.
 fn reply(machine: &mut Machine, bytes: &[u8], now: Instant) -> Vec<u8> {
-    let mut read = bytes[..machine.from_server(bytes, now)].to_vec();
+    let mut read = bytes[..machine.receive(bytes, now)].to_vec();
     machine.take_for_driver(usize::MAX, |more| read.extend(more));
     read
 }
 
 /// Gives it the driver's bytes, and returns the tags of the server's.
 fn send(machine: &mut Machine, bytes: &[u8], now: Instant) -> String {
-    machine.from_driver(bytes, now);
+    machine.send(bytes, now);
     tags(&machine.take_for_server())
 }
 
@@ -120,7 +120,7 @@ fn an_unnamed_statements_reply_is_edited_alike_however_it_is_split() {
     for size in (1..50).chain([3003, rows.len()]) {
         let mut machine = logged_in(Pooler::Transaction, now);
         let mut exchange = |request: &[u8], answer: &[u8]| {
-            machine.from_driver(request, now);
+            machine.send(request, now);
             let sent = machine.take_for_server();
             assert!(!sent.windows(2).any(|name| name == b"s0"));
             let read = answer
@@ -148,7 +148,7 @@ fn a_large_result_passes_uncopied_and_only_its_end_waits() {
             .map(|half| reply(&mut machine, half, now));
         assert_eq!(halves.filter(Vec::is_empty).count(), held);
         for _ in 1..8 {
-            assert_eq!(machine.from_server(&megabyte, now), megabyte.len());
+            assert_eq!(machine.receive(&megabyte, now), megabyte.len());
         }
         assert!(reply(&mut machine, &frame(b'C', &[b"SELECT 1\0"]), now).is_empty());
         assert_eq!(tags(&reply(&mut machine, IDLE, now)), "CZ");

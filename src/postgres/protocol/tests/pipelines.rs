@@ -27,7 +27,7 @@ struct Wire {
 impl Wire {
     fn send(&mut self, sql: &str, bytes: &[u8]) {
         self.requests.push(sql.to_owned());
-        self.machine.from_driver(bytes, self.now);
+        self.machine.send(bytes, self.now);
         self.deliver_some();
     }
 
@@ -100,7 +100,7 @@ impl Wire {
                         self.deliver_all();
                         end = [frame(b'd', &[b"1\n"]), frame(b'c', &[])].concat();
                     }
-                    self.machine.from_driver(&[&end, SYNC].concat(), self.now);
+                    self.machine.send(&[&end, SYNC].concat(), self.now);
                 }
             }
             2..=4 if self.prepare(&sql) => self.send(&sql, &run(&name)),

@@ -40,29 +40,31 @@ impl Server {
     pub(super) fn receive(&mut self, bytes: &[u8]) {
         for (tag, body) in frames(bytes) {
             let text = |index| String::from_utf8_lossy(string(body, index)).into_owned();
-            let result = match (tag, self.copy.take()) {
-                (b'S' | b'd', Some(write)) => Ok(self.copy = Some(write)),
-                (b'c', Some(write)) => self.execute(&format!("INSERT {write}"), true),
-                (_, Some(_)) => Err("57014"),
-                (b'S', None) => Ok(self.sync()),
-                _ if self.skips_to_sync => Ok(()),
-                (b'Q', _) => Ok(self.query(&text(0))),
+            let mut result = Ok(());
+            match (tag, self.copy.take()) {
+                (b'S' | b'd', Some(write)) => self.copy = Some(write),
+                (b'c', Some(write)) => result = self.execute(&format!("INSERT {write}"), true),
+                (_, Some(_)) => result = Err("57014"),
+                (b'S', None) => self.sync(),
+                _ if self.skips_to_sync => {}
+                (b'Q', _) => self.query(&text(0)),
                 (b'P', _) => {
                     self.statements.insert(string(body, 0).into(), text(1));
-                    Ok(self.put(b'1', b""))
+                    self.put(b'1', b"")
                 }
                 (b'B', _) => {
                     self.portal.clone_from(&self.statements[string(body, 1)]);
-                    Ok(self.put(b'2', b""))
+                    self.put(b'2', b"")
                 }
                 (b'D', _) if body[0] == b'S' => {
-                    Ok((self.put(b't', b"\0\0"), self.put(b'n', b"")).1)
+                    self.put(b't', b"\0\0");
+                    self.put(b'n', b"")
                 }
-                (b'D', _) => Ok(self.put(b'n', b"")),
-                (b'C', _) => Ok(self.put(b'3', b"")),
-                (b'E', _) => self.execute(&self.portal.clone(), true),
-                _ => Ok(()),
-            };
+                (b'D', _) => self.put(b'n', b""),
+                (b'C', _) => self.put(b'3', b""),
+                (b'E', _) => result = self.execute(&self.portal.clone(), true),
+                _ => {}
+            }
             if let Err(code) = result {
                 self.fail(code);
                 self.skips_to_sync = true;
@@ -125,10 +127,11 @@ impl Server {
             ("COPY", Some(write)) => {
                 self.put(b'G', b"\0\0\0");
                 // A trigger fails before the server has read the first Sync.
-                return match sql.ends_with("bad") {
-                    true => Err("P0001"),
-                    false => Ok(self.copy = Some(write)),
-                };
+                if sql.ends_with("bad") {
+                    return Err("P0001");
+                }
+                self.copy = Some(write);
+                return Ok(());
             }
             _ if ends && !(sql.ends_with("CHAIN") && self.block == Block::None) => {
                 if words[0] == "COMMIT" && self.block != Block::Failed {
@@ -143,7 +146,8 @@ impl Server {
             }
             _ => return Err("42601"),
         }
-        Ok(self.put(b'C', format!("{tag}\0").as_bytes()))
+        self.put(b'C', format!("{tag}\0").as_bytes());
+        Ok(())
     }
 
     fn sync(&mut self) {
@@ -166,7 +170,8 @@ impl Server {
             return Err("23505");
         }
         self.commits += 1;
-        Ok(self.stored.extend(writes))
+        self.stored.extend(writes);
+        Ok(())
     }
 
     fn fail(&mut self, code: Code) {

@@ -3,9 +3,8 @@
 use parking_lot::Mutex;
 use postgres_protocol::escape::escape_literal;
 
+use super::quote;
 use crate::error::Error;
-use crate::postgres::backend::quote;
-use crate::postgres::protocol::Mark;
 
 /// The rows that one registration deletes at most.
 const PRUNED_AT_ONCE: usize = 1000;
@@ -146,7 +145,7 @@ pub(crate) fn mark_sql(
     number: i64,
     user: Option<&str>,
     role: &str,
-) -> Mark {
+) -> Vec<String> {
     let set = |name: &str, value: &str| format!("pg_catalog.set_config('{name}', {value}, true)");
     let get = |name: &str| format!("pg_catalog.current_setting('{name}')");
     let (mut save, mut leave, mut restore) = (Vec::new(), Vec::new(), Vec::new());
