@@ -90,7 +90,8 @@ impl Scope {
     /// includes `role` and `search_path`, and holds behind a pooler.
     ///
     /// Settings are made in the order given, and a name that comes again gets the later value. The
-    /// value is sent as a parameter. If the server refuses it, the call fails and names the setting.
+    /// value is sent as a parameter, or as quoted text in front of `SET TRANSACTION` or `LOCK`. If the
+    /// server refuses it, the call fails and names the setting.
     /// The role `none`, which means the login's own, fails with [`Config`](crate::ErrorKind::Config).
     pub fn set(mut self, name: impl Into<String>, value: impl ToString) -> Self {
         let (name, value) = (name.into(), value.to_string());
