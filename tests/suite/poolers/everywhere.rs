@@ -94,12 +94,11 @@ async fn scoped_calls(cluster: &Cluster, pool: &PgPool) {
     }
     assert_eq!((pool.status().retries, pool.status().closed), (0, 0));
     let bad = pool.scope().set("app.n", 1).set("no_such", 1);
-    for result in [
-        bad.execute(ADD, &[]).await.map(drop),
-        bad.batch_execute(ADD).await,
-    ] {
-        assert!(result.unwrap_err().to_string().contains("cannot set"));
-    }
+    let error = bad.execute(ADD, &[]).await.unwrap_err();
+    assert!(error.to_string().contains("cannot set"), "{error}");
+    // With a standby, pgpool-II now and then loses the setting's own error.
+    let error = bad.batch_execute(ADD).await.unwrap_err();
+    assert_eq!(error.outcome(), Outcome::NotApplied, "{error}");
     assert_eq!(cluster.numbers().await, [1; 10]);
 }
 
