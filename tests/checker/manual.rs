@@ -11,7 +11,12 @@ pub fn step_may_differ(seen: &Observation, step: &Step, got: &Reply, expected: &
     // Joined steps run in no set order, and in a transaction the first error fails the rest.
     let is_aborted = [got.code(), expected.code()].contains(&Some("25P02"));
     let has_join = seen.call.has_step(|step| matches!(step, Step::Join(_)));
-    is_aborted && has_join && seen.expected.has_failed_step()
+    let has_refusal = seen.call.is_read_only() && seen.call.has_sql(Sql::needs_primary);
+    // The bare driver takes the COMMIT of a failed transaction for a success.
+    let is_failed_commit =
+        got.code() == Some("25P02") && step.sql().iter().any(Sql::is_transaction_boundary);
+    is_aborted && has_join && (seen.expected.has_failed_step() || has_refusal)
+        || is_failed_commit && seen.expected.has_failed_step()
         || got.is_err() && (may_be_hit(seen, got) || may_be_refused(seen, got.code(), step.sql()))
 }
 

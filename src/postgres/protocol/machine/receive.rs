@@ -310,16 +310,15 @@ impl Machine {
             self.outbox.fail(&frame);
         }
         self.request_failed(failure, is_proof);
-        if error.is_from_server() {
-            return self.failed(WireError::Error { error, rebinding });
+        let is_proxys = !error.is_from_server();
+        if is_proxys {
+            self.block = Block::Unknowable;
         }
-        self.block = Block::Unknowable;
-        match self.loan.has_terms() {
-            // What came next could run outside the transaction, and so without the terms.
-            true => {
-                self.end_with_farewell(WireError::Error { error, rebinding }, "a proxy has failed")
-            }
-            false => self.failed(WireError::Error { error, rebinding }),
+        // What came next could run without the terms, or find the server waiting for COPY data.
+        let error = WireError::Error { error, rebinding };
+        match is_proxys && (self.loan.has_terms() || self.sent[0].sql.copies_in) {
+            true => self.end_with_farewell(error, "a proxy has failed"),
+            false => self.failed(error),
         }
     }
 
