@@ -218,7 +218,7 @@ async fn an_old_snapshot_does_not_make_each_mark_dearer() {
     pool.close().await;
     let blocks = async || route.cluster.value::<i64>(BLOCKS).await;
     testkit::eventually("the counts are in", || async { blocks().await > WRITES }).await;
-    assert!(blocks().await < 9 * WRITES, "{}", blocks().await);
+    assert!(blocks().await < 5 * WRITES, "{}", blocks().await);
     let rows = "SELECT count(*) FROM mendpool_commits";
     assert_eq!(route.cluster.value::<i64>(rows).await, 1);
 }
