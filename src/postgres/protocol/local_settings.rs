@@ -6,9 +6,10 @@ use std::sync::Arc;
 
 use postgres_protocol::escape::{escape_identifier, escape_literal};
 
+use crate::postgres::queries::LONGEST_NAME;
+
 /// `SET` would take such a list for a single name, were it one literal.
 const LISTS_OF_NAMES: [&str; 2] = ["search_path", "temp_tablespaces"];
-const LONGEST_IDENTIFIER: usize = 63;
 
 #[derive(Clone)]
 pub(crate) struct LocalSettings {
@@ -61,7 +62,7 @@ impl LocalSettings {
 /// be made writable.
 pub(super) fn set_local_sql(name: &str, value: &str) -> Option<String> {
     let is = |other: &str| other.eq_ignore_ascii_case(name);
-    let is_too_long = name.split('.').any(|part| part.len() > LONGEST_IDENTIFIER);
+    let is_too_long = name.split('.').any(|part| part.len() > LONGEST_NAME);
     if name.contains('\0') || value.contains('\0') || is_too_long || is("transaction_read_only") {
         return None;
     }

@@ -5,7 +5,7 @@ use postgres_protocol::escape::escape_identifier;
 use crate::error::Error;
 
 /// The server would cut a longer one short, with no error.
-const LONGEST_NAME: usize = 63;
+pub(crate) const LONGEST_NAME: usize = 63;
 
 /// The name as SQL. An error begins with `purpose`.
 pub(crate) fn quote(purpose: &str, name: &str) -> Result<String, Error> {

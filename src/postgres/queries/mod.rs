@@ -4,7 +4,7 @@
 pub(crate) mod commit_table;
 mod identifier;
 
-pub(crate) use identifier::quote;
+pub(crate) use identifier::{LONGEST_NAME, quote};
 
 // Which server it is.
 
