@@ -56,6 +56,10 @@ pub trait Backend: Send + Sync + Sized + 'static {
     fn queue_probe(_connection: &Self::Connection) -> bool {
         false
     }
+
+    /// Drops what the driver knows of custom types, in the middle of a loan.
+    #[doc(hidden)]
+    fn forget_types(_connection: &Self::Connection) {}
 }
 
 /// Why [`Backend::connect`] failed.

@@ -93,6 +93,13 @@ impl<B: Backend> Pooled<B> {
         self.entry().observer.as_ref()
     }
 
+    /// A loan can outlast a migration, and nothing else reaches its connection meanwhile.
+    fn refresh(&self) {
+        if self.observer().is_some_and(|it| it.take_stale_types()) {
+            B::forget_types(&self.entry().connection);
+        }
+    }
+
     fn entry(&self) -> &Entry<B::Connection> {
         self.entry.as_ref().expect(OWNED)
     }
@@ -102,12 +109,14 @@ impl<B: Backend> Deref for Pooled<B> {
     type Target = B::Connection;
 
     fn deref(&self) -> &B::Connection {
+        self.refresh();
         &self.entry().connection
     }
 }
 
 impl<B: Backend> DerefMut for Pooled<B> {
     fn deref_mut(&mut self) -> &mut B::Connection {
+        self.refresh();
         &mut self.entry.as_mut().expect(OWNED).connection
     }
 }

@@ -33,6 +33,9 @@ pub(crate) trait Observer: Any + Send + Sync {
     /// Also called under the pool's lock.
     fn is_trusted(&self, now: Instant) -> bool;
 
+    /// Whether `Backend::forget_types` has come due since this was last asked.
+    fn take_stale_types(&self) -> bool;
+
     /// Called just before a borrower gets the connection.
     fn lend(&self, borrower: Caller);
 

@@ -79,6 +79,7 @@ impl Backend for Diesel {
 
     async fn connect(&self) -> Result<DieselConnection, ConnectError> {
         let (mut shell, observer) = self.0.open().await?;
+        observer.session.ignore_types();
         let client = std::mem::replace(&mut **shell, closed_client().await?);
         let diesel = AsyncPgConnection::try_from(client).await?;
         Dial::current().observe_with(Arc::new(observer.clone()));

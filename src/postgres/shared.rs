@@ -140,7 +140,7 @@ impl SharedConnection {
 impl SharedConnections {
     fn open(&self, connection: PgConnection) -> Arc<SharedConnection> {
         let session = &connection.pg().session;
-        session.begin_attempt();
+        session.begin_attempt(false);
         // A pooler takes one transaction at a time, so nothing would be gained.
         let is_shareable = !session.server().shares_backend();
         let shared = Arc::new(SharedConnection {

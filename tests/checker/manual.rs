@@ -15,7 +15,13 @@ pub fn step_may_differ(seen: &Observation, step: &Step, got: &Reply, expected: &
     // The bare driver takes the COMMIT of a failed transaction for a success.
     let is_failed_commit =
         got.code() == Some("25P02") && step.sql().iter().any(Sql::is_transaction_boundary);
-    is_aborted && has_join && (seen.expected.has_failed_step() || has_refusal)
+    // Only a lone statement of the pool's is spared an enum's old list of labels.
+    let has_old_labels = seen.is_after("ADD VALUE")
+        && (seen.call.way != Way::Statement || seen.call.has(Term::ExactlyOnce))
+        && !got.is_err()
+        && step.sql().iter().any(|sql| sql.0.contains("people"));
+    has_old_labels
+        || is_aborted && has_join && (seen.expected.has_failed_step() || has_refusal)
         || is_failed_commit && seen.expected.has_failed_step()
         || got.is_err() && (may_be_hit(seen, got) || may_be_refused(seen, got.code(), step.sql()))
 }
@@ -58,6 +64,18 @@ fn has_copy(call: &Call) -> bool {
     call.has_step(|step| matches!(step, Step::Copy(_) | Step::Driver(Method::CopyOut, _)))
 }
 
+fn commits_by_itself(call: &Call) -> bool {
+    matches!(call.way, Way::Get | Way::Run | Way::Statement) && !call.has(Term::ExactlyOnce)
+}
+
+/// A write that has raced a migration may store what a fresh one would not, if it says so.
+pub fn has_run_stale(seen: &Observation, write: &Step) -> bool {
+    let of_step = (seen.got.errors.iter()).filter(|(step, _)| step == write);
+    let mut errors = of_step.map(|(_, error)| error).chain(seen.error());
+    errors.any(|error| error.to_string().contains("the statement ran"))
+        && may_be_refused(seen, Some("08007"), write.sql())
+}
+
 /// The errors that need no fault.
 fn may_be_refused(seen: &Observation, code: Option<&str>, statements: &[Sql]) -> bool {
     let call = &seen.call;
@@ -76,7 +94,7 @@ fn may_be_refused(seen: &Observation, code: Option<&str>, statements: &[Sql]) ->
                 true
             }
             Some("0A000") => is_migrated && !may_be_repeated,
-            Some("08007") => is_migrated && seen.is_pooled(),
+            Some("08007") => is_migrated && commits_by_itself(call) && statements.iter().any(Sql::is_write),
             Some("40001") => {
                 let may_be_ignored = call.has_step(|step| matches!(step, Step::Ignore(_)));
                 has_neighbours && call.has(Term::Serializable) && (!may_be_repeated || may_be_ignored)
@@ -117,7 +135,7 @@ pub fn call_may_be_unknown(seen: &Observation, error: &Error) -> bool {
         || has_committed_a_part
         // A timeout, like a cancel, may hit a commit.
         || call.has_tight_timeout()
-        || code(error) == Some("08007") && may_be_refused(seen, code(error), &[])
+        || code(error) == Some("08007") && call.has_step(|step| may_be_refused(seen, code(error), step.sql()))
 }
 
 /// Whether the caller can send a statement behind a request that fails. The driver does not wait

@@ -47,6 +47,7 @@ fn check_rows(seen: &Observation, stored: &Stored, agrees: bool) -> Verdict {
         } else if call.is_read_only() && rows.iter().any(|row| row != NOTIFICATION)
             || (is_comparable || has_same_settings && !expected.is_empty())
                 && rows.iter().any(|row| !expected.contains(row))
+                && !manual::has_run_stale(seen, &write.step)
         {
             Rule::SameRows
         } else {

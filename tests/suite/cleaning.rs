@@ -1,10 +1,11 @@
 //! Each borrower finds the session as the hook left it.
 
 pub mod hooks;
+mod prefix;
 
 use mendpool::postgres::{Executor, Pooler};
 use mendpool::{Error, ErrorKind, Outcome, PgPool, Postgres};
-use testkit::{Cluster, PgBouncer, PgPoolII, Proxy, Withheld, eventually};
+use testkit::{Cluster, PgBouncer, PgPoolII, eventually};
 
 use crate::sessions::{SLEEP, hooked, single, text};
 use crate::support::{backend_pid, cluster, config, has_locks, pool, told, version};
@@ -220,7 +221,8 @@ async fn a_promotion_that_only_the_cleaning_hears_of_replaces_the_connection() {
     let before = backend_pid(&client).await;
     standby.promote().await;
     drop(client);
-    // PostgreSQL 13 does not report it.
+    // The next borrower may share the cleaning's request. PostgreSQL 13 does not report a promotion.
+    backend_pid(&pool.get().await.unwrap()).await;
     let is_replaced = backend_pid(&pool.get().await.unwrap()).await != before;
     assert_eq!(is_replaced, version(&standby).await >= 14);
 }
@@ -252,19 +254,6 @@ async fn a_connection_that_cannot_be_cleaned_is_closed() {
         .await;
         assert_eq!(pool.status().resets, 0);
     }
-}
-
-#[tokio::test]
-async fn a_cleaning_that_gets_no_answer_lets_nobody_into_that_session() {
-    let cluster = Cluster::start().await;
-    let proxy = Proxy::start(cluster.addr()).await;
-    let pool = pool(&proxy.url(), config("cut_cleaning").max_size(1));
-    let client = pool.get().await.unwrap();
-    client.batch_execute("SET app.tenant = 1").await.unwrap();
-    proxy.withhold_request(b"pg_advisory_unlock_all", Withheld::WholePiece, None);
-    drop(client);
-    assert_eq!(seen_by_next(&pool, TENANT).await, "");
-    assert_eq!(pool.status().opened, 2);
 }
 
 #[tokio::test]

@@ -1,5 +1,6 @@
 //! diesel-async's connection heals like the pool's own.
 
+mod freshness;
 mod outcomes;
 
 use std::io::Write;

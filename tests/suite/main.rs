@@ -16,6 +16,7 @@ mod diesel;
 mod engine;
 mod failover;
 mod false_alarms;
+mod freshness;
 mod heartbeat;
 mod hosts;
 mod lifetime;

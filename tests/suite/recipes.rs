@@ -4,11 +4,11 @@ use std::pin::pin;
 use std::time::Duration;
 
 use futures_util::TryStreamExt;
+use mendpool::ErrorKind;
 use mendpool::postgres::Scope;
 use mendpool::tokio_postgres::binary_copy::BinaryCopyInWriter;
 use mendpool::tokio_postgres::error::SqlState;
-use mendpool::tokio_postgres::types::{Kind, Type};
-use mendpool::{ErrorKind, PgPool};
+use mendpool::tokio_postgres::types::Type;
 use testkit::{Cluster, Proxy};
 use tokio::runtime::Runtime;
 
@@ -17,7 +17,6 @@ use crate::support::{cluster, config, pool};
 
 on_both_routes![
     a_scope_can_refuse_the_generic_plan,
-    a_composite_type_changed_elsewhere_is_stale_until_a_reset,
     a_copy_is_run_again_and_its_rows_stream_back,
     a_tenants_policy_matches_no_row_without_a_tenant,
 ];
@@ -41,26 +40,6 @@ async fn a_scope_can_refuse_the_generic_plan(route: &Route) {
         !route.is_pooled()
     );
     assert!(!has_generic_plan_after_five_runs(custom).await);
-}
-
-async fn known_fields(pool: &PgPool) -> usize {
-    let row = pool.query_one("SELECT NULL::pair", &[]).await.unwrap();
-    match row.columns()[0].type_().kind() {
-        Kind::Composite(fields) => fields.len(),
-        other => panic!("{other:?}"),
-    }
-}
-
-async fn a_composite_type_changed_elsewhere_is_stale_until_a_reset(route: &Route) {
-    route.cluster.sql("CREATE TYPE pair AS (a int)").await;
-    let (migrating, other) = (route.pool(1), route.pool(1));
-    let both = async || (known_fields(&migrating).await, known_fields(&other).await);
-    assert_eq!(both().await, (1, 1));
-    let change = "ALTER TYPE pair ADD ATTRIBUTE b int";
-    migrating.execute(change, &[]).await.unwrap();
-    assert_eq!(both().await, (2, 1));
-    other.reset();
-    assert_eq!(both().await, (2, 2));
 }
 
 async fn a_copy_is_run_again_and_its_rows_stream_back(route: &Route) {

@@ -47,6 +47,10 @@ impl Backend for Postgres {
         super::observer::queue_probe(client)
     }
 
+    fn forget_types(client: &Client) {
+        client.clear_type_cache();
+    }
+
     fn endpoint(&self) -> String {
         self.hosts()
     }

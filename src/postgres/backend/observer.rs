@@ -42,7 +42,7 @@ impl PgObserver {
     /// A whole check, for a connection whose pool got no observer from the dial: the app's backend
     /// opened it in another task, or holds several in one.
     async fn check_unobserved<C: Connection>(&self, connection: &mut C) -> Result<(), C::Error> {
-        self.session.release();
+        self.session.release(false);
         let finished = self.finish_work(&|| connection.client().is_some_and(queue_probe));
         finished.await;
         self.probe_and_tidy(connection).await?;
@@ -88,17 +88,16 @@ impl Observer for PgObserver {
         !self.session.has_stale_caches() && self.watchdog.dialer.is_trusted(&self.session, now)
     }
 
+    fn take_stale_types(&self) -> bool {
+        self.session.take_stale_types()
+    }
+
     fn lend(&self, borrower: Caller) {
         self.session.lend(Some(borrower));
     }
 
     fn release(&self, probe: bool) -> Condition {
-        let condition = self.session.release();
-        // A connection that is not quiet already has a Sync on its way, which serves as the probe.
-        if condition == Condition::Quiet && probe && self.link().close_reason().is_none() {
-            self.session.send_probe();
-        }
-        condition
+        (self.session).release(probe && self.link().close_reason().is_none())
     }
 
     fn finish_work(&self, queue_probe: &dyn Fn() -> bool) -> BoxFuture<'_, ()> {
@@ -153,11 +152,7 @@ impl Observer for PgObserver {
     }
 
     fn begin_attempt(&self, afresh: bool) {
-        self.session.begin_attempt();
-        if afresh {
-            self.session.stop_naming_statements();
-            self.session.clear_statements();
-        }
+        self.session.begin_attempt(afresh);
     }
 
     fn end_attempt(&self) -> Option<BoxFuture<'_, Option<AttemptReport>>> {

@@ -115,8 +115,8 @@ impl Postgres {
     }
 
     /// Gives each borrower the session as the on-connect hook left it. The role, settings, advisory
-    /// locks, `LISTEN`s, cursors and temporary tables of the last one are cleared, at the cost of a
-    /// round trip after the return. Behind a pooler in transaction mode, where nothing can be
+    /// locks, `LISTEN`s, cursors and temporary tables of the last one are cleared, in front of the
+    /// next request. Behind a pooler in transaction mode, where nothing can be
     /// cleared, SQL that would leave such state is refused. Default: on.
     pub fn clean_on_return(mut self, clean: bool) -> Self {
         self.options_mut().clean_on_return = clean;

@@ -80,6 +80,9 @@ impl<T: Prepared> Output for T {
         let (client, sql) = (runner.client, runner.cache_key(sql));
         let cache = (runner.cache).filter(|_| runner.session.is_worth_caching(&sql));
         let mut may_be_stale = true;
+        if runner.session.take_stale_types() {
+            client.clear_type_cache();
+        }
         loop {
             let statement = match cache {
                 Some(cache) => cache.prepare(client, &sql).await?,
@@ -90,6 +93,7 @@ impl<T: Prepared> Output for T {
                 Err(error) if is_wrong_type(&error) && std::mem::take(&mut may_be_stale) => {
                     cache.and_then(|cache| cache.remove(&sql, &[]));
                     client.clear_type_cache();
+                    runner.session.revise(&sql);
                 }
                 result => return result,
             }
@@ -141,8 +145,8 @@ impl<'a> Runner<'a> {
         }
     }
 
-    /// Each namespace needs statements of its own. The difference is in the text, because a pooler's
-    /// cache goes by that too.
+    /// The same text can have other types under another `search_path` or role. With one statement
+    /// for both, each change from one to the other would find it stale.
     pub fn cache_key<'s>(&self, sql: &'s str) -> Cow<'s, str> {
         match self.namespace {
             Some(namespace) => format!("{sql}\n-- mendpool {namespace:016x}").into(),

@@ -8,9 +8,9 @@ use tokio::sync::{oneshot, watch};
 use tokio::time::timeout;
 use tokio_postgres::Client;
 
+use super::Session;
 use super::phase::Step;
 use super::state::{State, Writability};
-use super::{Session, SessionEvent};
 use crate::pool::AttemptReport;
 use crate::postgres::protocol::{
     Answer, Check, CommitRisk, Facts, HELD_ROWS_TEXT, MARKER_TEXT, Mark, Marker, Report, Span,
@@ -24,8 +24,12 @@ const STEPS_TO_AN_ANSWER: u32 = 6;
 pub(crate) type Answers = watch::Receiver<Option<Answer>>;
 
 impl Session {
-    pub fn begin_attempt(&self) {
-        self.update(|state| state.advance(Step::AttemptBegins));
+    /// With nothing cached if it `is_afresh`.
+    pub fn begin_attempt(&self, is_afresh: bool) {
+        self.update(|state| state.advance(Step::AttemptBegins { is_afresh }));
+        if is_afresh {
+            self.clear_statements();
+        }
     }
 
     /// Puts whatever the client sends from now on under `terms`. With a `question`, which may be
@@ -71,19 +75,17 @@ impl Session {
 
     /// The attempt is one statement, and will ask for its `held_rows`.
     pub fn expect_single_statement(&self) {
-        if self.server().shares_backend() {
-            self.state.lock().machine.hold_changed_rows();
-        }
+        self.state.lock().machine.hold_changed_rows();
     }
 
-    /// Behind a pooler, a statement whose columns have changed since it was prepared returns no
-    /// rows. This is then the text of a statement that returns them.
+    /// A statement whose columns or their types have changed may return no rows.
+    /// This is then the text of a statement that returns them.
     pub fn held_rows(&self) -> Option<&'static str> {
-        let holds_rows = self.server().shares_backend() && self.state.lock().machine.holds_rows();
-        holds_rows.then(|| {
-            self.tell(SessionEvent::StatementIsStale);
-            HELD_ROWS_TEXT
-        })
+        self.state
+            .lock()
+            .machine
+            .holds_rows()
+            .then_some(HELD_ROWS_TEXT)
     }
 
     /// Lets the pool's own transaction commit, or says why it must not. It first waits for the

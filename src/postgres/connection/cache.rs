@@ -1,9 +1,11 @@
 //! Keeping the cache of prepared statements small, and true.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
 use deadpool_postgres::{Client, StatementCache};
+use tokio::time::Instant;
 
 use super::Session;
 
@@ -56,20 +58,39 @@ impl Session {
         }
     }
 
-    /// A pooler that tracks statements keeps a stale one, and serves it to whoever prepares the
-    /// same text.
-    pub fn stop_naming_statements(&self) {
-        self.state.lock().machine.stop_naming_statements();
+    /// A pooler that keeps statements would serve the stale one to whoever prepares the same text.
+    pub fn revise(&self, sql: &str) {
+        self.state.lock().machine.revise(sql, Instant::now());
     }
 
-    /// The rest goes at the check before the next loan, since that takes the client.
+    /// For a library that has its own idea of custom types.
+    #[cfg(feature = "diesel")]
+    pub fn ignore_types(&self) {
+        self.state.lock().machine.ignore_types();
+    }
+
+    /// True once after each `clear_caches`. The caller then clears the driver's cache of types.
+    pub fn take_stale_types(&self) -> bool {
+        self.types_are_stale.load(Relaxed) && self.types_are_stale.swap(false, Relaxed)
+    }
+
+    /// What takes the client goes when that is next used, or at the check before the next loan.
     pub fn clear_caches(&self) {
+        self.types_are_stale.store(true, Relaxed);
         self.update(|state| state.caches_are_stale = true);
         self.clear_statements();
     }
 
     pub fn has_stale_caches(&self) -> bool {
         self.state.lock().caches_are_stale
+    }
+
+    /// The driver refuses a parameter that no longer fits its cached type, and sends nothing. So a
+    /// statement that seems unused may be failing, and has to be prepared again to heal.
+    pub(super) fn drop_unused_statements(&self, texts: &[String]) {
+        if let Some(cache) = self.cache() {
+            texts.iter().for_each(|text| drop(cache.remove(text, &[])));
+        }
     }
 
     pub(super) fn weigh_cache(&self) {
@@ -79,20 +100,6 @@ impl Session {
         if bytes > self.cache_bytes() || prepared > places && self.cached() > places {
             self.clear_statements();
         }
-    }
-
-    pub(super) fn forget_statements(&self) {
-        let (prepared, _) = self.state.lock().machine.statements();
-        let have_names = !self.server().shares_backend() || self.options.pooler_prepares;
-        if prepared > self.cached() && have_names {
-            self.lose_statements();
-        }
-        self.clear_statements();
-    }
-
-    /// The driver keeps private statements for looking up types, and cannot be made to forget them.
-    pub(super) fn lose_statements(&self) {
-        self.link.mark_for_close("statements_lost");
     }
 
     fn cache(&self) -> Option<Arc<StatementCache>> {

@@ -2,25 +2,25 @@
 
 use postgres_protocol::escape::escape_literal;
 
-use crate::postgres::protocol::{Machine, TrackedSettings, query};
-
-use crate::postgres::queries::{CLEAN, CLEAN_EVERY_NODE};
+use crate::postgres::protocol::{Machine, query};
 
 pub(super) enum Cleaning {
     Off,
     /// The connection keeps its backend. A function can change that unseen, so any work counts.
     Reset(Reset),
     /// The next request may reach another backend. Only the settings that the pooler tracks are
-    /// this connection's own, and they go back to these values.
-    Restore(TrackedSettings),
+    /// this connection's own, and they are put back.
+    Restore,
 }
 
+#[derive(Default)]
 pub(super) struct Reset {
-    /// The frames of the cleaning and then of the set-up, or why that cannot be replayed.
-    requests: Result<Vec<u8>, &'static str>,
+    /// Why the set-up cannot be replayed.
+    obstacle: Option<&'static str>,
+    /// The last borrower has left something that could fail the cleaning.
+    is_hindered: bool,
     /// The machine's, as the loan began.
     work_count: u64,
-    has_set: bool,
     /// `RESET ALL` leaves what SQL's `PREPARE` has made, and `DEALLOCATE ALL` would break the driver.
     has_prepared: bool,
     set_up_has_prepared: bool,
@@ -35,20 +35,14 @@ impl Cleaning {
     pub(super) fn new(is_on: bool, shares_backend: bool) -> Self {
         match (is_on, shares_backend) {
             (false, _) => Self::Off,
-            (true, true) => Self::Restore(TrackedSettings::new()),
-            (true, false) => Self::Reset(Reset {
-                requests: Ok(query(CLEAN)),
-                work_count: 0,
-                has_set: false,
-                has_prepared: false,
-                set_up_has_prepared: false,
-            }),
+            (true, true) => Self::Restore,
+            (true, false) => Self::Reset(Reset::default()),
         }
     }
 
-    pub(super) fn note_set(&mut self) {
+    pub(super) fn note_hindrance(&mut self) {
         if let Self::Reset(reset) = self {
-            reset.has_set = true;
+            reset.is_hindered = true;
         }
     }
 
@@ -66,35 +60,34 @@ impl Cleaning {
 
     /// What has been recorded becomes a part of the set-up.
     pub(super) fn keep_recorded(&mut self, machine: &mut Machine) {
-        match self {
-            Self::Off => {}
-            Self::Restore(settings) => settings.clone_from(machine.tracked_settings()),
-            Self::Reset(reset) => {
-                let Some(more) = machine.recording.as_mut().map(|recording| recording.take())
-                else {
-                    return;
-                };
-                match (&mut reset.requests, more) {
-                    (Ok(requests), Ok(more)) => requests.extend(more),
-                    (requests, Err(obstacle)) => *requests = Err(obstacle),
-                    (Err(_), Ok(_)) => {}
-                }
-                reset.set_up_has_prepared |= std::mem::take(&mut reset.has_prepared);
-            }
+        machine.adopt_settings();
+        if let (Self::Reset(reset), Some(_)) = (self, &machine.recording) {
+            reset.obstacle = reset.obstacle.or(machine.keep_recorded().err());
+            reset.set_up_has_prepared |= std::mem::take(&mut reset.has_prepared);
         }
     }
 
-    pub(super) fn loan_begins(&mut self, machine: &Machine) {
-        if let Self::Reset(reset) = self {
-            (reset.work_count, reset.has_set) = (machine.work_count(), false);
+    pub(super) fn loan_begins(&mut self, machine: &mut Machine) {
+        if !matches!(self, Self::Off) {
+            machine.settings_are_restored();
         }
+        if let Self::Reset(reset) = self {
+            (reset.work_count, reset.is_hindered) = (machine.work_count(), false);
+        }
+    }
+
+    /// Whether the next borrower may have the connection before it has been cleaned. If the cleaning
+    /// then fails, so does that borrower's first request.
+    pub(super) fn can_wait(&self) -> bool {
+        matches!(self, Self::Reset(it) if it.obstacle.is_none()
+            && !(it.is_hindered || it.has_prepared))
     }
 
     pub(super) fn is_due(&self, machine: &Machine) -> bool {
         match self {
             Self::Off => false,
             Self::Reset(reset) => reset.work_count != machine.work_count(),
-            Self::Restore(settings) => settings != machine.tracked_settings(),
+            Self::Restore => machine.changed_settings().next().is_some(),
         }
     }
 
@@ -102,15 +95,12 @@ impl Cleaning {
         match self {
             Self::Off => Ok(Vec::new()),
             Self::Reset(reset) if reset.has_prepared => Err(Uncleanable::SqlPrepare),
-            Self::Reset(reset) => {
-                let rest = reset.requests.clone().map_err(Uncleanable::NoReplay)?;
-                let first = CLEAN_EVERY_NODE.into_iter().filter(|_| reset.has_set);
-                Ok(first.flat_map(query).chain(rest).collect())
-            }
-            Self::Restore(settings) => {
-                let now = machine.tracked_settings();
-                let sets = (settings.iter())
-                    .filter(|&(name, value)| now.get(name) != Some(value))
+            Self::Reset(reset) => match reset.obstacle {
+                Some(obstacle) => Err(Uncleanable::NoReplay(obstacle)),
+                None => Ok(machine.cleaning_requests()),
+            },
+            Self::Restore => {
+                let sets = (machine.changed_settings())
                     .map(|(name, value)| format!("SET {name} = {};", escape_literal(value)));
                 Ok(query(&sets.collect::<String>()))
             }

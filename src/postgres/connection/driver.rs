@@ -12,7 +12,7 @@ use std::time::Duration;
 use parking_lot::MutexGuard;
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 use tokio_postgres::AsyncMessage;
 
 use super::Session;
@@ -181,6 +181,19 @@ impl Session {
         drop(driver);
         self.finish(connection, &cause);
         Turn::Ended
+    }
+
+    /// Has the task woken at `deadline`. While calls follow each other, the alarm is only put off.
+    pub(super) fn set_alarm(&self, deadline: Option<Instant>) {
+        let Some(deadline) = deadline else {
+            return;
+        };
+        let (mut alarm, mut cx) = (self.alarm.lock(), Context::from_waker(self.waker()));
+        alarm.as_mut().reset(deadline);
+        // A timer panics once its runtime has shut down.
+        if shield(|| alarm.as_mut().poll(&mut cx).is_ready()) == Some(true) {
+            self.waker().wake_by_ref();
+        }
     }
 
     /// The task's, whoever polls. Until the task has first run, it needs no waking.

@@ -15,6 +15,8 @@ pub(crate) struct Identity {
     pub pooler: Pooler,
     /// Its commits wait for a synchronous standby.
     pub synchronous: bool,
+    /// It says whether a transaction has taken an id.
+    pub tells_xid: bool,
     pub instance: Option<Instance>,
     pub cluster: Option<i64>,
     /// Known for a primary only.
@@ -56,6 +58,7 @@ impl Identity {
         role_is_known: false,
         pooler: Pooler::None,
         synchronous: false,
+        tells_xid: false,
         instance: None,
         cluster: None,
         timeline: None,

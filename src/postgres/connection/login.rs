@@ -7,6 +7,7 @@ use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::task::JoinHandle;
+use tokio::time::{Instant, sleep_until};
 use tokio_postgres::Config;
 use tokio_postgres::config::{SslMode, SslNegotiation};
 
@@ -18,11 +19,13 @@ use crate::pool::Link;
 use crate::postgres::connect::transport::{SocketControl, Stream};
 use crate::postgres::connect::{Options, Route, dial_failure};
 use crate::postgres::connection::Identity;
+use crate::postgres::protocol::{Keeper, Machine, Peer, Validations};
 
 impl Session {
     pub fn new(
         options: Arc<Options>,
         refused: Arc<Refused>,
+        validations: Arc<Validations>,
         link: Arc<Link>,
         route: Route,
         socket: Arc<SocketControl>,
@@ -37,8 +40,10 @@ impl Session {
             server: OnceLock::new(),
             event_sink: OnceLock::new(),
             on_notification: OnceLock::new(),
-            state: Mutex::new(State::new(options.clone())),
+            state: Mutex::new(State::new(options.clone(), Machine::new(validations))),
             driver: Mutex::default(),
+            alarm: Mutex::new(Box::pin(sleep_until(Instant::now()))),
+            types_are_stale: false.into(),
             progressed: Notify::new(),
             extensions: Default::default(),
             options,
@@ -84,8 +89,16 @@ impl Session {
     }
 
     /// Ends the login with what its questions have found out.
-    pub fn identify(&self, server: Identity) {
-        (self.state.lock().machine).logged_in(server.pooler, self.options.pooler_prepares);
+    pub fn identify(&self, server: Identity, keeper: Keeper) {
+        let instance = server.instance.as_ref();
+        self.state.lock().machine.logged_in(&Peer {
+            pooler: server.pooler,
+            keeper,
+            is_writable: !server.read_only,
+            server: (self.host(), instance.map(|it| (it.started, &*it.address))),
+            tells_xid: server.tells_xid,
+            era: self.link.era,
+        });
         let _ = self.server.set(server);
     }
 }

@@ -20,12 +20,15 @@ mod tidy;
 mod traffic;
 mod work;
 
+use std::pin::Pin;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock, Weak};
 use std::task::Waker;
 
 use deadpool_postgres::StatementCache;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
+use tokio::time::Sleep;
 use tokio_postgres::Notification;
 
 use crate::config::PoolConfig;
@@ -60,10 +63,14 @@ pub(crate) struct Session {
     event_sink: OnceLock<Weak<dyn EventSink>>,
     /// Set by a listener.
     on_notification: OnceLock<Box<dyn Fn(Notification) + Send + Sync>>,
-    /// May be taken under the pool's lock. No other is taken under it. Change it through `update`.
+    /// May be taken under the pool's lock. Only the alarm's is taken under it. Change it through `update`.
     state: Mutex<State>,
     /// Held only to take the driver's connection out, and to put it back.
     driver: Mutex<Driver>,
+    /// For the machine's deadline. Made in advance, since it may be set outside any runtime.
+    alarm: Mutex<Pin<Box<Sleep>>>,
+    /// The driver's cache of types is due to be cleared by whoever next has the client at hand.
+    types_are_stale: AtomicBool,
     /// Notified whenever the connection's task has run.
     progressed: Notify,
     pub extensions: Extensions,
@@ -77,7 +84,6 @@ pub(crate) trait EventSink: Send + Sync {
 /// What one session finds out that concerns the others.
 pub(crate) enum SessionEvent {
     SchemaChanged,
-    StatementIsStale,
     /// By a server that was read-only from the start.
     WriteRefused,
     /// A statement has set `synchronous_commit`.

@@ -6,7 +6,7 @@ pub(super) enum Phase {
     LoggingIn,
     /// The hook or a cleaning has begun and not succeeded.
     SettingUp,
-    /// Set up, and with nothing to clean.
+    /// Set up, and clean by the time that its next request runs.
     Fresh,
     Lent,
     /// Lent to an attempt of one of the pool's own calls, which has not succeeded.
@@ -24,7 +24,9 @@ pub(super) enum Step {
     /// The dial has handed it to a pool, which is not yet a use.
     Adopted,
     Lend,
-    AttemptBegins,
+    AttemptBegins {
+        is_afresh: bool,
+    },
     AttemptSucceeds,
     Return,
     WorkEnds {
@@ -38,7 +40,7 @@ impl Phase {
             (_, Step::SetUpBegins) => Self::SettingUp,
             (Self::SettingUp, Step::SetUpSucceeds) | (Self::Lent, Step::Adopted) => Self::Fresh,
             (Self::Fresh, Step::Lend) | (Self::Calling, Step::AttemptSucceeds) => Self::Lent,
-            (Self::Lent, Step::AttemptBegins) => Self::Calling,
+            (Self::Lent, Step::AttemptBegins { .. }) => Self::Calling,
             (Self::Calling, Step::Return) => Self::Abandoned,
             (Self::Lent, Step::Return) => Self::Used,
             (Self::Abandoned | Self::Used, Step::WorkEnds { needs_cleaning }) => {

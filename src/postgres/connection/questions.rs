@@ -56,13 +56,29 @@ impl Session {
             Ok(messages) => return Ok(Some(TextRow::all_of(messages))),
             Err(error) => error,
         };
+        self.do_without(topic, error).await.map(|()| None)
+    }
+
+    /// The only question that goes as the unnamed statement. False if it is refused.
+    pub async fn has_rows(&self, client: &Client, sql: &str) -> Result<bool, Error> {
+        if self.is_refused(sql) || self.refused.needs_read_committed() {
+            return Ok(false);
+        }
+        match client.execute_typed(sql, &[]).await {
+            Ok(rows) => Ok(rows > 0),
+            Err(error) => self.do_without(sql, error).await.map(|()| false),
+        }
+    }
+
+    /// Fails unless the error is a refusal.
+    async fn do_without(&self, topic: &str, error: Error) -> Result<(), Error> {
         let refusal = error.as_db_error().map(ServerError::from_driver);
         if !refusal.is_some_and(|refusal| self.note_refusal(topic, &refusal)) {
             return Err(error);
         }
         // An error comes ahead of the end of its reply, and nothing may be sent behind that.
         self.wait_until(State::is_at_rest).await;
-        Ok(None)
+        Ok(())
     }
 
     /// Whether the error is a refusal of the question. If that will last, it is remembered.

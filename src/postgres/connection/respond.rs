@@ -2,13 +2,11 @@
 
 use std::sync::Weak;
 
-use tokio_postgres::error::SqlState;
-
 use super::state::FollowUp;
 use super::{Session, SessionEvent};
 use crate::pool::Writes;
 use crate::postgres::protocol::{Facts, Response, ServerError, WireError, decide};
-use crate::shield::{debug, info, shield};
+use crate::shield::{debug, info, shield, warn};
 use crate::verdict::{Action, reason};
 
 impl Session {
@@ -25,7 +23,7 @@ impl Session {
                 _ => {}
             },
             FollowUp::MarkForClose(reason) => self.link.mark_for_close(reason),
-            FollowUp::ForgetStatements => self.forget_statements(),
+            FollowUp::Stale => self.carry_out(Response::ClearCaches),
             FollowUp::SchemaChanged { committed: false } => self.clear_caches(),
             FollowUp::SchemaChanged { committed: true } => {
                 debug!(
@@ -39,6 +37,7 @@ impl Session {
             }
             FollowUp::CopyFailed => {}
             FollowUp::Answer(check, answer) => _ = check.send_replace(Some(answer)),
+            FollowUp::DropUnused(texts) => self.drop_unused_statements(&texts),
             FollowUp::WeighCache => self.weigh_cache(),
             FollowUp::CommitModeSet => self.tell(SessionEvent::CommitModeSet),
         }
@@ -60,10 +59,10 @@ impl Session {
         if error.is_fatal() {
             info!(pool = self.config().name, %error, "the server ended a session");
         }
-        if response == Response::ClearCaches
-            && *error.code() == SqlState::INVALID_SQL_STATEMENT_NAME
-        {
-            self.lose_statements();
+        if let WireError::Uncleaned(_) = wire_error {
+            let (pool, reason) = (&self.config().name, "cleaning_failed");
+            warn!(pool, reason, %error, "cannot tidy a connection");
+            return self.carry_out(response);
         }
         self.carry_out(self.overridden(error, response).unwrap_or(response));
     }
@@ -102,7 +101,7 @@ impl Session {
                     pool = self.config().name,
                     "a statement is stale: clearing every cache"
                 );
-                self.tell(SessionEvent::StatementIsStale);
+                self.tell(SessionEvent::SchemaChanged);
             }
         }
     }

@@ -3,6 +3,7 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::io::ReadBuf;
 use tokio::sync::{oneshot, watch};
@@ -14,6 +15,8 @@ use super::traffic::{Pulse, Traffic};
 use crate::pool::Caller;
 use crate::postgres::connect::Options;
 use crate::postgres::protocol::{Answer, Event, Machine, WireError};
+
+const SWEEP_EVERY: Duration = Duration::from_secs(30);
 
 pub(super) struct State {
     pub(super) options: Arc<Options>,
@@ -35,6 +38,8 @@ pub(super) struct State {
     pub(super) read_only_by_hook: bool,
     /// Caches are due to be cleared that only a check can reach, such as the driver's types.
     pub(super) caches_are_stale: bool,
+    /// When the cache was last searched for unused statements.
+    swept_at: Instant,
     /// Hashes of the large statements that the pool's own calls have run.
     pub(super) large_statements: HashSet<u64>,
 }
@@ -52,12 +57,10 @@ pub(super) enum FollowUp {
     Respond(WireError),
     ReadOnlyChanged(bool),
     MarkForClose(&'static str),
-    /// The server has dropped every prepared statement.
-    ForgetStatements,
-    SchemaChanged {
-        committed: bool,
-    },
+    Stale,
+    SchemaChanged { committed: bool },
     WeighCache,
+    DropUnused(Vec<String>),
     CommitModeSet,
     CopyFailed,
     Answer(watch::Sender<Option<Answer>>, Answer),
@@ -81,13 +84,13 @@ pub(super) enum Writability {
 }
 
 impl State {
-    pub(super) fn new(options: Arc<Options>) -> Self {
+    pub(super) fn new(options: Arc<Options>, machine: Machine) -> Self {
         Self {
             options,
             follow_ups: Vec::new(),
             phase: Phase::LoggingIn,
             versions: Versions::default(),
-            machine: Machine::default(),
+            machine,
             cleaning: Cleaning::Off,
             traffic: Traffic::default(),
             end: None,
@@ -97,6 +100,7 @@ impl State {
             role: Writability::Unchanged,
             read_only_by_hook: false,
             caches_are_stale: false,
+            swept_at: Instant::now(),
             large_statements: HashSet::new(),
         }
     }
@@ -111,14 +115,14 @@ impl State {
                 self.cleaning.keep_recorded(&mut self.machine);
                 self.machine.recording = None;
             }
-            Step::Lend => self.cleaning.loan_begins(&self.machine),
+            Step::Lend => self.cleaning.loan_begins(&mut self.machine),
             Step::Return => {
                 // What has been recorded and not kept may be a borrower's.
                 self.machine.recording = None;
                 self.versions.loan += 1;
             }
-            Step::AttemptBegins => {
-                self.machine.begin_attempt();
+            Step::AttemptBegins { is_afresh } => {
+                self.machine.begin_attempt(is_afresh);
                 self.is_harmless = false;
             }
             _ => {}
@@ -130,7 +134,22 @@ impl State {
     pub(super) fn end_work(&mut self) {
         self.machine.end_loan();
         self.checks.clear();
-        let needs_cleaning = self.cleaning.is_due(&self.machine);
+        let now = Instant::now();
+        if now - self.swept_at >= SWEEP_EVERY {
+            self.swept_at = now;
+            let unused = self.machine.unused_statements();
+            self.follow_ups.push(FollowUp::DropUnused(unused));
+        }
+        let is_returned = matches!(self.phase, Phase::Used | Phase::Abandoned);
+        let mut needs_cleaning = is_returned && self.cleaning.is_due(&self.machine);
+        if needs_cleaning
+            && self.cleaning.can_wait()
+            && self.machine.can_clean_soon()
+            && self.is_sound()
+        {
+            self.machine.clean_soon(now);
+            needs_cleaning = false;
+        }
         self.advance(Step::WorkEnds { needs_cleaning });
     }
 
@@ -245,17 +264,18 @@ impl State {
                 },
                 Event::CopyFailed => FollowUp::CopyFailed,
                 Event::Prepared => FollowUp::WeighCache,
-                Event::Set => {
-                    self.cleaning.note_set();
+                Event::CleaningIsHindered => {
+                    self.cleaning.note_hindrance();
                     continue;
                 }
+                Event::Stale => FollowUp::Stale,
                 Event::SqlPrepare => {
                     self.cleaning.note_sql_prepare();
                     continue;
                 }
                 Event::Deallocated => {
                     self.cleaning.note_all_deallocated();
-                    FollowUp::ForgetStatements
+                    FollowUp::SchemaChanged { committed: false }
                 }
                 Event::CommitModeSet => FollowUp::CommitModeSet,
                 Event::OutOfRecovery => FollowUp::ReadOnlyChanged(false),

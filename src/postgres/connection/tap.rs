@@ -7,9 +7,8 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use bytes::{Buf, Bytes};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::time::{Instant, Sleep, sleep_until};
+use tokio::time::Instant;
 use tokio_postgres::tls::{ChannelBinding, TlsConnect, TlsStream};
 
 use super::Session;
@@ -19,10 +18,9 @@ pub(super) struct Tap {
     stream: Stream,
     session: Arc<Session>,
     has_started: bool,
-    /// What the machine has given, and the stream has not taken.
-    unsent: Bytes,
-    /// For the machine's deadline. Made in advance, since a turn may be taken outside any runtime.
-    alarm: Pin<Box<Sleep>>,
+    /// What the machine has given, until the stream has taken it all, and how much it has taken.
+    unsent: Vec<u8>,
+    taken: usize,
     is_shut_down: bool,
 }
 
@@ -32,8 +30,8 @@ impl Tap {
             stream,
             session,
             has_started: false,
-            unsent: Bytes::new(),
-            alarm: Box::pin(sleep_until(Instant::now())),
+            unsent: Vec::new(),
+            taken: 0,
             is_shut_down: false,
         }
     }
@@ -47,14 +45,14 @@ impl Tap {
                 return Poll::Ready(Ok(()));
             }
             state.traffic.wrote(written);
-            if self.unsent.is_empty() {
-                if let Some(deadline) = state.machine.deadline() {
-                    self.alarm.as_mut().reset(deadline);
-                    if deadline <= Instant::now() || self.alarm.as_mut().poll(cx).is_ready() {
-                        state.machine.advance(deadline);
-                    }
+            if self.taken == self.unsent.len() {
+                state.machine.reuse(std::mem::take(&mut self.unsent));
+                self.taken = 0;
+                if state.machine.deadline().is_some() {
+                    state.machine.tick(Instant::now());
+                    self.session.set_alarm(state.machine.deadline());
                 }
-                self.unsent = state.machine.take_for_server().into();
+                self.unsent = state.machine.take_for_server();
                 state.traffic.will_write(self.unsent.len());
                 // A driver that waits for a slow reader comes back by itself.
                 if state.machine.has_bytes_for_driver() && state.traffic.reading {
@@ -71,11 +69,12 @@ impl Tap {
                 }
                 return Poll::Ready(Ok(()));
             }
-            written = ready!(Pin::new(&mut self.stream).poll_write(cx, &self.unsent))?;
+            written =
+                ready!(Pin::new(&mut self.stream).poll_write(cx, &self.unsent[self.taken..]))?;
             if written == 0 {
                 return Poll::Ready(Err(io::ErrorKind::WriteZero.into()));
             }
-            self.unsent.advance(written);
+            self.taken += written;
         }
     }
 }

@@ -14,7 +14,9 @@ use super::{EventSink, Session};
 use crate::error::{BoxError, describe};
 use crate::pool::patiently;
 use crate::postgres::protocol::{Pooler, Recording, WireError, query};
-use crate::postgres::queries::{READ_ONLY, ROLE, SETTINGS, TEMPORARY_TABLES, USER};
+use crate::postgres::queries::{
+    BEGIN_READ_COMMITTED, READ_ONLY, ROLE, SETTINGS, TEMPORARY_TABLES, USER,
+};
 use crate::shield::warn;
 use crate::verdict::{Action, reason};
 
@@ -35,11 +37,13 @@ impl Session {
                 Cleaning::Off => {}
                 // Until a pool adopts the connection: a backend that wraps ours may set things too.
                 Cleaning::Reset(_) => state.machine.recording = Some(Box::default()),
-                Cleaning::Restore(_) => state.machine.refuse_session_state(),
+                Cleaning::Restore => state.machine.refuse_session_state(),
             }
+            state.machine.ask_if_pgpool();
             state.cleaning = cleaning;
             state.advance(Step::SetUpBegins);
         });
+        self.waker().wake_by_ref();
         if is_set_by_pooler {
             self.record_settings(client).await?;
         }
@@ -90,6 +94,7 @@ impl Session {
         }
         if self.update(|state| std::mem::take(&mut state.caches_are_stale)) {
             connection.clear_caches();
+            self.state.lock().machine.forget_types();
         }
     }
 
@@ -159,7 +164,10 @@ impl Session {
         });
         let settings = settings.text(0).unwrap_or_default();
         let user = user.text(0).ok_or("the server does not name its role")?;
-        let sql = format!("BEGIN ISOLATION LEVEL READ COMMITTED; {settings}; {user}; END");
+        let sql = match self.server().read_only {
+            true => format!("{BEGIN_READ_COMMITTED}; {settings}; {user}; END"),
+            false => format!("{settings}; {user}"),
+        };
         Ok(client.batch_execute(&sql).await?)
     }
 

@@ -41,8 +41,9 @@ impl Session {
         self.state.lock().phase() == Phase::Lent
     }
 
-    /// Takes it back from its borrower, without blocking.
-    pub fn release(&self) -> Condition {
+    /// Takes it back from its borrower, without blocking. If it has nothing to clean, it may get a
+    /// `probe` whose reply nobody waits for.
+    pub fn release(&self, probe: bool) -> Condition {
         // What the borrower queued in the driver must be on the wire before the wire is believed.
         let turn = self.take_turn();
         self.update(|state| {
@@ -51,14 +52,14 @@ impl Session {
                 return Condition::Untidy;
             }
             state.end_work();
-            state.condition()
+            // One that is not quiet has a request coming, which serves as the probe.
+            let condition = state.condition();
+            if condition == Condition::Quiet && probe {
+                state.machine.probe_soon(Instant::now());
+            }
+            self.set_alarm(state.machine.deadline());
+            condition
         })
-    }
-
-    /// Sends a probe whose reply nobody waits for.
-    pub fn send_probe(&self) {
-        self.update(|state| state.machine.probe(Instant::now()));
-        self.waker().wake_by_ref();
     }
 
     pub fn condition(&self) -> Condition {
@@ -107,7 +108,10 @@ impl Session {
                 break;
             }
         }
-        self.update(State::end_work);
+        self.update(|state| {
+            state.end_work();
+            self.set_alarm(state.machine.deadline());
+        });
         true
     }
 }

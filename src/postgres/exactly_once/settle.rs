@@ -45,7 +45,7 @@ pub(super) async fn settle(
 async fn fence(pool: &PgPool, sql: &str) -> Result<TextRow, Error> {
     let connection = pool.get_again().await?;
     let session = &connection.pg().session;
-    session.begin_attempt();
+    session.begin_attempt(false);
     // Only a fence that has committed stops a late mark, and the rows come no sooner than that.
     let messages = connection.simple_query(sql).await?;
     session.end_attempt();

@@ -87,7 +87,7 @@ impl Writer {
         };
         *registration.lock() = Registration::Done(writer.clone());
         // The registration's commit is no part of the work.
-        session.begin_attempt();
+        session.begin_attempt(false);
         Ok(writer)
     }
 

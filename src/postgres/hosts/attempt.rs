@@ -133,6 +133,7 @@ impl Search<'_> {
                     let session = Session::new(
                         self.dialer.options.clone(),
                         self.dialer.refused[host].clone(),
+                        self.dialer.validations.clone(),
                         self.link.sibling(),
                         route,
                         control.clone(),

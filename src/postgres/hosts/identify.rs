@@ -6,13 +6,14 @@ use super::Dialer;
 use crate::backend::{ConnectError, DialFailure};
 use crate::postgres::connect::dial_failure;
 use crate::postgres::connection::{Identity, Instance, Session, TextRow, timeline_of};
-use crate::postgres::protocol::Pooler;
+use crate::postgres::protocol::{Keeper, Pooler};
 use crate::postgres::queries::{
-    CLUSTER, INSTANCE, PID, READ_ONLY, STANDBY, STANDBYS_TIMELINE, SYNCHRONOUS, WAL_FILE,
+    CLUSTER, INSTANCE, IS_KEPT, PID, READ_ONLY, STANDBY, STANDBYS_TIMELINE, SYNCHRONOUS, WAL_FILE,
+    XID,
 };
 use crate::shield::warn;
 
-const QUESTIONS: [&str; 7] = [
+const QUESTIONS: [&str; 8] = [
     INSTANCE,
     PID,
     READ_ONLY,
@@ -20,6 +21,7 @@ const QUESTIONS: [&str; 7] = [
     SYNCHRONOUS,
     CLUSTER,
     WAL_FILE,
+    XID,
 ];
 
 impl Dialer {
@@ -47,7 +49,13 @@ impl Dialer {
             let message = "the server failed to name its timeline";
             return Err(ConnectError::new(DialFailure::Unreachable, message));
         }
-        session.identify(server);
+        let keeper = match server.shares_backend() {
+            false => Keeper::Backend,
+            true if session.has_rows(client, IS_KEPT).await.map_err(failed)? => Keeper::Pooler,
+            true if self.options.pooler_prepares => Keeper::PoolerIfNamed,
+            true => Keeper::Nobody,
+        };
+        session.identify(server, keeper);
         Ok(())
     }
 
@@ -79,6 +87,7 @@ impl Dialer {
             synchronous,
             cluster,
             wal_file,
+            xid,
         ] = answers;
         let (pid, read_only) = (pid.parse(0), read_only.flag(0));
         // Without the recovery functions, a server that is read-only counts as a standby.
@@ -92,6 +101,7 @@ impl Dialer {
             pooler: self.options.pooler.unwrap_or(found),
             // A server that will not say counts as synchronous, so that no commit is cancelled.
             synchronous: standby != Some(true) && synchronous.text(0) != Some(""),
+            tells_xid: xid.flag(0).is_some(),
             instance: pid.and(instance_of(&instance)),
             cluster: cluster.parse(0),
             timeline: wal_file.text(0).and_then(timeline_of),

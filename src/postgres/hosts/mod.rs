@@ -20,6 +20,7 @@ use crate::pool::{Link, Needs, Writes};
 use crate::postgres::connect::settings::Target;
 use crate::postgres::connect::{Options, credentials};
 use crate::postgres::connection::{Identity, Lineage, Refused, Session};
+use crate::postgres::protocol::Validations;
 use memory::Memory;
 use race::race;
 use survey::Asked;
@@ -28,6 +29,7 @@ pub(crate) struct Dialer {
     options: Arc<Options>,
     /// For each host.
     refused: Vec<Arc<Refused>>,
+    pub validations: Arc<Validations>,
     /// Never held across an await, or while logging.
     memory: Mutex<Memory>,
 }
@@ -95,6 +97,7 @@ impl Dialer {
         Self {
             options,
             refused: (0..hosts).map(|_| Arc::default()).collect(),
+            validations: Arc::default(),
             memory: Mutex::new(memory),
         }
     }

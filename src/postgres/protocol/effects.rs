@@ -6,12 +6,15 @@ use super::event::Event;
 use super::sql::{Ddl, Sql, TRACKED_SETTINGS};
 
 /// The values of the settings that a pooler tracks, as they were last reported.
-pub(crate) type TrackedSettings = BTreeMap<&'static str, String>;
+pub(super) type TrackedSettings = BTreeMap<&'static str, String>;
 
 #[derive(Default)]
 pub(super) struct Effects {
     pub(super) events: VecDeque<Event>,
     pub(super) tracked_settings: TrackedSettings,
+    /// The session authorization of the login, and whether it is another by now.
+    user: Option<Box<[u8]>>,
+    pub(super) has_changed_user: bool,
     has_uncommitted_ddl: bool,
     has_made_temporary: bool,
 }
@@ -27,8 +30,8 @@ impl Effects {
         if sql.sets_commit_mode {
             self.tell(Event::CommitModeSet);
         }
-        if matches!(tag, b"SET" | b"RESET" | b"DISCARD ALL") {
-            self.tell(Event::Set);
+        if sql.hinders_cleaning {
+            self.tell(Event::CleaningIsHindered);
         }
         let changes_schema = match sql.ddl {
             Ddl::None => false,
@@ -56,14 +59,19 @@ impl Effects {
         }
     }
 
-    pub(super) fn parameter(&mut self, name: &[u8], value: &[u8]) {
+    pub(super) fn parameter(&mut self, name: &[u8], value: &[u8], is_cleaning: bool) {
         if let Some(name) = (TRACKED_SETTINGS.iter()).find(|tracked| tracked.as_bytes() == name) {
             let value = String::from_utf8_lossy(value).into_owned();
             self.tracked_settings.insert(name, value);
         }
         match name {
+            b"session_authorization" => {
+                self.has_changed_user = **self.user.get_or_insert_with(|| value.into()) != *value;
+            }
             b"in_hot_standby" if value == b"off" => self.tell(Event::OutOfRecovery),
             b"default_transaction_read_only" => self.tell(Event::ReadOnly(value == b"on")),
+            // The replay is still to come.
+            b"client_encoding" if is_cleaning => {}
             b"client_encoding" if !matches!(value, b"UTF8" | b"UNICODE") => {
                 self.tell(Event::WrongEncoding);
             }

@@ -16,8 +16,10 @@ pub(crate) enum Event {
     OutOfRecovery,
     /// `client_encoding` is no longer the UTF-8 that the driver speaks.
     WrongEncoding,
-    /// Some `SET` or `RESET` ran.
-    Set,
+    /// A statement ran after which the next request must not share the cleaning's fate.
+    CleaningIsHindered,
+    /// A statement was found stale, and no error says so.
+    Stale,
     /// `RESET ALL` or `DISCARD ALL` ran.
     SettingsReset,
     /// A statement that sets `synchronous_commit` ran.
@@ -43,6 +45,8 @@ pub(crate) enum WireError {
     Error { error: ServerError, rebinding: bool },
     /// The stream ended or failed, with no FATAL before it.
     Lost { outstanding: bool, forewarned: bool },
+    /// The cleaning failed, so the request behind it has not run.
+    Uncleaned(ServerError),
     /// The pool itself ended the connection.
     Aborted,
     /// A commit's wait for a synchronous standby was cancelled, or may have been. The server then
@@ -56,7 +60,7 @@ impl WireError {
 
     pub fn server_error(&self) -> Option<&ServerError> {
         match self {
-            Self::Error { error, .. } => Some(error),
+            Self::Error { error, .. } | Self::Uncleaned(error) => Some(error),
             _ => None,
         }
     }

@@ -113,3 +113,20 @@ pub(super) fn put_frame(out: &mut Vec<u8>, tag: u8, body: &[&[u8]]) {
     out.extend_from_slice(&(length as u32).to_be_bytes());
     body.iter().for_each(|part| out.extend_from_slice(part));
 }
+
+/// `types` is their number, and then the id of each.
+pub(super) fn put_parse(name: &[u8], text: [&[u8]; 2], types: &[u8], out: &mut Vec<u8>) {
+    put_frame(out, b'P', &[name, b"\0", text[0], text[1], b"\0", types]);
+}
+
+/// That is no error if there is no such statement.
+pub(super) fn put_close(name: &[u8], out: &mut Vec<u8>) {
+    put_frame(out, b'C', &[b"S", name, b"\0"]);
+}
+
+/// Parses and runs one that has no parameters.
+pub(super) fn put_statement(sql: impl AsRef<[u8]>, out: &mut Vec<u8>) {
+    put_parse(b"", [sql.as_ref(), b""], &[0, 0], out);
+    put_frame(out, b'B', &[&[0; 8]]);
+    put_frame(out, b'E', &[&[0; 5]]);
+}

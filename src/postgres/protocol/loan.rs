@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use super::request::{Kind, Request};
+use super::session_settings::SettingsKey;
 use super::sql::{Control, Sql};
 use super::terms::{Check, Ending, Mark, Step, Terms};
 
@@ -109,6 +110,23 @@ impl Loan {
 
     pub(super) fn has_terms(&self) -> bool {
         self.terms.is_some()
+    }
+
+    pub(super) fn settings_key(&self) -> SettingsKey {
+        (self.terms.as_ref()).map_or_else(Default::default, |(terms, _)| terms.settings.key)
+    }
+
+    pub(super) fn sets(&self, name: &str) -> bool {
+        (self.terms.as_ref()).is_some_and(|(terms, _)| terms.settings.get(name).is_some())
+    }
+
+    pub(super) fn is_read_only(&self) -> bool {
+        (self.terms.as_ref()).is_some_and(|(terms, _)| terms.read_only)
+    }
+
+    /// Whether it is for one of the pool's own transactions.
+    pub(super) fn is_transaction(&self) -> bool {
+        self.stage != Stage::EachRequest
     }
 
     /// Whether a request that is still to be admitted could commit.

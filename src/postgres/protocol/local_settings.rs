@@ -1,11 +1,13 @@
 //! A scope's settings, which last for one transaction.
 
 use std::fmt;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 
 use postgres_protocol::escape::{escape_identifier, escape_literal};
 
+use super::description::{hash, stable_hash};
+use super::session_settings::SettingsKey;
+use super::sql::Sets;
 use crate::postgres::queries::LONGEST_NAME;
 
 /// `SET` would take such a list for a single name, were it one literal.
@@ -15,14 +17,13 @@ const LISTS_OF_NAMES: [&str; 2] = ["search_path", "temp_tablespaces"];
 pub(crate) struct LocalSettings {
     /// Names and values, in the order in which they are set.
     pub(super) list: Vec<(Arc<str>, Arc<str>)>,
-    /// A hash of those that may shape a statement, if there are any.
-    namespace: Option<u64>,
+    pub(super) key: SettingsKey,
 }
 
 impl LocalSettings {
     pub const NONE: Self = Self {
         list: Vec::new(),
-        namespace: None,
+        key: SettingsKey { plans: 0, names: 0 },
     };
 
     pub fn set(&mut self, name: &str, value: &str) {
@@ -30,11 +31,16 @@ impl LocalSettings {
             Some(at) => self.list[at].1 = value.into(),
             None => self.list.push((name.into(), value.into())),
         }
-        let shaping: Vec<_> = (self.list.iter())
-            .filter(|(name, _)| may_shape_statements(name))
-            .collect();
-        self.namespace = (!shaping.is_empty())
-            .then(|| BuildHasherDefault::<DefaultHasher>::new().hash_one(shaping));
+        self.key = SettingsKey::default();
+        for setting in &self.list {
+            let sets = Sets::of_setting(setting.0.as_bytes());
+            if sets >= Sets::Values {
+                self.key.plans = hash((self.key.plans, setting));
+            }
+            if sets == Sets::Names {
+                self.key.names = stable_hash((self.key.names, setting));
+            }
+        }
     }
 
     pub fn get(&self, name: &str) -> Option<&str> {
@@ -48,8 +54,9 @@ impl LocalSettings {
         )
     }
 
+    /// A hash of those that decide what a name means, if there are any.
     pub fn namespace(&self) -> Option<u64> {
-        self.namespace
+        Some(self.key.names).filter(|names| *names != 0)
     }
 
     fn position(&self, name: &str) -> Option<usize> {
@@ -91,16 +98,6 @@ fn names_in(list: &str) -> impl Iterator<Item = String> {
             None => name.to_ascii_lowercase(),
         }
     })
-}
-
-/// A prepared statement keeps the tables, literals and plan that it was made with. Left out are the
-/// settings that differ from request to request, and bear on none of those.
-fn may_shape_statements(name: &str) -> bool {
-    let name = name.to_ascii_lowercase();
-    let is_custom = name.contains('.');
-    !is_custom
-        && !name.ends_with("_timeout")
-        && !["application_name", "synchronous_commit"].contains(&&*name)
 }
 
 /// Only the names, since a value may be a token.

@@ -8,6 +8,7 @@ use bytes::{Buf, BytesMut};
 /// The server's own buffer is larger, so holding this much of a read delays nothing.
 pub(super) const HELD_OF_A_READ: usize = 4096;
 pub(super) const HELD_OF_A_WRITE: usize = 1 << 20;
+const SMALL: usize = 256;
 
 #[derive(Default)]
 pub(super) struct Outbox {
@@ -43,7 +44,8 @@ impl Outbox {
         let length = most.min(self.ready.len());
         read(&self.ready[..length]);
         self.ready.advance(length);
-        if self.ready.is_empty() {
+        // A small buffer is kept, which spares the next reply an allocation.
+        if self.ready.is_empty() && self.ready.try_reclaim(SMALL + 1) {
             self.ready = BytesMut::new();
         }
     }
@@ -57,7 +59,6 @@ impl Outbox {
     pub(super) fn put_frame(&mut self, frame: &[u8]) {
         if matches!(self.reply, Reply::Held | Reply::Streaming) {
             self.reply = Reply::Held;
-            self.held.reserve(frame.len().max(128));
             self.held.extend_from_slice(frame);
         }
     }
@@ -77,7 +78,12 @@ impl Outbox {
     }
 
     pub(super) fn release(&mut self) {
-        self.ready.unsplit(std::mem::take(&mut self.held));
+        if self.held.capacity() <= SMALL {
+            self.ready.extend_from_slice(&self.held);
+            self.held.clear();
+        } else {
+            self.ready.unsplit(std::mem::take(&mut self.held));
+        }
     }
 
     /// Only a reply's first error counts.

@@ -1,12 +1,12 @@
-//! Records how a session is set up, as requests that set it up again after a cleaning.
+//! Records how a session is set up, as statements that set it up again after a cleaning.
 //!
 //! The hook itself runs once. It need not be safe to repeat.
 
 use std::collections::HashMap;
 
-use super::frames::{SYNC, frames, put_frame, string};
+use super::frames::{frames, put_frame, string};
 use super::request::Name;
-use super::sql::{Ddl, Lexer, Sql, temporary_name};
+use super::sql::{Ddl, Lexer, Sql, outlasts_transaction, temporary_name};
 
 /// A connection that no pool has adopted would otherwise record for as long as it is used.
 const MOST_BYTES: usize = 1 << 20;
@@ -15,13 +15,47 @@ const MOST_BYTES: usize = 1 << 20;
 type Obstacle = &'static str;
 
 #[derive(Default)]
+pub(crate) struct Replay {
+    pub(super) statements: Vec<Recorded>,
+    /// It does more than set things for the session, so it could fail or wait.
+    pub(super) is_risky: bool,
+}
+
+#[derive(Clone)]
+pub(super) struct Recorded {
+    /// The bodies of its Parse and its Bind, from the end of the statement's name on. A parameter
+    /// stays one, since the server logs a query's text.
+    parse: Box<[u8]>,
+    values: Box<[u8]>,
+    pub(super) ends_request: bool,
+}
+
+impl Recorded {
+    pub(super) fn of_text(sql: &[u8]) -> Self {
+        Self {
+            parse: [b"\0", sql, &[0; 3]].concat().into(),
+            values: [0; 7].into(),
+            ends_request: false,
+        }
+    }
+
+    pub(super) fn put(&self, name: &[u8], prepares: bool, out: &mut Vec<u8>) {
+        if prepares {
+            put_frame(out, b'P', &[name, &self.parse]);
+        }
+        put_frame(out, b'B', &[b"\0", name, &self.values]);
+        put_frame(out, b'E', &[&[0; 5]]);
+    }
+}
+
+#[derive(Default)]
 pub(crate) struct Recording {
     /// The body of each Parse, by the statement's name.
     prepared: HashMap<Name, Box<[u8]>>,
     bytes: usize,
     temporary_names: Vec<Name>,
     has_left_out: bool,
-    replay: Vec<u8>,
+    replay: Replay,
     obstacle: Option<Obstacle>,
 }
 
@@ -38,8 +72,8 @@ impl Recording {
         }
     }
 
-    /// The frames that replay the requests that have been answered since the last call.
-    pub fn take(&mut self) -> Result<Vec<u8>, Obstacle> {
+    /// What replays the requests that have been answered since the last call.
+    pub fn take(&mut self) -> Result<Replay, Obstacle> {
         let replay = std::mem::take(&mut self.replay);
         self.obstacle.map_or(Ok(replay), Err)
     }
@@ -53,6 +87,9 @@ impl Recording {
             _ => self.record(request, has_failed),
         };
         self.obstacle = self.obstacle.or(recorded.err());
+        if let Some(last) = self.replay.statements.last_mut() {
+            last.ends_request = true;
+        }
     }
 
     fn record(&mut self, request: &[u8], has_failed: bool) -> Result<(), Obstacle> {
@@ -68,14 +105,10 @@ impl Recording {
             self.prepared.insert(string(parse, 0).into(), parse.into());
         }
         let Some(bind) = body(b'B') else {
-            let mut batch = Vec::new();
             for sql in Lexer::new(query).statements() {
                 if self.needs_replay(&sql)? {
-                    batch.push(sql.rest());
+                    self.replay.statements.push(Recorded::of_text(sql.rest()));
                 }
-            }
-            if !batch.is_empty() {
-                put_frame(&mut self.replay, b'Q', &[&batch.join(&b';'), b"\0"]);
             }
             return Ok(());
         };
@@ -86,15 +119,11 @@ impl Recording {
             .ok_or("it ran an unknown statement")?
             .clone();
         if self.needs_replay(&Lexer::new(string(&parse, 1)))? {
-            // Without their names. A parameter stays one, since the server logs a query's text.
-            put_frame(&mut self.replay, b'P', &[&parse[name.len()..]]);
-            put_frame(
-                &mut self.replay,
-                b'B',
-                &[b"\0", &bind[portal.len() + 1 + name.len()..]],
-            );
-            put_frame(&mut self.replay, b'E', &[&[0; 5]]);
-            self.replay.extend_from_slice(SYNC);
+            self.replay.statements.push(Recorded {
+                parse: parse[name.len()..].into(),
+                values: bind[portal.len() + 1 + name.len()..].into(),
+                ends_request: false,
+            });
         }
         Ok(())
     }
@@ -136,6 +165,22 @@ impl Recording {
             return Err("one of its statements both writes and calls set_config");
         }
         self.has_left_out |= !needs_replay;
+        self.replay.is_risky |= needs_replay && !only_sets(sql);
         Ok(needs_replay)
     }
+}
+
+fn only_sets(sql: &Lexer<'_>) -> bool {
+    let calls_nothing_else = |mut rest: Lexer<'_>| {
+        while let Some(token) = rest.next() {
+            let is_call = rest.starts_with(&["("]) && !token.spells(&["set_config"]);
+            if is_call || token.is(&["from", "into"]) {
+                return false;
+            }
+        }
+        true
+    };
+    let is_plain = sql.starts_with(&["set", "reset", "listen"])
+        || sql.starts_with(&["select"]) && calls_nothing_else(sql.clone());
+    is_plain && outlasts_transaction(sql.clone())
 }

@@ -2,12 +2,15 @@
 
 use std::sync::Arc;
 
-use super::columns::Description;
+use tokio::time::Instant;
+
+use super::description::Description;
 use super::outbox::{HELD_OF_A_READ, HELD_OF_A_WRITE};
 use super::outcome::{CommitRisk, RequestOutcome};
 use super::server_error::ServerError;
 use super::sql::{Control, Sql};
 use super::terms::{Ending, Step};
+use super::type_lookups::Lookup;
 
 pub(super) type Name = Box<[u8]>;
 
@@ -22,6 +25,8 @@ pub(super) struct Request {
     /// The statement that it prepares. The unnamed one has an empty name.
     pub(super) parses: Option<Name>,
     pub(super) binds: bool,
+    /// Of the statement that it prepares or binds.
+    pub(super) text_hash: u64,
     pub(super) audience: Audience,
     /// More requests follow before the driver's has its reply.
     pub(super) has_sequel: bool,
@@ -30,6 +35,8 @@ pub(super) struct Request {
     pub(super) check: Option<u64>,
     /// It runs inside a transaction block, or not at all.
     pub(super) is_enclosed: bool,
+    /// That block is sure to be undone.
+    pub(super) is_rolled_back: bool,
     /// It gets no outcome: it reads the catalog for the driver, or cannot take effect any more.
     pub(super) stores_nothing: bool,
     pub(super) gate: Gate,
@@ -37,6 +44,11 @@ pub(super) struct Request {
     /// To be sent once it is answered.
     pub(super) then: Option<Ending>,
     pub(super) edit: Edit,
+    pub(super) validation: Option<Box<Validation>>,
+    /// An earlier run has shown its statement to be stale.
+    pub(super) is_stale: bool,
+    /// The look-up of a type that it is, with the rows so far.
+    pub(super) lookup: Option<Box<Lookup>>,
     /// Replies that the machine has made to the driver's next requests.
     pub(super) followed_by: Vec<u8>,
     /// Its frames, while the session's set-up is being recorded.
@@ -49,6 +61,8 @@ pub(super) enum Kind {
     #[default]
     Probe,
     Close,
+    /// It has no Sync, and shares that of the next request, which is skipped if it fails.
+    Cleaning,
     /// The login, or a Parse or a Bind that nothing executes.
     Prepare,
     Execute,
@@ -88,16 +102,38 @@ pub(super) enum CopyIn {
     GivenUp,
 }
 
-/// What its reply needs, because its statement has no name on the server.
+/// What its reply needs, because of its statement.
 #[derive(Default)]
 pub(super) enum Edit {
     #[default]
     None,
-    Describes(Description),
+    /// It is noted, with the `names` of the request's settings.
+    Describes(Box<Description>, u64),
     /// It also answers a Parse and a Describe that the driver knows nothing of.
     Runs(Arc<Description>),
     /// Its rows become `HeldRows`.
     Holds,
+}
+
+/// A request's prefix has its statement described again.
+pub(super) struct Validation {
+    /// Stands for the description, the server, and the settings that decide what a name means.
+    pub(super) key: u64,
+    pub(super) sent_at: Instant,
+    pub(super) description: Arc<Description>,
+    /// The request is nothing else, and the driver's waits for it.
+    pub(super) goes_first: bool,
+    /// The statement is followed by the question whether it took a transaction id.
+    pub(super) asks_for_xid: bool,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Staleness {
+    #[default]
+    Fresh,
+    /// The driver's idea of it is old, but no value is misread.
+    Outdated,
+    Wrong,
 }
 
 #[derive(Default)]
@@ -106,7 +142,7 @@ pub(super) struct Reply {
     /// How many statements have completed, of the prefix and of the request itself.
     pub(super) steps: usize,
     pub(super) statements: usize,
-    /// The row of the prefix's question.
+    /// The rows of the prefix's question or look-up.
     pub(super) answer: Vec<u8>,
     pub(super) is_parsed: bool,
     pub(super) is_bound: bool,
@@ -116,6 +152,8 @@ pub(super) struct Reply {
     /// Its last statement so far ended a transaction, and has had its outcome.
     pub(super) has_ended_transaction: bool,
     pub(super) failure: Option<Failure>,
+    pub(super) staleness: Staleness,
+    pub(super) took_no_xid: bool,
 }
 
 /// What an error in a reply proves.
@@ -127,9 +165,9 @@ pub(super) enum Failure {
 
 /// `in_block` says throughout that a transaction block is sure to be open.
 impl Request {
-    /// Close and Sync change nothing, and never take long.
+    /// The others store nothing, and never take long.
     pub(super) fn works(&self) -> bool {
-        !matches!(self.kind, Kind::Probe | Kind::Close)
+        !matches!(self.kind, Kind::Probe | Kind::Close | Kind::Cleaning)
     }
 
     pub(super) fn executes(&self) -> bool {
@@ -150,9 +188,16 @@ impl Request {
         self.prefix.get(reply.steps)
     }
 
+    /// Whether the server is past its statement, and at the question behind that.
+    pub(super) fn is_at_xid(&self, reply: &Reply) -> bool {
+        reply.statements > 0 && self.validation.as_ref().is_some_and(|it| it.asks_for_xid)
+    }
+
     pub(super) fn most_held(&self, reply: &Reply, in_block: bool) -> usize {
         let commits = self.has_sequel || self.commit_risk(in_block) > CommitRisk::Nothing;
         match commits && !self.sql.looks_like_read && !reply.is_copying_out {
+            // Rows that stream are not looked at.
+            _ if self.lookup.is_some() => usize::MAX,
             true => HELD_OF_A_WRITE,
             false => HELD_OF_A_READ,
         }
@@ -174,12 +219,12 @@ impl Request {
 
     /// Whether an error is about a statement that was prepared earlier, and nothing has run.
     pub(super) fn is_rebinding(&self, error: &ServerError, reply: &Reply) -> bool {
-        self.step(reply).is_none()
-            && match self.binds {
-                true => self.parses.is_none() && !reply.is_bound,
-                // A pooler that tracks statements answers a Parse with an earlier one of that text.
-                false => self.parses.is_some() && error.is_stale_plan(),
-            }
+        match self.step(reply) {
+            Some(step) => matches!(step, Step::Describe | Step::Lookup(_)),
+            None if self.binds && self.parses.is_none() => !reply.is_bound,
+            // A pooler that keeps statements answers a Parse with an earlier one of that text.
+            None => self.parses.is_some() && error.is_stale_plan(),
+        }
     }
 
     /// Once ReadyForQuery has come. `idle`: it says that no transaction is open.

@@ -10,8 +10,9 @@ use super::frames::{frame, strings};
 const PLAN_IS_STALE: &str = "RevalidateCachedQuery";
 /// The one in which it refuses a Bind that expects another number of columns.
 const COLUMNS_MISCOUNTED: &str = "PortalSetResultFormat";
-/// The one that the machine names as it ends a connection over columns that have changed.
-pub(super) const COLUMNS_CHANGED: &str = "mendpool_columns_changed";
+/// Those that the machine names as it finds a statement stale: in time, and too late.
+const STALE: &str = "mendpool_stale";
+const RAN_STALE: &str = "mendpool_ran_stale";
 /// The one that it names as it fails a request.
 pub(crate) const REFUSED: &str = "mendpool_refusal";
 
@@ -75,6 +76,26 @@ impl ServerError {
 
     pub(super) fn is_miscount(&self) -> bool {
         self.routine == COLUMNS_MISCOUNTED
+    }
+
+    /// Whether the statement was valid when it was prepared, and no longer is. Only an answer to its
+    /// Bind counts: the same codes from inside a running function say nothing about our caches.
+    pub(super) fn is_stale(&self, rebinding: bool) -> bool {
+        match self.code.code() {
+            // CockroachDB, and the machine, report it only after the Bind.
+            "0A000" if matches!(self.routine(), STALE | "execBind" | "runExecBuilder") => true,
+            _ if !rebinding => false,
+            "0A000" => self.is_stale_plan(),
+            "26000" | "3F000" | "XX000" => true,
+            // A name that is gone, or a parameter whose type no longer fits. The rest of class 42
+            // comes from planning, or from a bad value such as a search phrase.
+            "42703" | "42P01" | "42704" | "42725" | "42804" | "42846" | "42883" => true,
+            _ => false,
+        }
+    }
+
+    pub(super) fn has_run_stale(&self) -> bool {
+        self.routine == RAN_STALE
     }
 
     /// What the machine has added: [`IN_DOUBT`], or which of the pool's own statements has failed.
@@ -149,10 +170,16 @@ pub(super) fn made_up(severity: &str, code: &str, routine: &str, message: &str) 
     frame(b'E', &[fields.as_bytes()])
 }
 
-/// With the code and the words that the server has for a named statement.
-pub(super) fn columns_miscounted() -> Vec<u8> {
-    let message = "cached plan must not change result type";
-    made_up("ERROR", "0A000", COLUMNS_MISCOUNTED, message)
+/// With the code that the server has for a plan whose columns have changed, and with its words.
+pub(super) fn stale() -> Vec<u8> {
+    let message = "cached plan must not change result type or parameter types";
+    made_up("ERROR", "0A000", STALE, message)
+}
+
+pub(super) fn ran_stale() -> Vec<u8> {
+    let message = "the statement ran, but the types of its parameters or columns had changed \
+        since it was prepared";
+    made_up("ERROR", "08007", RAN_STALE, message)
 }
 
 /// The frame of an error, with a note. Its position leaves out the `added` characters that were put

@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use tokio_postgres::IsolationLevel;
 
-use super::frames::{FLUSH, put_frame};
+use super::frames::{FLUSH, put_frame, put_statement};
 use super::local_settings::{LocalSettings, set_local_sql};
 use super::sql::Sql;
+use super::type_lookups::Lookup;
 
 pub(crate) const CANNOT_MARK: &str = "cannot mark the commit";
 /// A simple Query cannot share a Sync with a prefix: poolers lose track, and the server sends no
@@ -34,7 +35,7 @@ pub(crate) struct Check {
 pub(crate) type Mark = Vec<String>;
 
 /// One of the pool's statements in front of a request. The driver sees nothing of its reply.
-#[derive(Clone, PartialEq)]
+#[derive(Clone)]
 pub(super) enum Step {
     Begin,
     Question,
@@ -43,6 +44,9 @@ pub(super) enum Step {
     Mark,
     /// A statement of [`GUARD`].
     Guard,
+    /// These two validate the statement that is about to run.
+    Describe,
+    Lookup(Arc<Lookup>),
     /// One that fails only as any statement can.
     Other,
 }
@@ -87,7 +91,7 @@ impl Terms {
         out: &mut Vec<u8>,
     ) -> Vec<Step> {
         let mut steps = vec![Step::Begin];
-        put_statement(&self.begin_sql(), out);
+        put_statement(self.begin_sql(), out);
         if let Some(check) = check {
             if let Some(question) = check.question {
                 put_statement(question, out);
@@ -165,15 +169,9 @@ impl Step {
             Self::Set(name) => format!("cannot set {name:?}"),
             Self::Savepoint => "cannot make a savepoint".to_owned(),
             Self::Mark => CANNOT_MARK.to_owned(),
-            Self::Guard | Self::Other => return None,
+            Self::Guard | Self::Describe | Self::Lookup(_) | Self::Other => return None,
         })
     }
-}
-
-fn put_statement(sql: &str, out: &mut Vec<u8>) {
-    put_frame(out, b'P', &[b"\0", sql.as_bytes(), b"\0\0\0"]);
-    put_frame(out, b'B', &[&[0; 8]]);
-    put_frame(out, b'E', &[&[0; 5]]);
 }
 
 /// A value may be a secret, and the server shows and logs a query's text. So it is a parameter.

@@ -47,17 +47,28 @@ pub(crate) const READ_ONLY: &str = "SHOW transaction_read_only";
 pub(crate) const UNDO_READ_ONLY_HOOK: &str =
     "BEGIN; SET default_transaction_read_only TO DEFAULT; END;";
 
-/// `DISCARD ALL`, less the prepared statements and the sequences, whose cached numbers it would
-/// burn. The isolation level is given because a standby refuses a `SERIALIZABLE` query.
-pub(crate) const CLEAN: &str = "/*mendpool*/ begin isolation level read committed; \
-    set session authorization default; reset all; reset role; close all; unlisten *; \
-    select pg_catalog.pg_advisory_unlock_all(); discard temp; end";
-/// pgpool-II sends a lone `SET` to its standby too, and a batch to the primary alone.
-pub(crate) const CLEAN_EVERY_NODE: [&str; 3] = [
-    "set session authorization default",
+/// With [`RESET_USER`], this is `DISCARD ALL`, less the prepared statements and the sequences, whose
+/// cached numbers it would burn. It follows a `BEGIN`, so that no later error can undo it.
+pub(crate) const CLEAN: [&str; 6] = [
     "reset all",
     "reset role",
+    "close all",
+    "unlisten *",
+    "select where pg_catalog.pg_advisory_unlock_all() is null",
+    "discard temp",
 ];
+pub(crate) const END_CLEANING: &str = "/*mendpool*/ end";
+pub(crate) const RESET_USER: &str = "reset session authorization";
+/// A standby refuses a query at `SERIALIZABLE`, which may be the default.
+pub(crate) const BEGIN_READ_COMMITTED: &str = "begin isolation level read committed";
+
+/// A row if the transaction has written anything.
+pub(crate) const TOOK_XID: &str = "SELECT WHERE pg_catalog.txid_current_if_assigned() IS NOT NULL";
+/// Whether the server would answer that.
+pub(crate) const XID: &str = "SELECT pg_catalog.txid_current_if_assigned() IS NULL";
+/// Sent as the unnamed statement, it has a row only if a pooler has given it a name.
+pub(crate) const IS_KEPT: &str = "SELECT FROM pg_catalog.pg_prepared_statements \
+    WHERE statement OPERATOR(pg_catalog.=) pg_catalog.current_query()";
 
 // In front of a question.
 

@@ -143,7 +143,7 @@ async fn run_alone<T, E>(
     drop(waiting);
     let mut connection = connection.map_err(|error| Failure::new(Verdict::failed(), error))?;
     context.trace.attempt_begins(connection.observer());
-    connection.pg().session.begin_attempt();
+    connection.pg().session.begin_attempt(false);
     let output = attempt(context, &mut connection).await?;
     connection.pg().session.end_attempt();
     Ok(output)

@@ -129,15 +129,9 @@ fn abort_superseded(session: &Session) {
 impl EventSink for Watchdog {
     fn hear(&self, event: SessionEvent) {
         match event {
-            SessionEvent::SchemaChanged => self
-                .sessions()
-                .iter()
-                .for_each(|session| session.clear_caches()),
-            SessionEvent::StatementIsStale => {
-                for session in self.sessions() {
-                    session.stop_naming_statements();
-                    session.clear_caches();
-                }
+            SessionEvent::SchemaChanged => {
+                self.dialer.validations.clear();
+                self.sessions().iter().for_each(|it| it.clear_caches());
             }
             SessionEvent::WriteRefused => self.dialer.note_refused_write(),
             SessionEvent::CommitModeSet => self.dialer.note_async_commits(),

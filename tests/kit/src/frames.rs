@@ -23,7 +23,7 @@ pub(crate) fn ends_request(frame: &[u8]) -> bool {
 }
 
 pub(crate) fn query(sql: &str) -> Vec<u8> {
-    frame(b'Q', &format!("{sql}\0"))
+    frame(b'Q', format!("{sql}\0"))
 }
 
 /// An ErrorResponse as a proxy makes it up: with no file, line or routine.
@@ -32,7 +32,8 @@ pub(crate) fn error(severity: &str, code: &str, message: &str) -> Vec<u8> {
     frame(b'E', &fields)
 }
 
-fn frame(tag: u8, body: &str) -> Vec<u8> {
+pub(crate) fn frame(tag: u8, body: impl AsRef<[u8]>) -> Vec<u8> {
+    let body = body.as_ref();
     let length = (body.len() as u32 + 4).to_be_bytes();
-    [&[tag], &length[..], body.as_bytes()].concat()
+    [&[tag], &length[..], body].concat()
 }

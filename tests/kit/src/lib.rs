@@ -22,6 +22,7 @@ mod programs;
 mod proxy;
 mod scrape;
 mod stand_in;
+mod statement_cache;
 mod wait;
 mod writers;
 

@@ -15,18 +15,20 @@ use tokio::task::JoinSet;
 use crate::frames::{ends_request, error, take_frame};
 use crate::port::Port;
 use crate::proxy::handshake::read_startup;
+use crate::statement_cache::StatementCache;
 
 const SYNC: &[u8] = b"S\0\0\0\x04";
 const IDLE: &[u8] = b"Z\0\0\0\x05I";
 const INVENTED_KEY: &[u8] = b"K\0\0\0\x0c\x7f\xff\xff\xffcode";
 
-/// Whose rules to follow. All make up the process id. None tracks prepared statements, or
+/// Whose rules to follow. All make up the process id. None tracks named statements, or
 /// passes on a cancel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rules {
     /// Neon's proxy: a backend for each client.
     Neon,
     /// Odyssey in transaction mode. It reports a lost server as ERROR 08006, and hangs up.
+    /// It keeps unnamed statements, as PgCat can too.
     Odyssey,
     /// Supavisor in transaction mode. While idle, it answers a packet that starts with Sync, and
     /// drops the rest of that packet.
@@ -45,9 +47,14 @@ struct Shared {
     rules: Rules,
     target: SocketAddr,
     /// First in, first out, so that a client's transactions do change backends.
-    spare: Mutex<VecDeque<TcpStream>>,
+    spare: Mutex<VecDeque<Backend>>,
     losses: AtomicUsize,
     end_one: Notify,
+}
+
+struct Backend {
+    socket: TcpStream,
+    statements: StatementCache,
 }
 
 impl StandIn {
@@ -119,16 +126,21 @@ impl Shared {
                         continue;
                     }
                     requests.extend(packet);
-                    while let Some(frame) = take_frame(&mut requests) {
-                        outstanding += usize::from(ends_request(&frame));
-                    }
                     let server = match &mut backend {
                         Some(server) => server,
                         none => none.insert(self.check_out(&startup).await?),
                     };
-                    server.write_all(packet).await?;
+                    let mut passed = Vec::new();
+                    while let Some(frame) = take_frame(&mut requests) {
+                        outstanding += usize::from(ends_request(&frame));
+                        passed.extend(match self.rules {
+                            Rules::Odyssey => server.statements.translate(frame),
+                            _ => frame,
+                        });
+                    }
+                    server.socket.write_all(&passed).await?;
                 }
-                Some(read) = async { Some(backend.as_mut()?.read_buf(&mut replies).await) } => {
+                Some(read) = async { Some(backend.as_mut()?.socket.read_buf(&mut replies).await) } => {
                     if read.unwrap_or(0) == 0 {
                         return self.report_lost_server(client).await;
                     }
@@ -137,6 +149,9 @@ impl Shared {
                         // The server ignores the Sync that follows the start of a COPY IN.
                         outstanding -= usize::from(matches!(frame[0], b'Z' | b'G'));
                         passed.extend(&frame);
+                        if let Some(server) = &mut backend {
+                            server.statements.note_reply(frame[0]);
+                        }
                         if frame == IDLE && outstanding == 0 && requests.is_empty() {
                             self.release(&mut backend);
                         } else if frame == IDLE && self.rules == Rules::OldSupavisor {
@@ -154,7 +169,7 @@ impl Shared {
     }
 
     /// Returns a new backend, and its greeting with a process id of our own.
-    async fn log_in(&self, startup: &[u8]) -> io::Result<(TcpStream, Vec<u8>)> {
+    async fn log_in(&self, startup: &[u8]) -> io::Result<(Backend, Vec<u8>)> {
         let mut server = TcpStream::connect(self.target).await?;
         server.set_nodelay(true)?;
         let length = (startup.len() as u32 + 4).to_be_bytes();
@@ -168,13 +183,20 @@ impl Shared {
                 None => return Err(io::ErrorKind::UnexpectedEof.into()),
             }
         }
-        Ok((server, greeting))
+        let statements = StatementCache::default();
+        Ok((
+            Backend {
+                socket: server,
+                statements,
+            },
+            greeting,
+        ))
     }
 
-    async fn check_out(&self, startup: &[u8]) -> io::Result<TcpStream> {
+    async fn check_out(&self, startup: &[u8]) -> io::Result<Backend> {
         // An idle backend sends nothing but its last error, so anything to read means it is dead.
-        let is_alive = |server: &TcpStream| {
-            let read = server.try_read(&mut [0]);
+        let is_alive = |server: &Backend| {
+            let read = server.socket.try_read(&mut [0]);
             read.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
         };
         let spare = std::iter::from_fn(|| self.spare.lock().pop_front()).find(is_alive);
@@ -184,7 +206,7 @@ impl Shared {
         }
     }
 
-    fn release(&self, backend: &mut Option<TcpStream>) {
+    fn release(&self, backend: &mut Option<Backend>) {
         if self.rules != Rules::Neon {
             self.spare.lock().extend(backend.take());
         }

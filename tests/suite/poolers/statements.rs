@@ -202,12 +202,10 @@ async fn a_retyped_column_is_never_read_as_its_old_type() {
     let client = pool.get().await.unwrap();
     let statement = client.prepare_cached(RETURNING).await.unwrap();
     let error = Error::from(client.query_one(&statement, &[]).await.unwrap_err());
-    assert_eq!(error.outcome(), Outcome::Unknown);
-    assert!(
-        error.to_string().contains("columns have changed"),
-        "{error}"
-    );
-    assert_eq!(pool.status().resets, 0);
+    // It was described first if the change took over a second.
+    let has_run = count_numbers(&cluster).await == 1;
+    assert_eq!(error.outcome() == Outcome::Unknown, has_run, "{error}");
+    assert_eq!(pool.status().closed, 0);
 }
 
 #[tokio::test]
@@ -294,18 +292,14 @@ async fn a_write_that_was_refused_over_its_columns_cannot_be_committed() {
             .await;
         client.batch_execute("BEGIN").await.unwrap();
         let (written, commit) = (client.execute(&write, &[]), client.batch_execute("COMMIT"));
-        if is_pipelined {
-            let (written, _) = tokio::join!(biased; written, commit);
-            assert_eq!(
-                Error::from(written.unwrap_err()).outcome(),
-                Outcome::Unknown
-            );
-        } else {
-            let error = written.await.unwrap_err();
-            assert_eq!(error.code(), Some(&SqlState::FEATURE_NOT_SUPPORTED));
-            commit.await.unwrap_err();
-            assert_eq!(count_numbers(&cluster).await, 0);
-        }
+        let (written, committed) = match is_pipelined {
+            true => tokio::join!(biased; written, commit),
+            false => (written.await, commit.await),
+        };
+        let error = written.unwrap_err();
+        assert_eq!(error.code(), Some(&SqlState::FEATURE_NOT_SUPPORTED));
+        committed.unwrap_err();
+        assert_eq!(count_numbers(&cluster).await, 0);
     }
 }
 

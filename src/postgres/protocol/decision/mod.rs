@@ -6,7 +6,7 @@ mod tests;
 
 use super::event::WireError;
 use super::outcome::Outcomes;
-use super::server_error::{COLUMNS_CHANGED, ServerError};
+use super::server_error::ServerError;
 use crate::error::Outcome;
 use crate::verdict::{Action, Effect, Verdict, reason};
 
@@ -119,10 +119,6 @@ fn read(error: &WireError, facts: &Facts<'_>) -> (Verdict, Response) {
                 Verdict::not_run("time_limit").at_most(1),
                 report(Action::Close, "fatal_error"),
             ),
-            _ if error.routine() == COLUMNS_CHANGED => (
-                Verdict::not_run(STALE).at_most(FEW_RERUNS),
-                Response::ClearCaches,
-            ),
             // A pooler uses class 08 even to close one idle connection, so only the server's counts.
             code if code.starts_with("08") && code != "08P01" && error.is_from_server() => {
                 (lost, report(Action::Reset, reason::CONNECTION_LOST))
@@ -144,6 +140,7 @@ fn read(error: &WireError, facts: &Facts<'_>) -> (Verdict, Response) {
             outstanding: true, ..
         } => (lost, report(Action::Reset, reason::CONNECTION_LOST)),
         WireError::Lost { .. } => (lost, report(Action::Close, reason::CONNECTION_LOST)),
+        WireError::Uncleaned(_) => (lost, Response::MarkForClose("cleaning_failed")),
         WireError::Aborted => (lost, Response::Nothing),
         // A rerun could find the row in place, and succeed without waiting for the standby.
         WireError::Unreplicated => (
@@ -157,36 +154,20 @@ fn read_refusal(error: &ServerError, rebinding: bool, facts: &Facts<'_>) -> (Ver
     let stale = Verdict::new(Effect::Stale, STALE);
     let conflict = |reason| (Verdict::new(Effect::Conflict, reason), Response::Nothing);
     match error.code().code() {
+        _ if error.has_run_stale() => (
+            Verdict::not_run(STALE).at_most(FEW_RERUNS),
+            Response::ClearCaches,
+        ),
         _ if !error.is_refusal() => (Verdict::not_run("completion_unknown"), Response::Nothing),
         "40001" => conflict("serialization_failure"),
         "40P01" => conflict("deadlock"),
-        _ if is_stale(error, rebinding) => (stale, Response::ClearCaches),
+        _ if error.is_stale(rebinding) => (stale, Response::ClearCaches),
         _ if refuses_writes(error) && facts.writable => (
             Verdict::new(Effect::ReadOnly, reason::READ_ONLY),
             Response::AskRole,
         ),
         _ if refuses_writes(error) => (Verdict::failed(), Response::SeekWritable),
         _ => (Verdict::failed(), Response::Nothing),
-    }
-}
-
-/// A statement that was valid when it was prepared, and no longer is. Only an answer to its Bind
-/// counts: the same codes from inside a running function say nothing about our caches.
-fn is_stale(error: &ServerError, rebinding: bool) -> bool {
-    match error.code().code() {
-        // CockroachDB, and the machine in a transaction, report it only after the Bind.
-        "0A000"
-            if error.is_miscount() || matches!(error.routine(), "execBind" | "runExecBuilder") =>
-        {
-            true
-        }
-        _ if !rebinding => false,
-        "0A000" => error.is_stale_plan(),
-        "26000" | "3F000" | "XX000" => true,
-        // A name that is gone, or a parameter whose type no longer fits. The rest of class 42
-        // comes from planning, or from a bad value such as a search phrase.
-        "42703" | "42P01" | "42704" | "42725" | "42804" | "42846" | "42883" => true,
-        _ => false,
     }
 }
 

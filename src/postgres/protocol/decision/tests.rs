@@ -48,6 +48,7 @@ fn every_row_of_the_manual_holds() {
         ("lost in a transaction",        Several, &[Uncommitted],                  Some(WireError::Aborted)),
         ("idle_session_timeout",         Single,  &[Uncommitted],               fatal("57P05")),
         ("has turned read-only",         Single,  &[RolledBack],            refusal("25006")),
+        ("cleaning in front",            Single,  &[],                      Some(WireError::Uncleaned(ServerError::new("ERROR", "57014", "", "somewhere", true)))),
         ("was stale",                    Single,  &[Uncommitted],               error("ERROR", "0A000", "RevalidateCachedQuery")),
         ("Serialization failure",        Several, &[Uncommitted, RolledBack],      refusal("40001")),
         ("Serialization failure",        Several, &[Uncommitted, Uncommitted],         refusal("40P01")),

@@ -6,19 +6,22 @@ use bytes::{Buf, BytesMut};
 use tokio::time::Instant;
 
 use super::state::Machine;
+use super::validate::Due;
 use crate::postgres::protocol::event::{Event, WireError};
 use crate::postgres::protocol::frames::{
-    HEADER, SYNC, frame, is_query, put_frame, query, requests,
+    FLUSH, HEADER, SYNC, frame, is_query, put_frame, put_statement, query, requests,
 };
 use crate::postgres::protocol::loan::{Admission, MARKER_TEXT, Refusal};
 use crate::postgres::protocol::pooler::Pooler;
-use crate::postgres::protocol::request::{Audience, CopyIn, Gate, Kind, Request};
+use crate::postgres::protocol::request::{Audience, Edit, Gate, Kind, Request};
 use crate::postgres::protocol::server_error::{REFUSED, ServerError, made_up};
 use crate::postgres::protocol::sql::{Control, Sql, keeps_session_state};
 use crate::postgres::protocol::terms::{Ending, GUARD, Step};
+use crate::postgres::queries::TOOK_XID;
 
-/// Behind a pooler a probe would hold up the next request, so it waits for this long after a reply,
-/// and a request that comes first takes its place.
+/// How long a probe or a cleaning waits for the next request. Until then, locks are still held.
+pub(super) const WAIT_FOR_REQUEST: Duration = Duration::from_millis(1);
+/// Behind a pooler a probe would hold up the next request, so it waits for this long after a reply.
 const FRESH: Duration = Duration::from_millis(10);
 
 const KEEPS_SESSION_STATE: Refusal = Refusal {
@@ -41,20 +44,19 @@ impl Machine {
 
     pub fn send(&mut self, bytes: &[u8], now: Instant) {
         let taken = match self.waiting.is_empty() {
-            true => self.take_requests(bytes),
+            true => self.take_requests(bytes, now),
             false => 0,
         };
         self.waiting.extend_from_slice(&bytes[taken..]);
         self.advance(now);
     }
 
-    /// Sends a probe whose reply nobody waits for.
-    pub fn probe(&mut self, now: Instant) {
-        let last_reply = self
-            .last_reply
-            .filter(|_| self.pooler != Some(Pooler::None));
-        self.probe_due = Some(last_reply.map_or(now, |at| at + FRESH));
-        self.advance(now);
+    /// Has a probe sent whose reply nobody waits for, unless a request comes first.
+    pub fn probe_soon(&mut self, now: Instant) {
+        self.probe_due = Some(match (self.pooler, self.last_reply) {
+            (Some(Pooler::None), _) | (_, None) => now + WAIT_FOR_REQUEST,
+            (_, Some(at)) => at + FRESH,
+        });
     }
 
     /// Whether a request could be sent now.
@@ -69,35 +71,47 @@ impl Machine {
         requests(bytes).for_each(|_| self.push_own(Kind::Execute));
     }
 
-    /// When to call `advance`, if no bytes come first.
+    /// When to call `tick`, if no bytes come first.
     pub fn deadline(&self) -> Option<Instant> {
-        self.probe_due.filter(|_| self.is_free())
+        (self.cleaning.due.or(self.probe_due)).filter(|_| self.is_free())
     }
 
     /// Sends what may go by now.
-    pub fn advance(&mut self, now: Instant) {
+    pub(super) fn advance(&mut self, now: Instant) {
         if !self.waiting.is_empty() {
             let mut waiting = std::mem::take(&mut self.waiting);
-            waiting.advance(self.take_requests(&waiting));
+            waiting.advance(self.take_requests(&waiting, now));
             self.waiting = if waiting.is_empty() {
                 BytesMut::new()
             } else {
                 waiting
             };
         }
-        if self.deadline().is_some_and(|due| due <= now) {
+        self.tick(now);
+    }
+
+    /// Sends what has waited until now for a request to take it along.
+    pub fn tick(&mut self, now: Instant) {
+        if self.deadline().is_none_or(|due| now < due) {
+            return;
+        }
+        if self.cleaning.due.is_some() {
+            // With a Sync, a request that came next would have to wait for the reply.
+            self.put_cleaning();
+            self.for_server.extend_from_slice(FLUSH);
+        } else {
             self.for_server.extend_from_slice(SYNC);
             self.push_own(Kind::Probe);
         }
     }
 
     /// Returns the length of those that it has taken.
-    fn take_requests(&mut self, bytes: &[u8]) -> usize {
-        let taken = requests(bytes).take_while(|request| !self.is_over && self.take(request));
+    fn take_requests(&mut self, bytes: &[u8], now: Instant) -> usize {
+        let taken = requests(bytes).take_while(|request| !self.is_over && self.take(request, now));
         taken.map(<[u8]>::len).sum()
     }
 
-    fn take(&mut self, bytes: &[u8]) -> bool {
+    fn take(&mut self, bytes: &[u8], now: Instant) -> bool {
         self.is_driver_copying &= bytes[0] == b'd';
         match bytes[0] {
             b'd' | b'c' | b'f' => return self.take_copy_data(bytes),
@@ -105,10 +119,7 @@ impl Machine {
             b'X' => self.is_over = true,
             _ => {
                 self.give_up_copy();
-                return self.may_send(bytes) && {
-                    self.take_request(bytes);
-                    true
-                };
+                return self.may_send(bytes) && self.take_request(bytes, now);
             }
         }
         self.for_server.extend_from_slice(bytes);
@@ -116,21 +127,49 @@ impl Machine {
     }
 
     fn may_send(&self, bytes: &[u8]) -> bool {
+        let is_close = matches!(bytes, [b'C', _, _, _, _, b'S', ..]);
+        // A failed cleaning stops only the request that shares its Sync.
+        let awaits_cleaning = (self.cleaning.sent_as).is_some_and(|it| it + 1 < self.numbered);
         !self.is_over
             && match self.sent.back().map_or(Gate::Open, |last| last.gate) {
-                Gate::Open => true,
-                Gate::OnlyCloses => matches!(bytes, [b'C', _, _, _, _, b'S', ..]),
+                Gate::Open => is_close || !awaits_cleaning,
+                Gate::OnlyCloses => is_close,
                 Gate::Shut => false,
             }
     }
 
-    fn take_request(&mut self, bytes: &[u8]) {
+    /// Whether it could keep an outstanding statement that proves stale from being undone.
+    fn must_await_validation(&mut self, bytes: &[u8]) -> bool {
+        let answered = self.position().answered;
+        self.last_in_doubt.is_some_and(|number| number >= answered)
+            && match bytes {
+                [b'C', ..] | [b'P', _, _, _, _, 1..=255, ..] => false,
+                _ => (self.statements.bound_by(bytes))
+                    .is_none_or(|it| it.sql.controls_transaction || it.sql.copies_in),
+            }
+    }
+
+    /// False if it has to wait.
+    fn take_request(&mut self, bytes: &[u8], now: Instant) -> bool {
         if is_query(bytes, MARKER_TEXT) && self.loan.pass_marker() {
-            return self.answer(&[]);
+            self.answer(&[]);
+        } else if let Some(reply) = self.statements.answer(bytes, now) {
+            self.answer(&reply);
+        } else if self.must_await_validation(bytes) {
+            return false;
+        } else {
+            match self.validation_due(bytes, now) {
+                Some(due) if due.validation.goes_first => {
+                    self.validate_first(due);
+                    return false;
+                }
+                due => self.admit(bytes, due),
+            }
         }
-        if let Some(reply) = self.statements.answer(bytes) {
-            return self.answer(&reply);
-        }
+        true
+    }
+
+    fn admit(&mut self, bytes: &[u8], due: Option<Due>) {
         let (request, text) = self.statements.read(bytes);
         if self.refuses_session_state && text.is_some_and(keeps_session_state) {
             return self.refuse(KEEPS_SESSION_STATE);
@@ -144,7 +183,9 @@ impl Machine {
         match self.loan.admit(&request, is_standard) {
             Admission::Answer => self.answer(&[]),
             Admission::Refuse(refusal) => self.refuse(refusal),
-            Admission::Send { begins, then } => self.send_request(request, bytes, begins, then),
+            Admission::Send { begins, then } => {
+                self.send_request(request, bytes, due, begins, then)
+            }
             Admission::End {
                 begins,
                 ending,
@@ -164,10 +205,14 @@ impl Machine {
         &mut self,
         mut request: Request,
         bytes: &[u8],
+        due: Option<Due>,
         begins: bool,
         then: Option<Ending>,
     ) {
         let is_simple = request.kind == Kind::Query;
+        if request.kind != Kind::Close {
+            self.put_cleaning();
+        }
         if begins && is_simple {
             self.send_prefix_alone(request.sql);
         } else if begins {
@@ -183,8 +228,9 @@ impl Machine {
                 &[GUARD.as_bytes(), &bytes[HEADER..]],
             );
         } else {
-            (self.statements).translate(bytes, &mut request, &mut self.for_server);
+            self.put_frames(&mut request, bytes, due);
         }
+        request.is_rolled_back = then.is_some_and(|ending| ending != Ending::Commit);
         request.recorded = self.recording.is_some().then(|| bytes.into());
         (request.is_enclosed, request.has_sequel) = (begins, then.is_some());
         // The server takes nothing but data during a COPY. And a prefix protects only its own
@@ -199,8 +245,27 @@ impl Machine {
         }
     }
 
+    /// The driver's own, and what its statement needs around them.
+    fn put_frames(&mut self, request: &mut Request, bytes: &[u8], due: Option<Due>) {
+        let asks_for_xid = due.as_ref().is_some_and(|it| it.validation.asks_for_xid);
+        if let Some(due) = due {
+            self.put_validation(due, request);
+        }
+        let (at, out) = (self.position(), &mut self.for_server);
+        self.statements.translate(bytes, request, at, out);
+        if asks_for_xid && request.executes() {
+            out.truncate(out.len() - SYNC.len());
+            put_statement(TOOK_XID, out);
+            out.extend_from_slice(SYNC);
+        }
+        if request.validation.is_some() || matches!(request.edit, Edit::Runs(_)) {
+            self.last_in_doubt = Some(at.number);
+        }
+    }
+
     /// For a Query, which cannot share its Sync.
     fn send_prefix_alone(&mut self, sql: Sql) {
+        self.put_cleaning();
         let (prefix, check) = self.loan.put_prefix(sql, &mut self.for_server);
         self.for_server.extend_from_slice(SYNC);
         self.push(Request {
@@ -238,7 +303,7 @@ impl Machine {
     }
 
     /// For a request whose frames have been written.
-    fn push(&mut self, mut request: Request) {
+    pub(super) fn push(&mut self, mut request: Request) {
         let may_end_idle = || {
             let own_word = request.leaves_transaction_open();
             !own_word.unwrap_or_else(|| self.will_be_in_transaction())
@@ -252,6 +317,9 @@ impl Machine {
             }
             _ => Gate::Open,
         };
+        if request.executes() {
+            self.settings.sent(request.sql);
+        }
         request.number = self.numbered;
         self.numbered += 1;
         self.worked += u64::from(request.works());
@@ -293,43 +361,12 @@ impl Machine {
         self.push_own(Kind::Failure);
     }
 
-    fn push_own(&mut self, kind: Kind) {
+    pub(super) fn push_own(&mut self, kind: Kind) {
         self.push(Request {
             kind,
             audience: Audience::Nobody,
             stores_nothing: true,
             ..Request::default()
         });
-    }
-
-    /// The driver ends a COPY even if that has already failed, and expects no reply to that end.
-    fn take_copy_data(&mut self, bytes: &[u8]) -> bool {
-        let Some(last) = self.sent.back_mut().filter(|last| last.sql.copies_in) else {
-            return true;
-        };
-        match (last.copy, bytes[0]) {
-            (CopyIn::NotBegun, _) => return false,
-            (CopyIn::Done | CopyIn::GivenUp, _) => return true,
-            (CopyIn::Open, b'c') => last.copy = CopyIn::Done,
-            (CopyIn::Open, b'f') => last.copy = CopyIn::GivenUp,
-            (CopyIn::Open, _) => {}
-        }
-        self.for_server.extend_from_slice(bytes);
-        true
-    }
-
-    /// If `COPY FROM STDIN` was run as an ordinary statement, no data will come.
-    fn give_up_copy(&mut self) {
-        if let Some(copy) = (self.sent.back_mut()).filter(|last| last.copy == CopyIn::Open) {
-            copy.copy = CopyIn::GivenUp;
-            put_frame(
-                &mut self.for_server,
-                b'f',
-                &[b"it was not run with copy_in\0"],
-            );
-            if copy.kind != Kind::Query {
-                self.for_server.extend_from_slice(SYNC);
-            }
-        }
     }
 }

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use bytes::BytesMut;
 use tokio::time::Instant;
 
-use crate::postgres::protocol::columns::HeldRows;
+use crate::postgres::protocol::cleaning::Cleaning;
 use crate::postgres::protocol::effects::{Effects, TrackedSettings};
 use crate::postgres::protocol::event::{Event, WireError};
 use crate::postgres::protocol::frames::{HEADER, Reader, is_query, requests};
@@ -15,19 +15,39 @@ use crate::postgres::protocol::outcome::{CommitRisk, Outcomes, Report, RequestOu
 use crate::postgres::protocol::pooler::Pooler;
 use crate::postgres::protocol::recording::Recording;
 use crate::postgres::protocol::request::{Audience, CopyIn, Reply, Request};
+use crate::postgres::protocol::session_settings::SessionSettings;
 use crate::postgres::protocol::statements::Statements;
 use crate::postgres::protocol::terms::Mark;
 
 /// The length of a ReadyForQuery, and so of the shortest reply.
 pub(super) const READY: usize = HEADER + 1;
+/// An idle connection keeps no larger one.
+const KEPT_BUFFER: usize = 1024;
 
 #[derive(Default)]
 pub(crate) struct Machine {
     /// `None` until the login has ended.
     pub(super) pooler: Option<Pooler>,
+    /// `None` until `ask_if_pgpool` has its answer.
+    pub(super) is_pgpool: Option<bool>,
     pub(super) refuses_session_state: bool,
     pub(super) loan: Loan,
+    /// `Some` if the loan is for an attempt of one of the pool's own calls.
+    pub(super) attempt: Option<Attempt>,
+    pub(super) cleaning: Cleaning,
+    pub(super) settings: SessionSettings,
+    /// As the set-up has left them.
+    pub(super) own_settings: TrackedSettings,
     pub(super) statements: Statements,
+    /// Stands for the server in a validation's key.
+    pub(super) server: u64,
+    /// The server says whether a transaction has taken an id.
+    pub(super) tells_xid: bool,
+    /// The number of the last request that may yet prove stale. Until it is answered, nothing may
+    /// follow that would keep it from being undone.
+    pub(super) last_in_doubt: Option<u64>,
+    /// The first request in `waiting` has had a validation sent ahead of it.
+    pub(super) has_validated_next: bool,
     /// The driver's requests that may not be sent yet.
     pub(super) waiting: BytesMut,
     /// A COPY has failed early, and the driver keeps back its next requests until it has ended that.
@@ -61,6 +81,14 @@ pub(crate) struct Machine {
     pub recording: Option<Box<Recording>>,
 }
 
+#[derive(Default)]
+pub(super) struct Attempt {
+    /// Nothing was cached as it began, so a fresh statement would meet any error that it meets.
+    is_afresh: bool,
+    /// Its transaction has met a stale statement. A savepoint may have hidden that.
+    has_met_stale: bool,
+}
+
 /// Whether a transaction block is open at this point of the reply.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(super) enum Block {
@@ -81,16 +109,19 @@ pub(super) struct Signals {
 }
 
 impl Machine {
-    /// Ends the login. A proxy may have refused one of its questions, which says nothing of later replies.
-    pub fn logged_in(&mut self, pooler: Pooler, pooler_prepares: bool) {
-        (self.pooler, self.block) = (Some(pooler), Block::MaybeNone);
-        if !pooler_prepares {
-            self.stop_naming_statements();
+    pub fn take_for_server(&mut self) -> Vec<u8> {
+        match self.for_server.is_empty() {
+            true => Vec::new(),
+            false => std::mem::take(&mut self.for_server),
         }
     }
 
-    pub fn take_for_server(&mut self) -> Vec<u8> {
-        std::mem::take(&mut self.for_server)
+    /// Takes back what `take_for_server` gave, once it is sent, so that a call allocates nothing.
+    pub fn reuse(&mut self, mut buffer: Vec<u8>) {
+        if self.for_server.capacity() == 0 && buffer.capacity() <= KEPT_BUFFER {
+            buffer.clear();
+            self.for_server = buffer;
+        }
     }
 
     /// Gives `read` up to `most` bytes.
@@ -120,7 +151,7 @@ impl Machine {
 
     /// For the pool's own transaction, at rest. Lets the next `COMMIT` through, or says why not.
     pub fn allow_commit(&mut self, mark: Mark) -> Result<(), &'static str> {
-        match self.status == b'E' || self.is_over {
+        match self.status == b'E' || self.is_over || self.has_met_stale() {
             true => Err("the transaction was rolled back"),
             false => self.loan.allow_commit(mark),
         }
@@ -129,11 +160,15 @@ impl Machine {
     /// Call it at rest, so that no work of the loan's is left to send.
     pub fn end_loan(&mut self) {
         self.loan.end();
+        self.attempt = None;
         self.statements.end_loan();
     }
 
-    pub fn begin_attempt(&mut self) {
+    pub fn begin_attempt(&mut self, is_afresh: bool) {
         self.report = Report::default();
+        let attempt = self.attempt.get_or_insert_default();
+        attempt.is_afresh |= is_afresh;
+        attempt.has_met_stale = false;
     }
 
     /// As it would be if the connection ended now.
@@ -195,7 +230,7 @@ impl Machine {
 
     /// Whether anything at all is.
     pub fn is_probing(&self) -> bool {
-        !self.sent.is_empty() || self.probe_due.is_some()
+        !self.sent.is_empty() || self.probe_due.is_some() || self.cleaning.due.is_some()
     }
 
     pub fn awaits_reply(&self) -> bool {
@@ -243,47 +278,25 @@ impl Machine {
         last_word.unwrap_or(self.is_in_transaction())
     }
 
-    pub fn tracked_settings(&self) -> &TrackedSettings {
-        &self.effects.tracked_settings
-    }
-
-    /// SQL that would leave state on a backend that other clients share now fails, and is not sent.
-    pub fn refuse_session_state(&mut self) {
-        self.refuses_session_state = true;
-    }
-
-    pub fn stop_naming_statements(&mut self) {
-        self.statements.are_unnamed |= self.pooler == Some(Pooler::Transaction);
-    }
-
-    /// The loan is for one statement, whose caller will fetch rows that no longer fit it.
-    pub fn hold_changed_rows(&mut self) {
-        self.statements.held_rows = Some(HeldRows::default());
-    }
-
-    pub fn holds_rows(&self) -> bool {
-        self.statements.holds_rows()
-    }
-
-    /// How many statements the driver has prepared and not closed, and the bytes of SQL in those
-    /// that it has prepared since `tare_statements`.
-    pub fn statements(&self) -> (usize, usize) {
-        (self.statements.count(), self.statements.weight())
-    }
-
-    pub fn tare_statements(&mut self) {
-        self.statements.tare();
-    }
-
     /// Notes an error that the connection survives.
     pub(super) fn failed(&mut self, error: WireError) {
         // These only follow from an earlier error, in the transaction or in the pool's `BEGIN`.
         match error.server_error().map(|it| it.code().code()) {
             Some("25P02") => {}
             Some("25P01") if self.loan.has_terms() => {}
+            _ if self.has_met_stale() => {}
             _ => self.report.error = Some(error.clone()),
         }
+        if let (Some(attempt), WireError::Error { error, rebinding }) = (&mut self.attempt, &error)
+        {
+            attempt.has_met_stale |=
+                !attempt.is_afresh && self.loan.is_transaction() && error.is_stale(*rebinding);
+        }
         self.effects.tell(Event::Failed(error));
+    }
+
+    fn has_met_stale(&self) -> bool {
+        self.attempt.as_ref().is_some_and(|it| it.has_met_stale)
     }
 
     pub(super) fn is_any_in_doubt(&self) -> bool {

@@ -7,16 +7,30 @@ mod catalog;
 mod lexer;
 mod sanitize;
 mod session_state;
+mod settings;
 #[cfg(test)]
 mod tests;
 
 pub(super) use lexer::Lexer;
-use lexer::{is_in_word, is_one_of};
+use lexer::{Kind, is_in_word, is_one_of};
 pub(crate) use sanitize::sanitize;
-use session_state::any_statement;
-pub(super) use session_state::{TRACKED_SETTINGS, keeps_session_state, temporary_name};
+use session_state::plain_statements;
+pub(super) use session_state::{
+    TRACKED_SETTINGS, keeps_session_state, outlasts_transaction, temporary_name,
+};
+pub(super) use settings::Sets;
 
 const DDL: [&str; 3] = ["create", "alter", "drop"];
+#[rustfmt::skip]
+const PLANNED: [&str; 9] = ["select", "insert", "update", "delete", "merge", "with", "values", "table", "("];
+const CLOCK: [&str; 4] = ["now", "today", "tomorrow", "yesterday"];
+const HINDRANCES: [&str; 5] = [
+    "deferrable",
+    "default_transaction_deferrable",
+    "statement_timeout",
+    "transaction_timeout",
+    "standard_conforming_strings",
+];
 
 /// What some SQL does to the transaction block around it.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -73,6 +87,16 @@ pub(crate) struct Sql {
     pub(super) resets_all: bool,
     /// It may set `synchronous_commit`, to any value.
     pub(super) sets_commit_mode: bool,
+    /// What it sets at all, and how much of that outlasts its transaction.
+    pub(super) sets: Sets,
+    pub(super) sets_for_session: Sets,
+    /// It leaves a setting that could fail or hold up the cleaning, or make SQL be misread until then.
+    pub(super) hinders_cleaning: bool,
+    /// It begins or ends a transaction or a savepoint.
+    pub(super) controls_transaction: bool,
+    pub(super) is_planned: bool,
+    /// It has a literal such as `'now'`, which keeps the time of its Parse.
+    pub(super) reads_clock: bool,
 }
 
 impl Sql {
@@ -83,6 +107,7 @@ impl Sql {
             control,
             begins: control == Control::Begin,
             starts_with_commit: control == Control::Commit,
+            controls_transaction: control != Control::None,
             ..Self::default()
         }
     }
@@ -137,7 +162,22 @@ impl Sql {
         let sets_access = is(&["set", "reset"]) && rest.contains(&["transaction_read_only"]);
         let turns_read_only = sets_transaction && rest.contains_phrase(&["read", "only"])
             || sets_access && rest.clone().any(|value| value.spells(&["on", "true"]));
+        let (sets, control) = (Sets::of_statement(sql), control(sql));
+        // A new table can hide another of the same name.
+        let sets = match ddl != Ddl::None || makes_temporary {
+            true => Sets::Names,
+            false => sets,
+        };
+        let outlasts = sets != Sets::Nothing && plain_statements(sql).any(outlasts_transaction);
         Self {
+            sets,
+            sets_for_session: if outlasts { sets } else { Sets::Nothing },
+            hinders_cleaning: mentions(sql, &HINDRANCES)
+                && plain_statements(sql).any(outlasts_transaction),
+            controls_transaction: control != Control::None
+                || is(&["savepoint", "release", "rollback"]),
+            is_planned: is(&PLANNED),
+            reads_clock: (rest.clone()).any(|it| it.kind == Kind::String && it.spells(&CLOCK)),
             commits_midway: is(&["call", "do"])
                 || (is_ddl || is(&["reindex"])) && rest.contains(&["concurrently"]),
             looks_like_read: is(&["select", "table", "values", "show", "begin", "start", "("])
@@ -157,7 +197,7 @@ impl Sql {
             resets_all: is_followed("reset", &["all"]),
             sets_commit_mode: mentions(sql, &["synchronous_commit"])
                 && (is(&["set", "do"]) || rest.contains(&["set_config"])),
-            ..Self::of_control(control(sql))
+            ..Self::of_control(control)
         }
     }
 
@@ -184,6 +224,10 @@ impl Sql {
             makes_temporary: self.makes_temporary || next.makes_temporary,
             resets_all: self.resets_all || next.resets_all,
             sets_commit_mode: self.sets_commit_mode || next.sets_commit_mode,
+            sets: self.sets.max(next.sets),
+            sets_for_session: self.sets_for_session.max(next.sets_for_session),
+            hinders_cleaning: self.hinders_cleaning || next.hinders_cleaning,
+            controls_transaction: self.controls_transaction || next.controls_transaction,
             ..self
         }
     }
@@ -206,9 +250,8 @@ fn control(sql: &Lexer<'_>) -> Control {
 }
 
 fn notifies(sql: &Lexer<'_>) -> bool {
-    any_statement(sql, |sql| {
-        sql.starts_with(&["notify"]) || sql.contains_phrase(&["pg_notify", "("])
-    })
+    plain_statements(sql)
+        .any(|sql| sql.starts_with(&["notify"]) || sql.contains_phrase(&["pg_notify", "("]))
 }
 
 /// Whether one of `words` stands anywhere in the text. That takes in strings, such as a `DO`'s body.

@@ -20,33 +20,40 @@ const SESSION_LOCKS: [&str; 4] = [
 
 /// Whether the text shows that it does, tracked settings aside. What a function does is hidden.
 pub(crate) fn keeps_session_state(text: &[u8]) -> bool {
-    (Lexer::new(text).statements()).any(|statement| any_statement(&statement, keeps_state))
+    let mut all = (Lexer::new(text).statements()).flat_map(|sql| plain_statements(&sql));
+    all.any(|sql| keeps_state(&sql, &TRACKED_SETTINGS))
 }
 
-/// Tests a statement or, if it is a `DO`, each of those in its body.
-pub(super) fn any_statement(sql: &Lexer<'_>, test: fn(&Lexer<'_>) -> bool) -> bool {
-    let Some(block) = sql.after(&["do"]) else {
-        return test(sql);
-    };
-    let bodies = block.filter(|token| token.kind == Kind::String);
-    (bodies.flat_map(|body| Lexer::new(body.unquoted()).statements())).any(|mut sql| {
-        while !test(&sql) {
+/// The same for one plain statement, whatever it sets or resets.
+pub(crate) fn outlasts_transaction(sql: Lexer<'_>) -> bool {
+    sql.starts_with(&["reset", "discard"])
+        || sql.starts_with(&["update"]) && sql.contains(&["pg_settings"])
+        || keeps_state(&sql, &[])
+}
+
+/// The statement or, if it is a `DO`, each of those in its body.
+pub(super) fn plain_statements<'a>(sql: &Lexer<'a>) -> impl Iterator<Item = Lexer<'a>> + use<'a> {
+    let block = sql.after(&["do"]);
+    let itself = block.is_none().then(|| sql.clone());
+    let bodies = (block.into_iter().flatten()).filter(|token| token.kind == Kind::String);
+    let inner = bodies.flat_map(|body| Lexer::new(body.unquoted()).statements());
+    itself.into_iter().chain(inner.flat_map(|sql| {
+        std::iter::successors(Some(sql), |sql| {
             // In PL/pgSQL a statement can also begin after one of these words.
-            if !sql.any(|token| token.is(&["begin", "then", "else", "loop"])) {
-                return false;
-            }
-        }
-        true
-    })
+            let mut rest = sql.clone();
+            (rest.any(|token| token.is(&["begin", "then", "else", "loop"]))).then_some(rest)
+        })
+    }))
 }
 
 pub(super) fn prepares_transaction(sql: &Lexer<'_>) -> bool {
     (sql.after(&["prepare"])).is_some_and(|rest| rest.starts_with(&["transaction"]))
 }
 
-fn keeps_state(sql: &Lexer<'_>) -> bool {
+/// The `tracked` settings do not count.
+fn keeps_state(sql: &Lexer<'_>, tracked: &[&str]) -> bool {
     if let Some(rest) = sql.after(&["set"]) {
-        return sets_for_session(rest);
+        return sets_for_session(rest, tracked);
     }
     // Such statements name a function, and do not call it.
     let is_ddl = sql.starts_with(&["create", "alter", "drop", "grant", "revoke", "comment"])
@@ -55,18 +62,19 @@ fn keeps_state(sql: &Lexer<'_>) -> bool {
         || sql.starts_with(&["prepare"]) && !prepares_transaction(sql)
         || sql.starts_with(&["declare"]) && sql.contains_phrase(&["with", "hold", "for"])
         || temporary_name(sql).is_some() && !sql.contains_phrase(&["on", "commit", "drop"])
-        || !is_ddl && calls_session_function(sql.clone())
+        || !is_ddl && calls_session_function(sql.clone(), tracked)
 }
 
 /// `rest` is what follows `SET`.
-fn sets_for_session(rest: Lexer<'_>) -> bool {
+fn sets_for_session(rest: Lexer<'_>, tracked: &[&str]) -> bool {
     let mut rest = rest.skipping(&["session"]);
     let Some(name) = rest.next() else {
         return false;
     };
     // `SET TIME ZONE` and `SET NAMES` are other ways to write two of the tracked ones.
-    let is_harmless = name.is(&["local", "transaction", "constraints", "time", "names"])
-        || name.spells(&TRACKED_SETTINGS);
+    let is_harmless = name.is(&["local", "transaction", "constraints"])
+        || name.is(&["time", "names"]) && !tracked.is_empty()
+        || name.spells(tracked);
     !is_harmless || rest.starts_with(&["."])
 }
 
@@ -109,12 +117,12 @@ fn after_into(mut sql: Lexer<'_>) -> Option<Lexer<'_>> {
     }
 }
 
-fn calls_session_function(mut sql: Lexer<'_>) -> bool {
+fn calls_session_function(mut sql: Lexer<'_>, tracked: &[&str]) -> bool {
     while let Some(name) = sql.next() {
         let is_lock = name.spells(&SESSION_LOCKS);
         if (is_lock || name.spells(&["set_config"]))
             && let Some(arguments) = sql.after(&["("])
-            && (is_lock || !is_harmless_set_config(arguments))
+            && (is_lock || !is_harmless_set_config(arguments, tracked))
         {
             return true;
         }
@@ -123,10 +131,10 @@ fn calls_session_function(mut sql: Lexer<'_>) -> bool {
 }
 
 /// Whether it names a tracked setting, or its last argument, `is_local`, is plainly true.
-fn is_harmless_set_config(mut arguments: Lexer<'_>) -> bool {
+fn is_harmless_set_config(mut arguments: Lexer<'_>, tracked: &[&str]) -> bool {
     let mut first = arguments.clone();
     let name = first.next().filter(|name| name.kind == Kind::String);
-    if name.is_some_and(|name| name.spells(&TRACKED_SETTINGS)) && first.starts_with(&[",", ":"]) {
+    if name.is_some_and(|name| name.spells(tracked)) && first.starts_with(&[",", ":"]) {
         return true;
     }
     let (mut depth, mut last) = (0, arguments.clone());

@@ -244,3 +244,40 @@ fn only_a_plain_read_of_the_catalogs_of_types_is_sure_to_store_nothing() {
         assert!(!read(sql).reads_catalog, "{sql}");
     }
 }
+
+#[test]
+fn what_sql_sets_and_for_how_long() {
+    use super::Sets::{Names, Nothing, Values};
+    for (text, sets, for_session) in [
+        ("UPDATE t SET role = 'set_config'", Nothing, Nothing),
+        ("SET statement_timeout = 1", Nothing, Nothing),
+        ("SET TRANSACTION READ ONLY", Nothing, Nothing),
+        (
+            "SELECT set_config('lock_timeout', $1, true)",
+            Nothing,
+            Nothing,
+        ),
+        ("SET LOCAL app.tenant = 1", Values, Nothing),
+        ("SET role.id = 1", Values, Values),
+        ("set time zone 'UTC'", Values, Values),
+        ("SELECT set_config('TimeZone', $1, false)", Values, Values),
+        ("SELECT set_config($1, $2, true)", Names, Nothing),
+        ("SET SESSION AUTHORIZATION x", Names, Names),
+        ("SELECT 1; RESET ALL", Names, Names),
+        (
+            "DO $$BEGIN IF a THEN SET \"search_path\" = b; END IF; END$$",
+            Names,
+            Names,
+        ),
+        ("UPDATE pg_settings SET setting = 1", Names, Names),
+        ("CREATE TEMP TABLE t ()", Names, Names),
+        ("ALTER TABLE t ADD c int", Names, Nothing),
+    ] {
+        let sql = Sql::read(text.as_bytes());
+        assert_eq!(
+            (sql.sets, sql.sets_for_session),
+            (sets, for_session),
+            "{text}"
+        );
+    }
+}

@@ -7,7 +7,7 @@ use fastrand::Rng;
 use tokio::time::Instant;
 
 use super::frames::{SYNC, frame, frames, query};
-use super::{Event, Machine, Pooler, WireError};
+use super::{Event, Keeper, Machine, Peer, Pooler, WireError};
 
 const IDLE: &[u8] = b"Z\0\0\0\x05I";
 const FATAL: &[u8] = b"SFATAL\0C57P01\0Ff.c\0L1\0Rr\0\0";
@@ -40,7 +40,17 @@ fn logged_in(pooler: Pooler, now: Instant) -> Machine {
         IDLE.into(),
     ];
     assert_eq!(tags(&reply(&mut machine, &greeting.concat(), now)), "RKZ");
-    machine.logged_in(pooler, false);
+    machine.logged_in(&Peer {
+        pooler,
+        keeper: match pooler {
+            Pooler::Transaction => Keeper::Nobody,
+            _ => Keeper::Backend,
+        },
+        is_writable: true,
+        server: (0, None),
+        tells_xid: false,
+        era: 0,
+    });
     machine
 }
 
@@ -87,23 +97,24 @@ fn behind_a_pooler_only_a_whole_transaction_goes_out_at_once() {
 }
 
 #[test]
-fn behind_a_pooler_a_request_takes_the_place_of_a_probe_that_nobody_waits_for() {
+fn a_request_takes_the_place_of_a_probe_that_nobody_waits_for() {
     let (now, fresh) = (Instant::now(), Duration::from_millis(10));
     for pooler in [Pooler::Transaction, Pooler::Session] {
         for (later, sent) in [(now + fresh / 2, "Q"), (now + fresh, "S")] {
             let mut machine = logged_in(pooler, now);
-            machine.probe(now);
+            machine.probe_soon(now);
             assert_eq!(machine.deadline(), Some(now + fresh));
             assert!(machine.is_probing() && !machine.is_working());
-            machine.advance(later);
+            machine.tick(later);
             assert_eq!(send(&mut machine, &query("SELECT 1"), later), sent);
             assert_eq!(machine.deadline(), None);
         }
         assert_eq!(send(&mut logged_in(pooler, now), SYNC, now), "S");
     }
     let mut direct = logged_in(Pooler::None, now);
-    direct.probe(now);
-    assert_eq!(send(&mut direct, b"", now), "S");
+    direct.probe_soon(now);
+    assert_eq!(send(&mut direct, b"", now), "");
+    assert_eq!(send(&mut direct, b"", now + fresh / 10), "S");
     assert!(reply(&mut direct, IDLE, now).is_empty() && !direct.is_probing());
 }
 

@@ -1,0 +1,178 @@
+//! Errors, and the end of the connection.
+
+use tokio::time::Instant;
+use tokio_postgres::error::SqlState;
+
+use super::state::{Block, Machine, READY};
+use crate::postgres::protocol::event::{Event, WireError};
+use crate::postgres::protocol::frames::{HEADER, frame, requests};
+use crate::postgres::protocol::outcome::CommitRisk;
+use crate::postgres::protocol::request::{Audience, CopyIn, Edit, Failure, Kind, Staleness};
+use crate::postgres::protocol::server_error::{
+    IN_DOUBT, REFUSED, ServerError, amended, made_up, stale,
+};
+use crate::postgres::protocol::sql::Control;
+use crate::postgres::protocol::terms::{GUARD, Step};
+
+impl Machine {
+    pub fn lost(&mut self) {
+        let lost = WireError::Lost {
+            outstanding: !self.sent.is_empty(),
+            forewarned: self.is_forewarned,
+        };
+        self.end(lost, &[]);
+    }
+
+    /// Ends the connection, and fails the driver's requests with `why`.
+    pub fn abort(&mut self, why: &str) {
+        self.end_with_farewell(WireError::Aborted, why);
+    }
+
+    pub(super) fn error(&mut self, frame: &[u8], now: Instant) {
+        let error = ServerError::parse(&frame[HEADER..]);
+        if error.is_fatal() || self.sent.is_empty() {
+            // Only a backend that is waiting for its next request meets these two time limits.
+            let was_idle = matches!(error.code().code(), "57P05" | "25P03");
+            if was_idle && error.is_from_server() && !self.reply.has_begun {
+                (self.sent.iter_mut()).for_each(|unread| unread.stores_nothing = true);
+            }
+            let rebinding = false;
+            return self.end(WireError::Error { error, rebinding }, frame);
+        }
+        let (request, reply) = (&self.sent[0], &self.reply);
+        if request.kind == Kind::Cleaning {
+            return self.cleaning_failed(error);
+        }
+        let is_expected = request.kind == Kind::Failure;
+        let is_moot = reply.has_committed && request.sql.control == Control::Commit;
+        let is_proof = error.is_from_server() && self.block != Block::Unknowable;
+        self.reply.has_begun = true;
+        if is_proof && (is_expected || is_moot) {
+            return;
+        }
+        let (reply, in_block) = (&self.reply, self.block == Block::Open);
+        let failure = match request.commit_risk(in_block) {
+            _ if is_proof => request.failure(&error, reply, in_block),
+            CommitRisk::Nothing => Failure::Undone,
+            _ => Failure::InDoubt,
+        };
+        let note = match failure == Failure::InDoubt || reply.has_committed {
+            true => Some(IN_DOUBT.to_owned()),
+            false => request.step(reply).and_then(Step::note),
+        };
+        let is_guarded = matches!(request.prefix.first(), Some(Step::Guard));
+        let frame = match (&request.edit, &note) {
+            (Edit::Runs(_), None) if error.is_miscount() => stale(),
+            // A fresh statement may have had no such error.
+            (_, None) if reply.staleness == Staleness::Wrong && is_proof => stale(),
+            (_, None) if !is_guarded => frame.to_vec(),
+            _ => amended(
+                &frame[HEADER..],
+                note.as_deref(),
+                GUARD.len() * usize::from(is_guarded),
+            ),
+        };
+        let (error, rebinding) = (
+            ServerError::parse(&frame[HEADER..]),
+            request.is_rebinding(&error, reply),
+        );
+        if let (Some(check), Some(Step::Question)) = (request.check, request.step(reply)) {
+            self.effects.tell(Event::Began(check, Err(error.clone())));
+        }
+        if request.audience != Audience::Nobody {
+            self.outbox.fail(&frame);
+        }
+        if error.is_stale(rebinding) {
+            (self.statements.naming).revise(self.sent[0].text_hash, error.is_stale_plan(), now);
+        }
+        if rebinding && *error.code() == SqlState::INVALID_SQL_STATEMENT_NAME {
+            self.statements_are_gone();
+        }
+        self.request_failed(failure, is_proof);
+        let is_proxys = !error.is_from_server();
+        if is_proxys {
+            self.block = Block::Unknowable;
+        }
+        // What came next could run without the terms, or find the server waiting for COPY data.
+        let error = WireError::Error { error, rebinding };
+        match is_proxys && (self.loan.has_terms() || self.sent[0].sql.copies_in) {
+            true => self.end_with_farewell(error, "a proxy has failed"),
+            false => self.failed(error),
+        }
+    }
+
+    fn cleaning_failed(&mut self, error: ServerError) {
+        if !error.is_refusal() {
+            return self.end_with_farewell(WireError::Uncleaned(error), "the cleaning has failed");
+        }
+        (self.sent.iter_mut()).for_each(|skipped| skipped.stores_nothing = true);
+        let message = format!("mendpool could not clean the session, so nothing was run: {error}");
+        let last_words = made_up("ERROR", "40001", REFUSED, &message);
+        self.end_for_each_caller(WireError::Uncleaned(error), &last_words);
+    }
+
+    /// Each is parsed again at its next run.
+    pub(super) fn statements_are_gone(&mut self) {
+        self.statements.forget_plans();
+        self.cleaning.prepared = None;
+    }
+
+    pub(super) fn request_failed(&mut self, failure: Failure, is_proof: bool) {
+        let request = &self.sent[0];
+        self.reply.failure = Some(failure);
+        if let Some(name) = (request.parses.as_deref()).filter(|name| !name.is_empty())
+            && !self.reply.is_parsed
+        {
+            self.statements.parse_failed(name);
+            self.has_prepared = true;
+        }
+        if let Edit::Runs(statement) = &request.edit {
+            self.statements.forget_plan(&statement.name);
+        }
+        if request.copy != CopyIn::NotBegun {
+            self.effects.tell(Event::CopyFailed);
+        }
+        if request.validation.as_ref().is_some_and(|it| it.goes_first) {
+            self.drop_validated_request();
+        }
+        // Its transaction has failed or never began, so the end behind it has nothing to commit.
+        let sequels = self.sent.iter().take_while(|it| it.has_sequel).count();
+        (self.sent.iter_mut().skip(1).take(sequels)).for_each(|it| it.stores_nothing |= is_proof);
+    }
+
+    pub(super) fn notice(&mut self, notice: &ServerError) {
+        self.is_forewarned =
+            [SqlState::ADMIN_SHUTDOWN, SqlState::CRASH_SHUTDOWN].contains(notice.code());
+        if *notice.code() == SqlState::WARNING && notice.routine() == "SyncRepWaitForLSN" {
+            self.end_with_farewell(WireError::Unreplicated, WireError::UNREPLICATED);
+        }
+    }
+
+    /// Gives each caller a FATAL 08007, "transaction resolution unknown". The driver would tell them
+    /// nothing but "connection closed". Half a row leaves no room for that.
+    pub(super) fn end_with_farewell(&mut self, error: WireError, why: &str) {
+        let fields = format!("SFATAL\0VFATAL\0C08007\0Mmendpool ended the connection: {why}\0\0");
+        self.end_for_each_caller(error, &frame(b'E', &[fields.as_bytes()]));
+    }
+
+    fn end_for_each_caller(&mut self, error: WireError, last_words: &[u8]) {
+        let farewell = [last_words, &frame(b'Z', &[b"I"])].concat();
+        let sent = self.sent.iter().map(|it| 1 + it.followed_by.len() / READY);
+        let callers = match self.outbox.is_streaming() && self.reader.is_in_row() {
+            true => 0,
+            false => sent.sum::<usize>() + requests(&self.waiting).count() + 1,
+        };
+        self.end(error, &farewell.repeat(callers));
+    }
+
+    fn end(&mut self, error: WireError, last_words: &[u8]) {
+        if !std::mem::replace(&mut self.is_over, true) {
+            self.outbox.close(last_words);
+            self.for_server.clear();
+            self.effects.tell(Event::Ended(error));
+            if self.is_any_in_doubt() {
+                self.effects.transaction_ended(true);
+            }
+        }
+    }
+}

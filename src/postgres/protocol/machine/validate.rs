@@ -1,0 +1,260 @@
+//! Finding out whether a prepared statement still means what a fresh one would.
+//!
+//! When another process retypes a column, the server goes on with the old parameter types, and
+//! raises no error. So now and then a run has its statement described again.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use bytes::Buf;
+use tokio::time::Instant;
+
+use super::state::Machine;
+use crate::postgres::protocol::event::{Event, WireError};
+use crate::postgres::protocol::frames::{HEADER, SYNC, put_frame, query, requests};
+use crate::postgres::protocol::request::{
+    Audience, Edit, Failure, Gate, Kind, Request, Staleness, Validation,
+};
+use crate::postgres::protocol::server_error::{ServerError, ran_stale, stale};
+use crate::postgres::protocol::sql::{Control, Sql};
+use crate::postgres::protocol::statements::Position;
+use crate::postgres::protocol::terms::Step;
+use crate::postgres::protocol::type_lookups::Lookup;
+use crate::postgres::protocol::validations::Validations;
+
+/// A statement runs on trust for this long after a server has agreed with its description.
+const TRUSTED_FOR: Duration = Duration::from_millis(10);
+/// After this long, a run that could not be undone waits for the new description.
+const RISKED_FOR: Duration = Duration::from_secs(1);
+
+/// What a run needs, when its statement is due to be validated.
+pub(super) struct Due {
+    pub(super) validation: Validation,
+    lookups: Vec<Arc<Lookup>>,
+}
+
+impl Machine {
+    pub(super) fn validations(&self) -> &Validations {
+        &self.statements.naming.validations
+    }
+
+    pub(super) fn position(&self) -> Position {
+        Position {
+            number: self.numbered,
+            answered: self.sent.front().map_or(self.numbered, |it| it.number),
+            settings: self.settings.current.with(self.loan.settings_key()),
+        }
+    }
+
+    pub(super) fn validation_due(&mut self, bytes: &[u8], now: Instant) -> Option<Due> {
+        let (at, has_waited) = (
+            self.position(),
+            std::mem::take(&mut self.has_validated_next),
+        );
+        let statement = self.statements.bound_by(bytes)?;
+        let (description, sql) = (statement.description.as_ref()?, statement.sql);
+        let lookups = statement.lookups.as_deref().unwrap_or_default();
+        // The server itself refuses a plan of its own whose columns have changed.
+        let may_go_stale = description.has_inferred_types()
+            || !lookups.is_empty()
+            || !description.columns.is_empty() && !statement.has_plan(at);
+        // If that validation fails, so does the transaction.
+        let is_covered = (statement.validated_by)
+            .is_some_and(|(number, names)| number >= at.answered && names == at.settings.names);
+        let key = statement.fingerprint ^ at.settings.names ^ self.server;
+        if !may_go_stale || sql.reads_catalog || is_covered {
+            return None;
+        }
+        let latest = self.validations().latest(key);
+        let age = latest.map_or(Duration::MAX, |it| now - it.at);
+        if age < TRUSTED_FOR && !has_waited {
+            return None;
+        }
+        let is_in_transaction = self.loan.is_transaction() || self.will_be_in_transaction();
+        let is_undoable = is_in_transaction || self.loan.is_read_only();
+        let asks_for_xid =
+            !is_undoable && self.tells_xid && sql.looks_like_read && !sql.needs_write;
+        // A query that has waited is still asked, so that the next need not wait.
+        if has_waited && !asks_for_xid {
+            return None;
+        }
+        let statement = self.statements.bound_by(bytes)?;
+        statement.validated_by = is_in_transaction.then_some((at.number, at.settings.names));
+        let lookups = statement.lookups.iter().flatten();
+        let lookups: Vec<_> = lookups
+            .filter(|it| !it.is_outdated.load(Relaxed))
+            .cloned()
+            .collect();
+        let is_safe = is_undoable || asks_for_xid && latest.is_some_and(|it| it.only_reads);
+        // A procedure may be refused its COMMIT behind another statement.
+        let must_be_alone = sql.commits_midway && !lookups.is_empty();
+        let goes_first = !is_safe && !has_waited && (age >= RISKED_FOR || must_be_alone);
+        let validation = Validation {
+            key,
+            sent_at: now,
+            description: statement.description.clone()?,
+            goes_first,
+            asks_for_xid: asks_for_xid && !goes_first,
+        };
+        Some(Due {
+            validation,
+            lookups,
+        })
+    }
+
+    /// In front of `request`.
+    pub(super) fn put_validation(&mut self, due: Due, request: &mut Request) {
+        let (at, out) = (self.position(), &mut self.for_server);
+        let (description, naming) = (&due.validation.description, &self.statements.naming);
+        naming.put_parse(b"", description, &description.declared, at.settings, out);
+        put_frame(out, b'D', &[b"S\0"]);
+        request.prefix.push(Step::Describe);
+        request.text_hash = description.text_hash;
+        for lookup in due.lookups {
+            self.statements.put_lookup(&lookup, at, out);
+            request.prefix.push(Step::Lookup(lookup));
+        }
+        request.validation = Some(Box::new(due.validation));
+    }
+
+    /// In a request of its own. The driver's waits, and fails if this does.
+    pub(super) fn validate_first(&mut self, due: Due) {
+        self.put_cleaning();
+        let is_enclosed = self.loan.has_terms();
+        let part = |kind| Request {
+            kind,
+            audience: Audience::ErrorsOnly,
+            has_sequel: true,
+            stores_nothing: true,
+            ..Request::default()
+        };
+        let mut request = part(Kind::Prepare);
+        (request.prefix, request.check) =
+            self.loan.put_prefix(Sql::default(), &mut self.for_server);
+        request.is_enclosed = is_enclosed;
+        self.put_validation(due, &mut request);
+        self.for_server.extend_from_slice(SYNC);
+        if is_enclosed {
+            self.push(std::mem::replace(&mut request, part(Kind::Query)));
+            request.sql = Sql::of_control(Control::Rollback);
+            self.for_server.extend(query("ROLLBACK"));
+        }
+        request.gate = Gate::Shut;
+        self.push(request);
+        self.has_validated_next = true;
+    }
+
+    /// Takes a frame of the reply to a validation's step. True once that step is complete.
+    pub(super) fn validation_result(&mut self, tag: u8, body: &[u8]) -> bool {
+        let request = &self.sent[0];
+        let (Some(validation), Some(step)) = (&request.validation, request.step(&self.reply))
+        else {
+            return false;
+        };
+        let expected = &validation.description;
+        let found = match (step, tag) {
+            (Step::Describe, b't') if !expected.has_parameters(body) => Staleness::Wrong,
+            // A run finds its columns for itself, and may have a use for the new ones.
+            (Step::Describe, b'T' | b'n')
+                if validation.goes_first && !expected.has_columns(body) =>
+            {
+                Staleness::Wrong
+            }
+            (Step::Lookup(lookup), b'C') if lookup.rows != self.reply.answer => {
+                match lookup.is_of_fields() {
+                    true => Staleness::Wrong,
+                    false => {
+                        lookup.is_outdated.store(true, Relaxed);
+                        Staleness::Outdated
+                    }
+                }
+            }
+            _ => Staleness::Fresh,
+        };
+        self.reply.staleness = self.reply.staleness.max(found);
+        let is_complete = matches!(
+            (step, tag),
+            (Step::Describe, b'T' | b'n') | (Step::Lookup(_), b'C')
+        );
+        if is_complete {
+            self.reply.answer.clear();
+        }
+        is_complete
+    }
+
+    /// The driver would decode the rows of the reply under way as something else.
+    pub(super) fn columns_changed(&mut self, columns: &[u8]) {
+        // The server's statement has the new columns, so it would not refuse the next run.
+        if let Edit::Runs(statement) = &self.sent[0].edit {
+            self.statements.forget_plan(&statement.name);
+        }
+        if self.reply.staleness == Staleness::Wrong || !self.hold_rows(columns) {
+            self.reply.staleness = Staleness::Wrong;
+        }
+    }
+
+    /// False unless the caller will ask for them, and have the driver look their types up anew.
+    pub(super) fn hold_rows(&mut self, columns: &[u8]) -> bool {
+        let Some(held) = &mut self.statements.held_rows else {
+            return false;
+        };
+        held.columns = columns.into();
+        (self.sent[0].edit, self.reply.staleness) = (Edit::Holds, Staleness::Outdated);
+        true
+    }
+
+    /// Acts on what the reply to the oldest request has shown, as that ends with `status`.
+    pub(super) fn conclude_validation(&mut self, status: u8) {
+        let (request, reply) = (&self.sent[0], &self.reply);
+        match (reply.staleness, &request.validation) {
+            (Staleness::Wrong, _) if reply.failure.is_none() => self.fail_as_stale(status),
+            (Staleness::Wrong | Staleness::Outdated, _) => self.effects.tell(Event::Stale),
+            (Staleness::Fresh, Some(it))
+                if reply.is_bound || it.goes_first && reply.failure.is_none() =>
+            {
+                let only_reads =
+                    (it.asks_for_xid && reply.failure.is_none()).then_some(reply.took_no_xid);
+                self.validations().agreed(it.key, it.sent_at, only_reads);
+            }
+            (Staleness::Fresh, _) => {}
+        }
+    }
+
+    fn fail_as_stale(&mut self, status: u8) {
+        let request = &self.sent[0];
+        let is_pending = status == b'T' && !request.has_sequel;
+        let is_undone = is_pending
+            || request.is_rolled_back
+            || self.reply.took_no_xid
+            || request.validation.as_ref().is_some_and(|it| it.goes_first);
+        let (error, text) = (
+            if is_undone { stale() } else { ran_stale() },
+            request.text_hash,
+        );
+        self.outbox.fail(&error);
+        if is_undone {
+            self.request_failed(Failure::Undone, true);
+        }
+        self.failed(WireError::Error {
+            error: ServerError::parse(&error[HEADER..]),
+            rebinding: false,
+        });
+        if is_pending {
+            // Its later runs have relied on this validation.
+            let later = self.sent.iter_mut().filter(|it| it.text_hash == text);
+            later.for_each(|it| it.is_stale = it.binds && it.parses.is_none());
+            self.fail_transaction();
+        }
+    }
+
+    /// A validation that went first has failed, and its error is the reply to the driver's request.
+    pub(super) fn drop_validated_request(&mut self) {
+        let length = requests(&self.waiting).next().map_or(0, <[u8]>::len);
+        self.waiting.advance(length);
+        self.has_validated_next = false;
+        if let Some(last) = self.sent.back_mut() {
+            last.has_sequel = false;
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! An enum or a composite type is altered, which changes no description.
+
+use futures_util::future::try_join_all;
+use mendpool::tokio_postgres::types::{Kind, Type};
+use mendpool::{Error, Outcome};
+use testkit::{Logs, eventually};
+
+use super::migrate;
+use crate::route::{Route, on_both_routes};
+use crate::support::told;
+
+on_both_routes![
+    a_changed_type_is_seen_by_the_next_call,
+    a_borrower_is_failed_over_fields_and_not_over_labels,
+    a_new_label_neither_fails_nor_repeats_a_call,
+    a_long_loan_heals_and_leaves_the_others_alone,
+    a_transaction_may_alter_a_type_that_it_has_read,
+];
+
+const TYPES: &str = "CREATE TYPE mood AS ENUM ('calm'); CREATE TYPE pair AS (a int, m mood)";
+const PAIRS: &str = "SELECT NULL::pair[]";
+
+/// All that the driver knows of a type.
+fn outline(ty: &Type) -> String {
+    let inner = match ty.kind() {
+        Kind::Array(member) => return outline(member),
+        Kind::Enum(labels) => labels.join(" "),
+        Kind::Composite(fields) => (fields.iter())
+            .map(|field| format!("{} {};", field.name(), outline(field.type_())))
+            .collect(),
+        _ => return ty.name().into(),
+    };
+    format!("{}({inner})", ty.name())
+}
+
+async fn a_changed_type_is_seen_by_the_next_call(route: &Route) {
+    route.cluster.sql(TYPES).await;
+    let pool = route.pool(2);
+    for (change, known) in [
+        ("", "pair(a int4;m mood(calm);)"),
+        (
+            "ALTER TYPE pair RENAME ATTRIBUTE a TO b",
+            "pair(b int4;m mood(calm);)",
+        ),
+        (
+            "ALTER TYPE mood ADD VALUE 'glad'",
+            "pair(b int4;m mood(calm glad);)",
+        ),
+        (
+            "ALTER TYPE mood RENAME TO state",
+            "pair(b int4;m state(calm glad);)",
+        ),
+        ("ALTER TYPE pair DROP ATTRIBUTE m", "pair(b int4;)"),
+    ] {
+        migrate(&route.cluster, change).await;
+        let rows = try_join_all((0..4).map(|_| pool.query_one(PAIRS, &[])));
+        for row in rows.await.unwrap() {
+            assert_eq!(outline(row.columns()[0].type_()), known);
+        }
+    }
+    assert_eq!(pool.status().closed, 0);
+}
+
+async fn a_borrower_is_failed_over_fields_and_not_over_labels(route: &Route) {
+    route.cluster.sql(TYPES).await;
+    let pool = route.pool(1);
+    // Not even a new statement has the driver look a type up again.
+    let known = async || {
+        let row = pool.get().await?.query_one(PAIRS, &[]).await?;
+        Ok::<_, Error>(outline(row.columns()[0].type_()))
+    };
+    known().await.unwrap();
+    migrate(&route.cluster, "ALTER TYPE mood ADD VALUE 'glad'").await;
+    let has_healed = || async { known().await.unwrap().contains("glad") };
+    eventually("the new label is known", has_healed).await;
+    migrate(&route.cluster, "ALTER TYPE pair RENAME ATTRIBUTE a TO b").await;
+    assert_eq!(told(known().await).1, Outcome::NotApplied);
+    assert!(known().await.unwrap().starts_with("pair(b"));
+}
+
+async fn a_new_label_neither_fails_nor_repeats_a_call(route: &Route) {
+    // Like a write to a foreign table, this has an effect and takes no transaction id.
+    const COUNT: &str = "SELECT NULL::mood, nextval('runs')";
+    let schema = format!("{TYPES}; CREATE SEQUENCE runs CACHE 1; SELECT nextval('runs')");
+    route.cluster.sql(&schema).await;
+    let db = route.pool(1).scope();
+    for (n, db) in [db.clone(), db.max_attempts(1)].into_iter().enumerate() {
+        let before: i64 = db.query_one(COUNT, &[]).await.unwrap().get(1);
+        migrate(&route.cluster, &format!("ALTER TYPE mood ADD VALUE 'a{n}'")).await;
+        db.query_one(COUNT, &[]).await.unwrap();
+        db.query_one(COUNT, &[]).await.unwrap();
+        migrate(&route.cluster, &format!("ALTER TYPE mood ADD VALUE 'b{n}'")).await;
+        let last = db.transaction(async |tx| tx.query_one(COUNT, &[]).await);
+        assert_eq!(last.await.unwrap().get::<_, i64>(1), before + 3);
+    }
+}
+
+async fn a_long_loan_heals_and_leaves_the_others_alone(route: &Route) {
+    let logs = Logs::of(route.name());
+    route.cluster.sql(TYPES).await;
+    let worker = route.pool(1).get().await.unwrap();
+    let kept = worker.prepare("SELECT NULL::mood").await.unwrap();
+    worker.query(PAIRS, &[]).await.unwrap();
+    worker.query(&kept, &[]).await.unwrap();
+
+    route
+        .cluster
+        .sql("ALTER TYPE pair ADD ATTRIBUTE b int")
+        .await;
+    let mut errors = 0;
+    for _ in 0..5 {
+        migrate(&route.cluster, "").await;
+        errors += usize::from(worker.query(PAIRS, &[]).await.is_err());
+    }
+    route.cluster.sql("ALTER TYPE mood ADD VALUE 'glad'").await;
+    for _ in 0..5 {
+        migrate(&route.cluster, "").await;
+        worker.query(&kept, &[]).await.unwrap();
+    }
+    let clearings = logs.all().concat().matches("is stale").count();
+    assert_eq!((errors, clearings), (1, 2));
+}
+
+async fn a_transaction_may_alter_a_type_that_it_has_read(route: &Route) {
+    route.cluster.sql(TYPES).await;
+    let pool = route.pool(1);
+    let work = pool.transaction(async |tx| {
+        tx.query(PAIRS, &[]).await?;
+        tx.batch_execute("ALTER TYPE pair DROP ATTRIBUTE m").await?;
+        tx.query_one(PAIRS, &[]).await
+    });
+    let row = work.await.unwrap();
+    assert_eq!(outline(row.columns()[0].type_()), "pair(a int4;)");
+}
