@@ -163,8 +163,11 @@ impl Observer for PgObserver {
                     return None;
                 }
                 let report = self.session.report(Work::Several).await;
-                // Another run would do the same.
-                let verdict = Verdict::failed();
+                // Another run would do the same, unless the connection ended before the transaction could.
+                let verdict = match report.cause_of_end {
+                    Some(_) => report.verdict,
+                    None => Verdict::failed(),
+                };
                 Some(AttemptReport { verdict, ..report })
             }
             .boxed()
