@@ -26,16 +26,22 @@ const TCP_TIMEOUT: Duration = Duration::from_secs(15);
 const CHECK: &str =
     "ROLLBACK; DO $$ BEGIN ASSERT current_setting('transaction_read_only') = 'off'; END $$";
 
+const HOOK: &str = "SET ROLE pg_read_all_stats; SET statement_timeout = '30s'";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Kind {
     /// Default settings, but for `acquire_timeout`.
     Mendpool,
     /// With `clean_on_return` off.
     MendpoolUncleaned,
+    /// With a hook that sets a role and a timeout.
+    MendpoolHooked,
     /// deadpool-postgres with its defaults, which check nothing.
     Deadpool,
     /// With `RecyclingMethod::Verified`.
     DeadpoolVerified,
+    /// With `RecyclingMethod::Clean`.
+    DeadpoolClean,
     /// With timeouts, `target_session_attrs`, and a check that rolls back and tests for read-only.
     DeadpoolTuned,
     /// bb8-postgres with its defaults, and a statement cache.
@@ -52,8 +58,10 @@ impl Kind {
     /// Builds a pool of at most `size` connections, and opens none.
     pub fn build(self, url: &str, size: usize) -> Result<Peer> {
         match self {
-            Self::Mendpool | Self::MendpoolUncleaned => self.mendpool(url, size),
-            Self::Deadpool | Self::DeadpoolVerified | Self::DeadpoolTuned => {
+            Self::Mendpool | Self::MendpoolUncleaned | Self::MendpoolHooked => {
+                self.mendpool(url, size)
+            }
+            Self::Deadpool | Self::DeadpoolVerified | Self::DeadpoolClean | Self::DeadpoolTuned => {
                 self.deadpool(url, size)
             }
             Self::Bb8 | Self::Bb8Tuned => self.bb8(url, size.try_into()?),
@@ -64,13 +72,18 @@ impl Kind {
     fn mendpool(self, url: &str, size: usize) -> Result<Peer> {
         let config = PoolConfig::default().name(self.to_string()).max_size(size);
         let config = config.acquire_timeout(ACQUIRE_TIMEOUT);
-        let postgres = Postgres::new(url)?.clean_on_return(self != Self::MendpoolUncleaned);
+        let mut postgres = Postgres::new(url)?.clean_on_return(self != Self::MendpoolUncleaned);
+        if self == Self::MendpoolHooked {
+            postgres = postgres
+                .on_connect(|client| Box::pin(async { Ok(client.batch_execute(HOOK).await?) }));
+        }
         Ok(Peer::Mendpool(PgPool::with_backend(postgres, config)?))
     }
 
     fn deadpool(self, url: &str, size: usize) -> Result<Peer> {
         let recycling_method = match self {
             Self::DeadpoolVerified => RecyclingMethod::Verified,
+            Self::DeadpoolClean => RecyclingMethod::Clean,
             Self::DeadpoolTuned => RecyclingMethod::Custom(CHECK.into()),
             _ => RecyclingMethod::Fast,
         };

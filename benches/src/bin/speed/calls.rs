@@ -88,6 +88,7 @@ pub async fn compare(bench: &Bench<'_>, path: Path, link: Link, tasks: usize) ->
     let mut ours = Vec::new();
     for (kind, title) in [
         (Kind::Mendpool, "mendpool ÷ this"),
+        (Kind::MendpoolHooked, "hooked ÷ this"),
         (Kind::MendpoolUncleaned, "uncleaned ÷ this"),
     ] {
         if let Some(index) = bench.position(kind) {

@@ -54,9 +54,11 @@ enum Work {
 
 const ALL: &[Kind] = &[
     Mendpool,
+    MendpoolHooked,
     MendpoolUncleaned,
     Deadpool,
     DeadpoolVerified,
+    DeadpoolClean,
     Bb8,
     Sqlx,
 ];
