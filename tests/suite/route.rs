@@ -1,7 +1,7 @@
-//! A server that is reached directly, or through PgBouncer in transaction mode.
+//! A server that is reached directly, or through a pooler.
 
 use mendpool::{PgPool, PoolConfig};
-use testkit::{Cluster, PgBouncer, Proxy};
+use testkit::{Cluster, PgBouncer, Proxy, Rules, StandIn};
 
 use crate::support::{cluster, config, pool, scrape};
 
@@ -32,6 +32,7 @@ pub struct Route {
     pub address: Proxy,
     pub link: Proxy,
     bouncer: Option<PgBouncer>,
+    _stand_in: Option<StandIn>,
     name: String,
 }
 
@@ -42,6 +43,17 @@ impl Route {
 
     pub async fn pooled(name: &str) -> Self {
         Self::start(format!("{name}_pooled"), true).await
+    }
+
+    /// Through a pooler that keeps unnamed statements.
+    pub async fn odyssey(name: &str) -> Self {
+        let direct = Self::direct(name).await;
+        let stand_in = StandIn::start(direct.address.addr(), Rules::Odyssey).await;
+        Self {
+            link: Proxy::start(stand_in.addr()).await,
+            _stand_in: Some(stand_in),
+            ..direct
+        }
     }
 
     async fn start(name: String, is_pooled: bool) -> Self {
@@ -62,6 +74,7 @@ impl Route {
             address,
             link,
             bouncer,
+            _stand_in: None,
             name,
         }
     }

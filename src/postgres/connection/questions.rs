@@ -59,7 +59,7 @@ impl Session {
         self.do_without(topic, error).await.map(|()| None)
     }
 
-    /// The only question that goes as the unnamed statement. False if it is refused.
+    /// Unlike the other questions, it goes as the unnamed statement. False if it is refused.
     pub async fn has_rows(&self, client: &Client, sql: &str) -> Result<bool, Error> {
         if self.is_refused(sql) || self.refused.needs_read_committed() {
             return Ok(false);

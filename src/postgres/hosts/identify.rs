@@ -8,8 +8,8 @@ use crate::postgres::connect::dial_failure;
 use crate::postgres::connection::{Identity, Instance, Session, TextRow, timeline_of};
 use crate::postgres::protocol::{Keeper, Pooler};
 use crate::postgres::queries::{
-    CLUSTER, INSTANCE, IS_KEPT, PID, READ_ONLY, STANDBY, STANDBYS_TIMELINE, SYNCHRONOUS, WAL_FILE,
-    XID,
+    CLUSTER, INSTANCE, IS_KEPT, PID, PLPGSQL, READ_ONLY, STANDBY, STANDBYS_TIMELINE, SYNCHRONOUS,
+    WAL_FILE, XID,
 };
 use crate::shield::warn;
 
@@ -51,7 +51,9 @@ impl Dialer {
         }
         let keeper = match server.shares_backend() {
             false => Keeper::Backend,
-            true if session.has_rows(client, IS_KEPT).await.map_err(failed)? => Keeper::Pooler,
+            true if session.has_rows(client, IS_KEPT).await.map_err(failed)? => Keeper::Pooler {
+                has_plpgsql: session.has_rows(client, PLPGSQL).await.map_err(failed)?,
+            },
             true if self.options.pooler_prepares => Keeper::PoolerIfNamed,
             true => Keeper::Nobody,
         };

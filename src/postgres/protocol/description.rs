@@ -20,6 +20,8 @@ pub(super) struct Description {
     pub(super) name: Box<[u8]>,
     pub(super) text: Box<[u8]>,
     pub(super) text_hash: u64,
+    /// Which of its texts a pooler was given.
+    pub(super) revision: u64,
     /// The number and the types of its parameters, as its caller has declared them and as the server
     /// has completed them. Both have the form that a Parse takes.
     pub(super) declared: Box<[u8]>,
@@ -64,6 +66,25 @@ impl Description {
             _ => oid,
         };
         (parameter_types(&self.parameters).map(plain)).eq(parameter_types(parameters).map(plain))
+    }
+
+    /// The settings that `COMPARE_TYPES` reads.
+    pub(super) fn comparison(&self) -> [(&'static str, String); 3] {
+        let array = |types: &[u8]| {
+            let id = |oid| Some(u32::from_be_bytes(oid)).filter(|id| *id != 0);
+            let ids = parameter_types(types)
+                .map(id)
+                .chain(std::iter::repeat(None));
+            let ids = ids.take(parameter_types(&self.parameters).count());
+            let ids = ids.map(|id| id.unwrap_or(Type::UNKNOWN.oid()).to_string());
+            format!("{{{}}}", Vec::from_iter(ids).join(","))
+        };
+        let text = String::from_utf8_lossy(&self.text).into_owned();
+        [
+            ("mendpool.statement", text),
+            ("mendpool.declared", array(&self.declared)),
+            ("mendpool.described", array(&self.parameters)),
+        ]
     }
 
     /// Whether a RowDescription has the same names and types. A table may have been made anew.

@@ -23,7 +23,9 @@ pub(crate) enum Keeper {
     /// A pooler, if the statement has a name.
     PoolerIfNamed,
     /// A pooler, even if it has none.
-    Pooler,
+    Pooler {
+        has_plpgsql: bool,
+    },
 }
 
 #[derive(Default)]
@@ -41,6 +43,16 @@ impl Naming {
         self.keeper == Keeper::Backend
     }
 
+    /// Then a description may come from the pooler's cache, and proves nothing.
+    pub(super) fn keeps_unnamed(&self) -> bool {
+        matches!(self.keeper, Keeper::Pooler { .. })
+    }
+
+    /// Whether SQL's `PREPARE` can and must stand in for a description.
+    pub(super) fn needs_comparison(&self, statement: &Description) -> bool {
+        self.keeper == Keeper::Pooler { has_plpgsql: true } && statement.has_inferred_types()
+    }
+
     /// A pooler would not parse a text again that it already has.
     pub(super) fn names_run(&self, sql: Sql, settings: SettingsKey) -> bool {
         self.keeps_backend()
@@ -49,14 +61,26 @@ impl Naming {
 
     /// Whether a run must first undo the pooler's plan. A text for each tenant would flood it.
     pub(super) fn needs_discard(&self, sql: Sql, settings: SettingsKey) -> bool {
-        self.keeper == Keeper::Pooler && sql.is_planned && !may_share_plan(sql, settings)
+        self.keeps_unnamed() && sql.is_planned && !may_share_plan(sql, settings)
     }
 
     /// The pooler's statement for this text may be stale, so the text is to change.
     pub(super) fn revise(&self, text_hash: u64, is_proven: bool, now: Instant) {
-        if self.keeper == Keeper::Pooler {
+        if self.keeps_unnamed() {
             self.validations.revise(text_hash, is_proven, now);
         }
+    }
+
+    pub(super) fn revision(&self, statement: &Description) -> u64 {
+        match self.keeps_unnamed() {
+            true => self.validations.revision(statement.text_hash),
+            false => 0,
+        }
+    }
+
+    /// Whether its text has not changed since it was described.
+    pub(super) fn is_current(&self, statement: &Description) -> bool {
+        statement.revision == self.revision(statement)
     }
 
     pub(super) fn put_parse(
@@ -70,11 +94,11 @@ impl Naming {
         let is_shared = match self.keeper {
             Keeper::Backend | Keeper::Nobody => false,
             Keeper::PoolerIfNamed => !name.is_empty(),
-            Keeper::Pooler => true,
+            Keeper::Pooler { .. } => true,
         };
         let mut comment = String::new();
         if is_shared {
-            let revision = self.validations.revision(statement.text_hash);
+            let revision = self.revision(statement);
             let connection = (self.own_settings, self.era, settings.plans == 0);
             let variant = stable_hash((&statement.columns, revision, connection));
             comment = format!("\n-- mendpool {variant:016x}");

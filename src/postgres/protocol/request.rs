@@ -123,6 +123,8 @@ pub(super) struct Validation {
     pub(super) description: Arc<Description>,
     /// The request is nothing else, and the driver's waits for it.
     pub(super) goes_first: bool,
+    /// It only looks up the types, and the rest follows.
+    pub(super) is_partial: bool,
     /// The statement is followed by the question whether it took a transaction id.
     pub(super) asks_for_xid: bool,
 }
@@ -220,7 +222,7 @@ impl Request {
     /// Whether an error is about a statement that was prepared earlier, and nothing has run.
     pub(super) fn is_rebinding(&self, error: &ServerError, reply: &Reply) -> bool {
         match self.step(reply) {
-            Some(step) => matches!(step, Step::Describe | Step::Lookup(_)),
+            Some(step) => matches!(step, Step::Describe | Step::Compare | Step::Lookup(_)),
             None if self.binds && self.parses.is_none() => !reply.is_bound,
             // A pooler that keeps statements answers a Parse with an earlier one of that text.
             None => self.parses.is_some() && error.is_stale_plan(),

@@ -181,7 +181,8 @@ impl Statements {
         at: Position,
         out: &mut Vec<u8>,
     ) {
-        let description = Description::of_parse(body);
+        let mut description = Description::of_parse(body);
+        description.revision = self.naming.revision(&description);
         request.text_hash = description.text_hash;
         let is_named = self.naming.keeps_backend();
         let name = if is_named { &*description.name } else { b"" };

@@ -44,8 +44,9 @@ pub(super) enum Step {
     Mark,
     /// A statement of [`GUARD`].
     Guard,
-    /// These two validate the statement that is about to run.
+    /// These three validate the statement that is about to run.
     Describe,
+    Compare,
     Lookup(Arc<Lookup>),
     /// One that fails only as any statement can.
     Other,
@@ -114,10 +115,7 @@ impl Terms {
                 put_statement(sql, out);
                 is_parsed = false;
             } else {
-                if !std::mem::replace(&mut is_parsed, true) {
-                    put_frame(out, b'P', &[SET_CONFIG, TWO_TEXTS]);
-                }
-                put_set_config(name, value, out);
+                put_set_config(name, value, std::mem::replace(&mut is_parsed, true), out);
             }
             steps.push(Step::Set(name.clone()));
         }
@@ -169,13 +167,18 @@ impl Step {
             Self::Set(name) => format!("cannot set {name:?}"),
             Self::Savepoint => "cannot make a savepoint".to_owned(),
             Self::Mark => CANNOT_MARK.to_owned(),
-            Self::Guard | Self::Describe | Self::Lookup(_) | Self::Other => return None,
+            Self::Guard | Self::Describe | Self::Compare | Self::Lookup(_) | Self::Other => {
+                return None;
+            }
         })
     }
 }
 
 /// A value may be a secret, and the server shows and logs a query's text. So it is a parameter.
-fn put_set_config(name: &str, value: &str, out: &mut Vec<u8>) {
+pub(super) fn put_set_config(name: &str, value: &str, is_parsed: bool, out: &mut Vec<u8>) {
+    if !is_parsed {
+        put_frame(out, b'P', &[SET_CONFIG, TWO_TEXTS]);
+    }
     let [(name_length, name), (value_length, value)] =
         [name, value].map(|text| ((text.len() as u32).to_be_bytes(), text.as_bytes()));
     let two_values = &[0, 0, 0, 0, 0, 2];

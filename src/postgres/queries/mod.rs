@@ -69,6 +69,32 @@ pub(crate) const XID: &str = "SELECT pg_catalog.txid_current_if_assigned() IS NU
 /// Sent as the unnamed statement, it has a row only if a pooler has given it a name.
 pub(crate) const IS_KEPT: &str = "SELECT FROM pg_catalog.pg_prepared_statements \
     WHERE statement OPERATOR(pg_catalog.=) pg_catalog.current_query()";
+/// A row if any role may run [`COMPARE_TYPES`].
+pub(crate) const PLPGSQL: &str = "SELECT FROM pg_catalog.pg_language \
+    WHERE lanname = 'plpgsql' AND pg_catalog.has_language_privilege('public', oid, 'usage')";
+/// Fails unless a statement's parameters still get the same types. Its inputs are local settings,
+/// so that a pooler keeps only one text. Inside `DO`, the pooler sees no `PREPARE` to clean up after.
+/// The name is still taken if a cancel has cut the last run short.
+pub(crate) const COMPARE_TYPES: &str = "DO $$ DECLARE
+    declared pg_catalog.regtype[] := pg_catalog.current_setting('mendpool.declared');
+    described pg_catalog.regtype[] := pg_catalog.current_setting('mendpool.described');
+    fresh pg_catalog.regtype[];
+    command pg_catalog.text := pg_catalog.format('PREPARE mendpool (%s) AS %s',
+        pg_catalog.array_to_string(declared, ','), pg_catalog.current_setting('mendpool.statement'));
+BEGIN
+    BEGIN
+        EXECUTE command;
+    EXCEPTION
+        WHEN duplicate_prepared_statement THEN DEALLOCATE mendpool; EXECUTE command;
+        WHEN syntax_error OR insufficient_privilege OR invalid_prepared_statement_definition THEN RETURN;
+    END;
+    SELECT parameter_types INTO fresh FROM pg_catalog.pg_prepared_statements WHERE name = 'mendpool';
+    DEALLOCATE mendpool;
+    IF pg_catalog.array_replace(fresh, 'varchar', 'text')
+        <> pg_catalog.array_replace(described, 'varchar', 'text') THEN
+        RAISE datatype_mismatch;
+    END IF;
+END $$";
 
 // In front of a question.
 

@@ -1,10 +1,12 @@
 //! Poolers that keep statements, and share them among their clients.
 
 use futures_util::future::try_join_all;
+use mendpool::tokio_postgres::types::Type;
 use mendpool::{PgPool, Pool, Postgres};
 use testkit::{PgBouncer, Rules, StandIn};
 
 use super::migrate;
+use crate::route::Route;
 use crate::support::{INSERT, cluster, config, pool};
 
 #[tokio::test]
@@ -79,4 +81,47 @@ async fn tenants_do_not_flood_such_a_pooler() {
     }
     let kept = pool.query("SELECT FROM pg_prepared_statements", &[]).await;
     assert!((2..20).contains(&kept.unwrap().len()));
+}
+
+#[tokio::test]
+async fn validating_behind_such_a_pooler_fails_no_sound_statement() {
+    let route = Route::odyssey("sound").await;
+    let procedure = "CREATE PROCEDURE take(a int8, b int8) LANGUAGE sql AS ''; CREATE ROLE guest";
+    route.cluster.sql(procedure).await;
+    let all_run = async |pool: PgPool, role: &str| {
+        let mut client = pool.get().await.unwrap();
+        let tx = client.transaction().await.unwrap();
+        tx.batch_execute(&format!("SET LOCAL ROLE {role}"))
+            .await
+            .unwrap();
+        for sql in [
+            "SELECT $1 + $2::int8",
+            "/* ( */ (VALUES ($1, $2::int8, '$$; ''%s', $a$'$a$)); -- é",
+            "; SELECT $1, $2::int8",
+            "SELECT $1 a, $2::int8 b INTO TEMP kept",
+            "CALL take($1, $2)",
+        ] {
+            let statement = tx.prepare_typed(sql, &[Type::INT8]).await.unwrap();
+            tx.execute(&statement, &[&1_i64, &2_i64]).await.expect(sql);
+        }
+    };
+    let pool = || {
+        let postgres = Postgres::new(&route.link.url()).unwrap();
+        Pool::with_backend(postgres.clean_on_return(false), route.config()).unwrap()
+    };
+    all_run(pool(), "postgres").await;
+
+    // As a cancel in the middle of a validation leaves it.
+    let (left, db) = ("DO 'BEGIN PREPARE mendpool AS SELECT; END'", pool());
+    let work = db.transaction(async |tx| {
+        tx.batch_execute(left).await?;
+        tx.execute(INSERT, &[&1_i64]).await?;
+        let own = "SELECT FROM pg_prepared_statements WHERE from_sql";
+        tx.execute(own, &[]).await
+    });
+    assert_eq!(work.await.unwrap(), 0);
+
+    let revoke = "REVOKE USAGE ON LANGUAGE plpgsql FROM public";
+    route.cluster.sql(revoke).await;
+    all_run(pool(), "guest").await;
 }

@@ -69,6 +69,25 @@ async fn a_write_stores_the_time_that_a_fresh_one_would(route: &Route) {
     assert_eq!(pool.status().closed, 0);
 }
 
+#[tokio::test]
+async fn a_pooler_that_answers_from_its_cache_hides_no_change() {
+    let route = &Route::odyssey("cached_answers").await;
+    a_write_stores_the_time_that_a_fresh_one_would(route).await;
+    a_look_up_finds_the_row_that_a_fresh_one_would(route).await;
+    varchar_may_become_text(route).await;
+}
+
+#[tokio::test]
+async fn such_a_pooler_is_not_believed_about_a_new_statement() {
+    let route = &Route::odyssey("cached_prepare").await;
+    // The login has made one backend, which has kept the statement.
+    let client = with_stale_stamp(route).await.get().await.unwrap();
+    let error = client.execute(STAMP, &[&EPOCH]).await.unwrap_err();
+    assert_eq!(error.code(), Some(&SqlState::FEATURE_NOT_SUPPORTED));
+    client.execute(STAMP, &[&EPOCH]).await.unwrap();
+    assert_eq!(errors(route).await, [0]);
+}
+
 async fn a_lone_write_that_races_the_change_says_that_it_ran(route: &Route) {
     let pool = with_stale_stamp(route).await;
     match pool.execute(STAMP, &[&EPOCH]).await {

@@ -1,13 +1,15 @@
 //! An enum or a composite type is altered, which changes no description.
 
 use futures_util::future::try_join_all;
+use mendpool::postgres::Pooler;
+use mendpool::tokio_postgres::Row;
 use mendpool::tokio_postgres::types::{Kind, Type};
-use mendpool::{Error, Outcome};
-use testkit::{Logs, eventually};
+use mendpool::{Error, Outcome, Pool, Postgres};
+use testkit::{Cluster, Logs, PgPoolII, eventually};
 
 use super::migrate;
 use crate::route::{Route, on_both_routes};
-use crate::support::told;
+use crate::support::{config, ends, told};
 
 on_both_routes![
     a_changed_type_is_seen_by_the_next_call,
@@ -131,4 +133,55 @@ async fn a_transaction_may_alter_a_type_that_it_has_read(route: &Route) {
     });
     let row = work.await.unwrap();
     assert_eq!(outline(row.columns()[0].type_()), "pair(a int4;)");
+}
+
+/// It sends the look-ups to its primary, and the query to its standby.
+#[tokio::test]
+async fn pgpool_hides_no_changed_type() {
+    let primary = Cluster::start().await;
+    let standby = primary.standby().await;
+    let pgpool = PgPoolII::start(&[(&primary, 0), (&standby, 1)]).await;
+    let change = async |ddl: &str| {
+        primary.sql(ddl).await;
+        standby.wait_for_replay(&primary).await;
+        migrate(&primary, "").await;
+    };
+    for pooler in [Pooler::Session, Pooler::Transaction] {
+        let postgres = Postgres::new(&pgpool.url()).unwrap().pooler(pooler);
+        let pool = Pool::with_backend(postgres, config("pgpool_types").max_size(1)).unwrap();
+        change(&format!("DROP TYPE IF EXISTS pair, mood; {TYPES}")).await;
+        pool.query_one(PAIRS, &[]).await.unwrap();
+        let mut field = String::from("a");
+        let mut rename = async || {
+            change(&format!(
+                "ALTER TYPE pair RENAME ATTRIBUTE {field} TO {field}a"
+            ))
+            .await;
+            field.push('a');
+            format!("pair({field} int4;m mood(calm);)")
+        };
+        let known = |row: Row| outline(row.columns()[0].type_());
+
+        for db in [pool.scope(), pool.scope().set("app.tenant", 1)] {
+            let right = rename().await;
+            assert_eq!(known(ends(db.query_one(PAIRS, &[])).await.unwrap()), right);
+            // An error that is ignored fails the transaction, whether or not that has begun.
+            for has_begun in [false, true] {
+                let right = rename().await;
+                let work = db.transaction(async |tx| {
+                    if has_begun {
+                        tx.batch_execute("SELECT 1").await?;
+                    }
+                    Ok::<_, Error>(tx.query_one(PAIRS, &[]).await.ok())
+                });
+                assert_eq!(ends(work).await.unwrap().map(known), Some(right));
+            }
+        }
+
+        let right = rename().await;
+        let client = pool.get().await.unwrap();
+        let borrowed = async || ends(client.query_one(PAIRS, &[])).await.map(known).ok();
+        assert_eq!([borrowed().await, borrowed().await], [None, Some(right)]);
+        assert_eq!(pool.status().closed, 0);
+    }
 }

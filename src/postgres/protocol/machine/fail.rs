@@ -7,7 +7,9 @@ use super::state::{Block, Machine, READY};
 use crate::postgres::protocol::event::{Event, WireError};
 use crate::postgres::protocol::frames::{HEADER, frame, requests};
 use crate::postgres::protocol::outcome::CommitRisk;
-use crate::postgres::protocol::request::{Audience, CopyIn, Edit, Failure, Kind, Staleness};
+use crate::postgres::protocol::request::{
+    Audience, CopyIn, Edit, Failure, Kind, Staleness, Validation,
+};
 use crate::postgres::protocol::server_error::{
     IN_DOUBT, REFUSED, ServerError, amended, made_up, stale,
 };
@@ -61,7 +63,10 @@ impl Machine {
             false => request.step(reply).and_then(Step::note),
         };
         let is_guarded = matches!(request.prefix.first(), Some(Step::Guard));
+        let is_retyped = matches!(request.step(reply), Some(Step::Compare))
+            && *error.code() == SqlState::DATATYPE_MISMATCH;
         let frame = match (&request.edit, &note) {
+            _ if is_retyped => stale(),
             (Edit::Runs(_), None) if error.is_miscount() => stale(),
             // A fresh statement may have had no such error.
             (_, None) if reply.staleness == Staleness::Wrong && is_proof => stale(),
@@ -83,7 +88,11 @@ impl Machine {
             self.outbox.fail(&frame);
         }
         if error.is_stale(rebinding) {
-            (self.statements.naming).revise(self.sent[0].text_hash, error.is_stale_plan(), now);
+            let (request, naming) = (&self.sent[0], &self.statements.naming);
+            let is_current = |it: &Validation| naming.is_current(&it.description);
+            let is_proven = error.is_stale_plan()
+                || is_retyped && request.validation.as_deref().is_some_and(is_current);
+            naming.revise(request.text_hash, is_proven, now);
         }
         if rebinding && *error.code() == SqlState::INVALID_SQL_STATEMENT_NAME {
             self.statements_are_gone();

@@ -113,8 +113,10 @@ impl Machine {
             (b'T' | b'n', Edit::Describes(statement, names)) => {
                 statement.columns = body.into();
                 let fingerprint = self.statements.described(std::mem::take(statement));
-                let key = fingerprint ^ *names ^ self.server;
-                self.statements.naming.validations.agreed(key, now, None);
+                let (key, naming) = (fingerprint ^ *names ^ self.server, &self.statements.naming);
+                if !naming.keeps_unnamed() {
+                    naming.validations.agreed(key, now, None);
+                }
             }
             (b'C', Edit::Holds) => self.statements.hold(frame),
             _ => {}
@@ -232,7 +234,7 @@ impl Machine {
         if !(self.sent.front()).is_some_and(|it| has_begun || it.kind == Kind::Probe) {
             return;
         }
-        self.conclude_validation(status);
+        self.conclude_validation(status, now);
         let request = &self.sent[0];
         let (is_idle, is_unknowable) = (status == b'I', self.block == Block::Unknowable);
         let outcome = match is_unknowable {

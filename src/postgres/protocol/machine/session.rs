@@ -56,10 +56,7 @@ impl Machine {
     /// From a tag of that reply.
     pub(super) fn learn_if_pgpool(&mut self, tag: u8) {
         // It can hang on a request whose statements go to different nodes.
-        if *self.is_pgpool.get_or_insert(tag == b'3') {
-            self.tells_xid = false;
-            self.ignore_types();
-        }
+        self.tells_xid &= !*self.is_pgpool.get_or_insert(tag == b'3');
     }
 
     /// The settings of the moment become the connection's own.
@@ -172,6 +169,7 @@ impl Machine {
     }
 
     /// What the driver knows of custom types is no longer validated.
+    #[cfg(feature = "diesel")]
     pub fn ignore_types(&mut self) {
         self.statements.type_lookups.is_off = true;
         self.forget_types();

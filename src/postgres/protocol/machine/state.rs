@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use bytes::BytesMut;
 use tokio::time::Instant;
 
+use super::validate::SentAhead;
 use crate::postgres::protocol::cleaning::Cleaning;
 use crate::postgres::protocol::effects::{Effects, TrackedSettings};
 use crate::postgres::protocol::event::{Event, WireError};
@@ -46,8 +47,8 @@ pub(crate) struct Machine {
     /// The number of the last request that may yet prove stale. Until it is answered, nothing may
     /// follow that would keep it from being undone.
     pub(super) last_in_doubt: Option<u64>,
-    /// The first request in `waiting` has had a validation sent ahead of it.
-    pub(super) has_validated_next: bool,
+    /// What has been sent ahead of the first request in `waiting`.
+    pub(super) sent_ahead: SentAhead,
     /// The driver's requests that may not be sent yet.
     pub(super) waiting: BytesMut,
     /// A COPY has failed early, and the driver keeps back its next requests until it has ended that.

@@ -12,16 +12,17 @@ use tokio::time::Instant;
 
 use super::state::Machine;
 use crate::postgres::protocol::event::{Event, WireError};
-use crate::postgres::protocol::frames::{HEADER, SYNC, put_frame, query, requests};
+use crate::postgres::protocol::frames::{HEADER, SYNC, put_frame, put_statement, query, requests};
 use crate::postgres::protocol::request::{
     Audience, Edit, Failure, Gate, Kind, Request, Staleness, Validation,
 };
 use crate::postgres::protocol::server_error::{ServerError, ran_stale, stale};
 use crate::postgres::protocol::sql::{Control, Sql};
 use crate::postgres::protocol::statements::Position;
-use crate::postgres::protocol::terms::Step;
+use crate::postgres::protocol::terms::{Step, put_set_config};
 use crate::postgres::protocol::type_lookups::Lookup;
 use crate::postgres::protocol::validations::Validations;
+use crate::postgres::queries::COMPARE_TYPES;
 
 /// A statement runs on trust for this long after a server has agreed with its description.
 const TRUSTED_FOR: Duration = Duration::from_millis(10);
@@ -32,6 +33,15 @@ const RISKED_FOR: Duration = Duration::from_secs(1);
 pub(super) struct Due {
     pub(super) validation: Validation,
     lookups: Vec<Arc<Lookup>>,
+}
+
+/// How much of a run's validation has gone in requests of its own.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum SentAhead {
+    #[default]
+    Nothing,
+    Lookups,
+    All,
 }
 
 impl Machine {
@@ -48,10 +58,8 @@ impl Machine {
     }
 
     pub(super) fn validation_due(&mut self, bytes: &[u8], now: Instant) -> Option<Due> {
-        let (at, has_waited) = (
-            self.position(),
-            std::mem::take(&mut self.has_validated_next),
-        );
+        let (at, sent_ahead) = (self.position(), std::mem::take(&mut self.sent_ahead));
+        let has_waited = sent_ahead == SentAhead::All;
         let statement = self.statements.bound_by(bytes)?;
         let (description, sql) = (statement.description.as_ref()?, statement.sql);
         let lookups = statement.lookups.as_deref().unwrap_or_default();
@@ -80,21 +88,26 @@ impl Machine {
             return None;
         }
         let statement = self.statements.bound_by(bytes)?;
-        statement.validated_by = is_in_transaction.then_some((at.number, at.settings.names));
         let lookups = statement.lookups.iter().flatten();
         let lookups: Vec<_> = lookups
-            .filter(|it| !it.is_outdated.load(Relaxed))
+            .filter(|it| sent_ahead != SentAhead::Lookups && !it.is_outdated.load(Relaxed))
             .cloned()
             .collect();
+        // pgpool-II sends them to its primary, and can hang on a request that needs a standby too.
+        let is_partial = self.is_pgpool == Some(true) && !lookups.is_empty();
+        statement.validated_by =
+            (is_in_transaction && !is_partial).then_some((at.number, at.settings.names));
         let is_safe = is_undoable || asks_for_xid && latest.is_some_and(|it| it.only_reads);
         // A procedure may be refused its COMMIT behind another statement.
         let must_be_alone = sql.commits_midway && !lookups.is_empty();
-        let goes_first = !is_safe && !has_waited && (age >= RISKED_FOR || must_be_alone);
+        let goes_first =
+            is_partial || !is_safe && !has_waited && (age >= RISKED_FOR || must_be_alone);
         let validation = Validation {
             key,
             sent_at: now,
             description: statement.description.clone()?,
             goes_first,
+            is_partial,
             asks_for_xid: asks_for_xid && !goes_first,
         };
         Some(Due {
@@ -107,9 +120,19 @@ impl Machine {
     pub(super) fn put_validation(&mut self, due: Due, request: &mut Request) {
         let (at, out) = (self.position(), &mut self.for_server);
         let (description, naming) = (&due.validation.description, &self.statements.naming);
-        naming.put_parse(b"", description, &description.declared, at.settings, out);
-        put_frame(out, b'D', &[b"S\0"]);
-        request.prefix.push(Step::Describe);
+        if !due.validation.is_partial {
+            naming.put_parse(b"", description, &description.declared, at.settings, out);
+            put_frame(out, b'D', &[b"S\0"]);
+            request.prefix.push(Step::Describe);
+        }
+        if naming.needs_comparison(description) {
+            for (n, (name, value)) in description.comparison().iter().enumerate() {
+                put_set_config(name, value, n > 0, out);
+                request.prefix.push(Step::Other);
+            }
+            put_statement(COMPARE_TYPES, out);
+            request.prefix.push(Step::Compare);
+        }
         request.text_hash = description.text_hash;
         for lookup in due.lookups {
             self.statements.put_lookup(&lookup, at, out);
@@ -121,7 +144,11 @@ impl Machine {
     /// In a request of its own. The driver's waits, and fails if this does.
     pub(super) fn validate_first(&mut self, due: Due) {
         self.put_cleaning();
-        let is_enclosed = self.loan.has_terms();
+        self.sent_ahead = match due.validation.is_partial {
+            true => SentAhead::Lookups,
+            false => SentAhead::All,
+        };
+        let is_enclosed = self.loan.has_terms() && !due.validation.is_partial;
         let part = |kind| Request {
             kind,
             audience: Audience::ErrorsOnly,
@@ -130,8 +157,10 @@ impl Machine {
             ..Request::default()
         };
         let mut request = part(Kind::Prepare);
-        (request.prefix, request.check) =
-            self.loan.put_prefix(Sql::default(), &mut self.for_server);
+        if is_enclosed {
+            (request.prefix, request.check) =
+                self.loan.put_prefix(Sql::default(), &mut self.for_server);
+        }
         request.is_enclosed = is_enclosed;
         self.put_validation(due, &mut request);
         self.for_server.extend_from_slice(SYNC);
@@ -142,7 +171,6 @@ impl Machine {
         }
         request.gate = Gate::Shut;
         self.push(request);
-        self.has_validated_next = true;
     }
 
     /// Takes a frame of the reply to a validation's step. True once that step is complete.
@@ -154,6 +182,9 @@ impl Machine {
         };
         let expected = &validation.description;
         let found = match (step, tag) {
+            (Step::Describe, b't') if self.statements.naming.needs_comparison(expected) => {
+                Staleness::Fresh
+            }
             (Step::Describe, b't') if !expected.has_parameters(body) => Staleness::Wrong,
             // A run finds its columns for itself, and may have a use for the new ones.
             (Step::Describe, b'T' | b'n')
@@ -205,13 +236,13 @@ impl Machine {
     }
 
     /// Acts on what the reply to the oldest request has shown, as that ends with `status`.
-    pub(super) fn conclude_validation(&mut self, status: u8) {
+    pub(super) fn conclude_validation(&mut self, status: u8, now: Instant) {
         let (request, reply) = (&self.sent[0], &self.reply);
         match (reply.staleness, &request.validation) {
-            (Staleness::Wrong, _) if reply.failure.is_none() => self.fail_as_stale(status),
+            (Staleness::Wrong, _) if reply.failure.is_none() => self.fail_as_stale(status, now),
             (Staleness::Wrong | Staleness::Outdated, _) => self.effects.tell(Event::Stale),
             (Staleness::Fresh, Some(it))
-                if reply.is_bound || it.goes_first && reply.failure.is_none() =>
+                if reply.is_bound || it.goes_first && !it.is_partial && reply.failure.is_none() =>
             {
                 let only_reads =
                     (it.asks_for_xid && reply.failure.is_none()).then_some(reply.took_no_xid);
@@ -221,9 +252,10 @@ impl Machine {
         }
     }
 
-    fn fail_as_stale(&mut self, status: u8) {
+    fn fail_as_stale(&mut self, status: u8, now: Instant) {
         let request = &self.sent[0];
-        let is_pending = status == b'T' && !request.has_sequel;
+        let is_partial = request.validation.as_ref().is_some_and(|it| it.is_partial);
+        let is_pending = status == b'T' && (!request.has_sequel || is_partial);
         let is_undone = is_pending
             || request.is_rolled_back
             || self.reply.took_no_xid
@@ -232,6 +264,7 @@ impl Machine {
             if is_undone { stale() } else { ran_stale() },
             request.text_hash,
         );
+        self.statements.naming.revise(text, false, now);
         self.outbox.fail(&error);
         if is_undone {
             self.request_failed(Failure::Undone, true);
@@ -252,7 +285,8 @@ impl Machine {
     pub(super) fn drop_validated_request(&mut self) {
         let length = requests(&self.waiting).next().map_or(0, <[u8]>::len);
         self.waiting.advance(length);
-        self.has_validated_next = false;
+        self.sent_ahead = SentAhead::Nothing;
+        self.loan.refused();
         if let Some(last) = self.sent.back_mut() {
             last.has_sequel = false;
         }
