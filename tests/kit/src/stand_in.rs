@@ -159,6 +159,10 @@ impl Shared {
                             (backend, outstanding, replies) = (None, 0, Vec::new());
                         }
                     }
+                    // A released backend may have begun its last words. The next must not finish them.
+                    if backend.is_none() {
+                        replies.clear();
+                    }
                     client.write_all(&passed).await?;
                 }
                 () = self.end_one.notified(), if backend.is_none() => {
