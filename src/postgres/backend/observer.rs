@@ -158,7 +158,7 @@ impl Observer for PgObserver {
     fn end_attempt(&self) -> Option<BoxFuture<'_, Option<AttemptReport>>> {
         (!self.session.end_attempt()).then(|| {
             async {
-                self.session.drain_driver().await;
+                self.session.await_status().await;
                 if self.session.end_attempt() {
                     return None;
                 }

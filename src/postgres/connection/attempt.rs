@@ -103,11 +103,19 @@ impl Session {
     /// `ROLLBACK` may be waiting.
     pub fn end_attempt(&self) -> bool {
         let mut state = self.state.lock();
-        let is_complete = !state.machine.will_be_in_transaction();
+        let is_complete = !state.machine.will_be_in_transaction() && !state.machine.awaits_status();
         if is_complete {
             state.advance(Step::AttemptSucceeds);
         }
         is_complete
+    }
+
+    /// Waits until `end_attempt` can tell whether a transaction is open.
+    pub async fn await_status(&self) {
+        self.drain_driver().await;
+        let is_known = |state: &State| !state.machine.awaits_status();
+        self.wait_within(self.config().check_timeout, is_known)
+            .await;
     }
 
     /// Waits until the driver has passed on what was queued in it, as far as the socket takes that.

@@ -110,6 +110,17 @@ async fn work_that_leaves_a_transaction_open_fails(route: &Route) {
         client.execute(INSERT, &[&1_i64]).await
     });
     assert_refused(open.await, OPEN);
+    // The error comes ahead of the status, and the more so with a table to drop in between.
+    for (end, is_open) in [("", true), ("ROLLBACK;", false)].repeat(10) {
+        let batch = format!("BEGIN; {end} CREATE TABLE undone (t text); SELECT 1 / 0; COMMIT");
+        let ignored = pool.run("ignored", async |client| {
+            Ok(client.batch_execute(&batch).await.is_err())
+        });
+        match is_open {
+            true => assert_refused(ignored.await, OPEN),
+            false => assert!(ignored.await.unwrap()),
+        }
+    }
     let after_a_commit = "INSERT INTO numbers VALUES (2); COMMIT; BEGIN";
     assert_eq!(
         told(pool.batch_execute(after_a_commit).await).1,

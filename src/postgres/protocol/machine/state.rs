@@ -279,6 +279,12 @@ impl Machine {
         last_word.unwrap_or(self.is_in_transaction())
     }
 
+    /// The driver gets an error ahead of the status, which a failed batch may or may not have changed.
+    pub fn awaits_status(&self) -> bool {
+        let controls = |it: &Request| it.sql.begins || it.sql.may_end_transaction();
+        !self.is_over && self.reply.failure.is_some() && self.sent.front().is_some_and(controls)
+    }
+
     /// Notes an error that the connection survives.
     pub(super) fn failed(&mut self, error: WireError) {
         // These only follow from an earlier error, in the transaction or in the pool's `BEGIN`.
