@@ -82,9 +82,11 @@ fn may_be_refused(seen: &Observation, code: Option<&str>, statements: &[Sql]) ->
     let is_migrated = seen.is_after("ALTER");
     let may_be_repeated = match call.way {
         Way::Get => false,
+        _ if has_copy(call) && !call.has(Term::Idempotent) => false,
         Way::Run => !has_run_several(seen),
         _ => !call.has(Term::MaxAttempts(1)),
     };
+    let may_be_ignored = call.has_step(|step| matches!(step, Step::Ignore(_)));
     let has_neighbours = seen.program.rounds[seen.round].callers.len() > 1;
     call.is_enclosed() && call.has_sql(Sql::is_transaction_boundary)
         // A standby refuses these, and the rules would not have them dropped in silence elsewhere.
@@ -93,10 +95,10 @@ fn may_be_refused(seen: &Observation, code: Option<&str>, statements: &[Sql]) ->
             Some("0A000") if seen.is_pooled() && statements.iter().any(Sql::is_session_state) => {
                 true
             }
-            Some("0A000") => is_migrated && !may_be_repeated,
+            // The closure of `run` decides what an error in its own transaction means.
+            Some("0A000") => is_migrated && (!may_be_repeated || call.way == Way::Run && may_be_ignored),
             Some("08007") => is_migrated && commits_by_itself(call) && statements.iter().any(Sql::is_write),
             Some("40001") => {
-                let may_be_ignored = call.has_step(|step| matches!(step, Step::Ignore(_)));
                 has_neighbours && call.has(Term::Serializable) && (!may_be_repeated || may_be_ignored)
             }
             _ => false,

@@ -71,7 +71,12 @@ impl Session {
 
     /// True once after each `clear_caches`. The caller then clears the driver's cache of types.
     pub fn take_stale_types(&self) -> bool {
-        self.types_are_stale.load(Relaxed) && self.types_are_stale.swap(false, Relaxed)
+        let are_stale =
+            self.types_are_stale.load(Relaxed) && self.types_are_stale.swap(false, Relaxed);
+        if are_stale {
+            self.state.lock().machine.types_are_asked_again();
+        }
+        are_stale
     }
 
     /// What takes the client goes when that is next used, or at the check before the next loan.

@@ -50,6 +50,11 @@ impl Description {
         hash((self.text_hash, &self.declared, &self.parameters, columns))
     }
 
+    /// The driver parses and runs it in one request, as `query_typed` does.
+    pub(super) fn is_unnamed(&self) -> bool {
+        self.name.is_empty()
+    }
+
     pub(super) fn has_inferred_types(&self) -> bool {
         self.declared != self.parameters
     }

@@ -187,7 +187,7 @@ impl Statements {
         let is_named = self.naming.keeps_backend();
         let name = if is_named { &*description.name } else { b"" };
         (self.naming).put_parse(name, &description, &description.declared, at.settings, out);
-        if description.name.is_empty() {
+        if description.is_unnamed() {
             return out.extend_from_slice(rest);
         }
         put_frame(out, b'D', &[b"S", name, b"\0"]);

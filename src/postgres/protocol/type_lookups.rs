@@ -4,12 +4,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::description::Description;
 use super::frames::frames;
 
 type Oid = [u8; 4];
+
+const FIELDS: &[u8] = b"pg_attribute";
 
 pub(super) struct Lookup {
     subject: Oid,
@@ -18,8 +20,11 @@ pub(super) struct Lookup {
     pub(super) values: Box<[u8]>,
     /// The DataRows of its answer.
     pub(super) rows: Vec<u8>,
-    /// A change that does no harm has been reported, and is not to be again.
-    pub(super) is_outdated: AtomicBool,
+    /// Fields are read by their place, so an old list of them gives wrong values. An enum's label
+    /// travels as text, and is right whatever the driver believes.
+    pub(super) is_of_fields: bool,
+    /// A change has been reported.
+    is_outdated: AtomicBool,
 }
 
 impl Lookup {
@@ -33,15 +38,13 @@ impl Lookup {
             statement: statement.clone(),
             values: values.into(),
             rows: Vec::new(),
+            is_of_fields: (statement.text.windows(FIELDS.len())).any(|word| word == FIELDS),
             is_outdated: false.into(),
         })
     }
 
-    /// Fields are read by their place, so an old list of them gives wrong values. An enum's label
-    /// travels as text, and is right whatever the driver believes.
-    pub(super) fn is_of_fields(&self) -> bool {
-        const FIELDS: &[u8] = b"pg_attribute";
-        (self.statement.text.windows(FIELDS.len())).any(|word| word == FIELDS)
+    pub(super) fn is_outdated(&self) -> bool {
+        self.is_outdated.load(Relaxed)
     }
 
     /// Any value that could be the id of a type or of a table.
@@ -54,6 +57,8 @@ impl Lookup {
 #[derive(Default)]
 pub(super) struct TypeLookups {
     pub(super) is_off: bool,
+    /// Some fields have changed, and the driver still has the old ones.
+    pub(super) mislead_driver: bool,
     /// By their subject, and the hash of their text.
     all: BTreeMap<(Oid, u64), Arc<Lookup>>,
 }
@@ -66,6 +71,30 @@ impl TypeLookups {
 
     pub(super) fn clear(&mut self) {
         self.all.clear();
+        self.mislead_driver = false;
+    }
+
+    pub(super) fn of_fields(&self) -> Vec<Arc<Lookup>> {
+        let all = self.all.values();
+        Vec::from_iter(
+            all.filter(|it| it.is_of_fields && !it.is_outdated())
+                .cloned(),
+        )
+    }
+
+    pub(super) fn changed(&mut self, lookup: &Lookup) {
+        lookup.is_outdated.store(true, Relaxed);
+        self.mislead_driver |= lookup.is_of_fields;
+    }
+
+    /// Whether the driver would misread the rows of a statement that it has just parsed.
+    pub(super) fn misread(&self, columns: &[u8]) -> bool {
+        let statement = || Description {
+            columns: columns.into(),
+            ..Description::default()
+        };
+        self.mislead_driver
+            && (self.behind(&statement()).iter()).any(|it| it.is_of_fields && it.is_outdated())
     }
 
     /// Those about the types of a statement, and about the types inside them.

@@ -4,12 +4,12 @@ use futures_util::future::try_join_all;
 use mendpool::postgres::Pooler;
 use mendpool::tokio_postgres::Row;
 use mendpool::tokio_postgres::types::{Kind, Type};
-use mendpool::{Error, Outcome, Pool, Postgres};
-use testkit::{Cluster, Logs, PgPoolII, eventually};
+use mendpool::{Error, Outcome, PgPool, Pool, Postgres};
+use testkit::{Logs, PgPoolII, eventually};
 
 use super::migrate;
 use crate::route::{Route, on_both_routes};
-use crate::support::{config, ends, told};
+use crate::support::{cluster, config, ends, told};
 
 on_both_routes![
     a_changed_type_is_seen_by_the_next_call,
@@ -17,6 +17,8 @@ on_both_routes![
     a_new_label_neither_fails_nor_repeats_a_call,
     a_long_loan_heals_and_leaves_the_others_alone,
     a_transaction_may_alter_a_type_that_it_has_read,
+    a_new_statement_knows_a_new_label,
+    query_typed_is_never_given_old_fields,
 ];
 
 const TYPES: &str = "CREATE TYPE mood AS ENUM ('calm'); CREATE TYPE pair AS (a int, m mood)";
@@ -135,10 +137,51 @@ async fn a_transaction_may_alter_a_type_that_it_has_read(route: &Route) {
     assert_eq!(outline(row.columns()[0].type_()), "pair(a int4;)");
 }
 
+async fn a_new_statement_knows_a_new_label(route: &Route) {
+    route.cluster.sql(TYPES).await;
+    let pool = route.pool(1);
+    pool.query(PAIRS, &[]).await.unwrap();
+    migrate(&route.cluster, "ALTER TYPE mood ADD VALUE 'glad'").await;
+    let row = pool.query_one("SELECT NULL::mood", &[]).await.unwrap();
+    assert_eq!(outline(row.columns()[0].type_()), "mood(calm glad)");
+}
+
+async fn query_typed_is_never_given_old_fields(route: &Route) {
+    route.cluster.sql(TYPES).await;
+    typed_queries_heal(&route.pool(1), async |ddl| {
+        migrate(&route.cluster, ddl).await
+    })
+    .await;
+    assert_eq!(route.numbers().await, [1]);
+}
+
+async fn typed_queries_heal(pool: &PgPool, change: impl AsyncFn(&str)) {
+    let known = |rows: Vec<Row>| outline(rows[0].columns()[0].type_());
+    let client = pool.get().await.unwrap();
+    let borrowed = async || client.query_typed(PAIRS, &[]).await.map(known).ok();
+    borrowed().await.unwrap();
+    change("ALTER TYPE pair DROP ATTRIBUTE m, ADD ATTRIBUTE b int").await;
+    let right = Some("pair(a int4;b int4;)".to_owned());
+    assert_eq!([borrowed().await, borrowed().await], [None, right]);
+
+    // What does not return the type goes on undisturbed.
+    change("ALTER TYPE pair DROP ATTRIBUTE a").await;
+    for sql in ["VACUUM numbers", "INSERT INTO numbers VALUES (1)"] {
+        client.query_typed(sql, &[]).await.unwrap();
+    }
+    assert_eq!(borrowed().await.unwrap(), "pair(b int4;)");
+    drop(client);
+
+    change("ALTER TYPE pair RENAME ATTRIBUTE b TO c").await;
+    let work =
+        pool.transaction(async |tx| Ok::<_, Error>(tx.client().query_typed(PAIRS, &[]).await?));
+    assert_eq!(known(work.await.unwrap()), "pair(c int4;)");
+}
+
 /// It sends the look-ups to its primary, and the query to its standby.
 #[tokio::test]
 async fn pgpool_hides_no_changed_type() {
-    let primary = Cluster::start().await;
+    let primary = cluster().await;
     let standby = primary.standby().await;
     let pgpool = PgPoolII::start(&[(&primary, 0), (&standby, 1)]).await;
     let change = async |ddl: &str| {
@@ -182,6 +225,10 @@ async fn pgpool_hides_no_changed_type() {
         let client = pool.get().await.unwrap();
         let borrowed = async || ends(client.query_one(PAIRS, &[])).await.map(known).ok();
         assert_eq!([borrowed().await, borrowed().await], [None, Some(right)]);
+        drop(client);
+
+        change(&format!("DROP TYPE pair, mood; {TYPES}")).await;
+        ends(typed_queries_heal(&pool, &change)).await;
         assert_eq!(pool.status().closed, 0);
     }
 }

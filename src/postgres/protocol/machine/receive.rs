@@ -108,6 +108,11 @@ impl Machine {
             (b'T', Edit::Runs(statement)) if !statement.has_columns(body) => {
                 return self.columns_changed(body);
             }
+            (b'T', Edit::None)
+                if request.parses.is_some() && self.statements.type_lookups.misread(body) =>
+            {
+                return self.reply.staleness = Staleness::Wrong;
+            }
             (b'1' | b'3' | b'T' | b'n', Edit::Runs(_)) => return,
             (b't', Edit::Describes(statement, _)) => statement.parameters = body.into(),
             (b'T' | b'n', Edit::Describes(statement, names)) => {

@@ -168,6 +168,11 @@ impl Machine {
         self.statements.type_lookups.clear();
     }
 
+    /// The same in the middle of a loan, when statements that have yet to run still rest on them.
+    pub fn types_are_asked_again(&mut self) {
+        self.statements.type_lookups.mislead_driver = false;
+    }
+
     /// What the driver knows of custom types is no longer validated.
     #[cfg(feature = "diesel")]
     pub fn ignore_types(&mut self) {

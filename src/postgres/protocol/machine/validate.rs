@@ -4,15 +4,17 @@
 //! raises no error. So now and then a run has its statement described again.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytes::Buf;
 use tokio::time::Instant;
 
 use super::state::Machine;
+use crate::postgres::protocol::description::{Description, hash};
 use crate::postgres::protocol::event::{Event, WireError};
-use crate::postgres::protocol::frames::{HEADER, SYNC, put_frame, put_statement, query, requests};
+use crate::postgres::protocol::frames::{
+    HEADER, SYNC, frames, put_frame, put_statement, query, requests,
+};
 use crate::postgres::protocol::request::{
     Audience, Edit, Failure, Gate, Kind, Request, Staleness, Validation,
 };
@@ -59,6 +61,9 @@ impl Machine {
 
     pub(super) fn validation_due(&mut self, bytes: &[u8], now: Instant) -> Option<Due> {
         let (at, sent_ahead) = (self.position(), std::mem::take(&mut self.sent_ahead));
+        if let Some((b'P', body @ [0, ..])) = frames(bytes).next() {
+            return self.fields_due(body, sent_ahead, now);
+        }
         let has_waited = sent_ahead == SentAhead::All;
         let statement = self.statements.bound_by(bytes)?;
         let (description, sql) = (statement.description.as_ref()?, statement.sql);
@@ -79,10 +84,8 @@ impl Machine {
         if age < TRUSTED_FOR && !has_waited {
             return None;
         }
-        let is_in_transaction = self.loan.is_transaction() || self.will_be_in_transaction();
-        let is_undoable = is_in_transaction || self.loan.is_read_only();
-        let asks_for_xid =
-            !is_undoable && self.tells_xid && sql.looks_like_read && !sql.needs_write;
+        let (is_in_transaction, is_undoable) = (self.runs_in_transaction(), self.is_undoable());
+        let asks_for_xid = self.asks_for_xid(sql);
         // A query that has waited is still asked, so that the next need not wait.
         if has_waited && !asks_for_xid {
             return None;
@@ -90,7 +93,7 @@ impl Machine {
         let statement = self.statements.bound_by(bytes)?;
         let lookups = statement.lookups.iter().flatten();
         let lookups: Vec<_> = lookups
-            .filter(|it| sent_ahead != SentAhead::Lookups && !it.is_outdated.load(Relaxed))
+            .filter(|it| sent_ahead != SentAhead::Lookups && (it.is_of_fields || !it.is_outdated()))
             .cloned()
             .collect();
         // pgpool-II sends them to its primary, and can hang on a request that needs a standby too.
@@ -116,16 +119,59 @@ impl Machine {
         })
     }
 
+    /// An unnamed statement is fresh, but the driver reads its rows by the composite types that it
+    /// has met. Only the reply tells which of those matter.
+    fn fields_due(&self, parse: &[u8], sent_ahead: SentAhead, now: Instant) -> Option<Due> {
+        let mut lookups = self.statements.type_lookups.of_fields();
+        let key = (lookups.iter()).fold(self.server, |all, it| hash((all, &it.values, &it.rows)));
+        let is_trusted =
+            || (self.validations().latest(key)).is_some_and(|it| now - it.at < TRUSTED_FOR);
+        if lookups.is_empty() || is_trusted() {
+            return None;
+        }
+        let description = Description::of_parse(parse);
+        // Others may have to come first in their transaction.
+        let sql = Some(Sql::read(&description.text)).filter(|sql| sql.is_planned)?;
+        lookups.retain(|_| sent_ahead == SentAhead::Nothing);
+        let is_partial = self.is_pgpool == Some(true) && !lookups.is_empty();
+        let validation = Validation {
+            key,
+            sent_at: now,
+            description: Arc::new(description),
+            goes_first: is_partial,
+            is_partial,
+            asks_for_xid: self.asks_for_xid(sql),
+        };
+        Some(Due {
+            validation,
+            lookups,
+        })
+    }
+
+    /// These three are about the driver's next request.
+    fn runs_in_transaction(&self) -> bool {
+        self.loan.is_transaction() || self.will_be_in_transaction()
+    }
+
+    fn is_undoable(&self) -> bool {
+        self.runs_in_transaction() || self.loan.is_read_only()
+    }
+
+    fn asks_for_xid(&self, sql: Sql) -> bool {
+        !self.is_undoable() && self.tells_xid && sql.looks_like_read && !sql.needs_write
+    }
+
     /// In front of `request`.
     pub(super) fn put_validation(&mut self, due: Due, request: &mut Request) {
         let (at, out) = (self.position(), &mut self.for_server);
         let (description, naming) = (&due.validation.description, &self.statements.naming);
-        if !due.validation.is_partial {
+        let describes = !due.validation.is_partial && !description.is_unnamed();
+        if describes {
             naming.put_parse(b"", description, &description.declared, at.settings, out);
             put_frame(out, b'D', &[b"S\0"]);
             request.prefix.push(Step::Describe);
         }
-        if naming.needs_comparison(description) {
+        if describes && naming.needs_comparison(description) {
             for (n, (name, value)) in description.comparison().iter().enumerate() {
                 put_set_config(name, value, n > 0, out);
                 request.prefix.push(Step::Other);
@@ -193,12 +239,13 @@ impl Machine {
                 Staleness::Wrong
             }
             (Step::Lookup(lookup), b'C') if lookup.rows != self.reply.answer => {
-                match lookup.is_of_fields() {
+                // A run that can hold its rows back is to find the change for itself.
+                if !(validation.goes_first && self.statements.held_rows.is_some()) {
+                    self.statements.type_lookups.changed(lookup);
+                }
+                match lookup.is_of_fields && !expected.is_unnamed() {
                     true => Staleness::Wrong,
-                    false => {
-                        lookup.is_outdated.store(true, Relaxed);
-                        Staleness::Outdated
-                    }
+                    false => Staleness::Outdated,
                 }
             }
             _ => Staleness::Fresh,
