@@ -37,7 +37,10 @@ fn may_be_hit(seen: &Observation, got: &Reply) -> bool {
 pub fn is_left_unrepeated(seen: &Observation, error: &Error) -> bool {
     let is_faults = matches!(code(error), Some("40001" | "58000"))
         || error.to_string().contains("connection closed");
-    seen.fault.is_some() && is_faults && !call_may_fail(seen, error)
+    // Another run would do that too.
+    let is_left_open = error.to_string().contains("left a transaction open")
+        && matches!(seen.expected.result, Some(Err(_)));
+    seen.fault.is_some() && is_faults && !is_left_open && !call_may_fail(seen, error)
 }
 
 pub fn call_may_fail(seen: &Observation, error: &Error) -> bool {
