@@ -12,7 +12,7 @@ use tokio::time::Instant;
 use super::description::{Description, hash};
 use super::frames::{HEADER, frame, frames, put_close, put_frame, put_statement, string};
 use super::held_rows::{HELD_ROWS_TEXT, HeldRows};
-use super::naming::Naming;
+use super::naming::{Keeper, Naming};
 use super::request::{Edit, Kind, Name, Request};
 use super::session_settings::SettingsKey;
 use super::sql::Sql;
@@ -285,6 +285,15 @@ impl Statements {
 
     pub(super) fn forget_plans(&mut self) {
         self.by_name.values_mut().for_each(|it| it.plan = None);
+    }
+
+    /// After a failed COPY, PgBouncer may put the replies that it makes for named statements in the
+    /// wrong place. The connection is closed at its return, so no Close is needed.
+    pub(super) fn stop_naming(&mut self) {
+        if self.naming.keeper == Keeper::PoolerIfNamed {
+            self.naming.keeper = Keeper::Nobody;
+            self.by_name.values_mut().for_each(|it| it.is_named = false);
+        }
     }
 
     pub(super) fn hold(&mut self, bytes: &[u8]) {

@@ -1,5 +1,6 @@
 //! Prepared statements behind a pooler: what they cost, and what a change of schema does to them.
 
+use std::pin::pin;
 use std::time::Duration;
 
 use futures_util::StreamExt;
@@ -332,4 +333,28 @@ fn a_reader_that_pauses_leaves_the_runtime_asleep() {
             assert_eq!(stream.count().await, rows as usize);
         }
     });
+}
+
+/// It fails before the server has read its first Sync, and so draws one ReadyForQuery too many.
+#[tokio::test]
+async fn a_copy_that_fails_early_leaves_tracked_statements_in_step() {
+    let cluster = cluster().await;
+    cluster.sql("CREATE VIEW ones AS SELECT 1").await;
+    let bouncer = PgBouncer::start_1_24(&cluster, "").await;
+    let link = Proxy::start(bouncer.addr()).await;
+    // The next requests then reach the pooler together.
+    link.latency(Duration::from_millis(1));
+    let pool = tracking(&link.url(), true);
+    for n in 0..10_i64 {
+        let mut client = pool.get().await.unwrap();
+        let mut tx = client.transaction().await.unwrap();
+        let savepoint = tx.transaction().await.unwrap();
+        let sink = savepoint.copy_in::<_, &[u8]>("COPY ones FROM STDIN").await;
+        pin!(sink.unwrap()).finish().await.unwrap_err();
+        ends(savepoint.execute(INSERT, &[&n])).await.unwrap_err();
+        ends(savepoint.rollback()).await.unwrap();
+        assert_eq!(ends(tx.execute(INSERT, &[&n])).await.unwrap(), 1);
+        ends(tx.commit()).await.unwrap();
+    }
+    assert_eq!(count_numbers(&cluster).await, 10);
 }

@@ -139,6 +139,7 @@ impl Machine {
             self.statements.forget_plan(&statement.name);
         }
         if request.copy != CopyIn::NotBegun {
+            self.statements.stop_naming();
             self.effects.tell(Event::CopyFailed);
         }
         if request.validation.as_ref().is_some_and(|it| it.goes_first) {
