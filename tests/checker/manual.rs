@@ -17,7 +17,9 @@ pub fn step_may_differ(seen: &Observation, step: &Step, got: &Reply, expected: &
         got.code() == Some("25P02") && step.sql().iter().any(Sql::is_transaction_boundary);
     // Only a lone statement of the pool's is spared an enum's old list of labels.
     let has_old_labels = seen.is_after("ADD VALUE")
-        && (seen.call.way != Way::Statement || seen.call.has(Term::ExactlyOnce))
+        && (seen.call.way != Way::Statement
+            || seen.call.has(Term::ExactlyOnce)
+            || seen.call.has(Term::Shared))
         && !got.is_err()
         && step.sql().iter().any(|sql| sql.0.contains("people"));
     has_old_labels
@@ -71,11 +73,13 @@ fn commits_by_itself(call: &Call) -> bool {
     matches!(call.way, Way::Get | Way::Run | Way::Statement) && !call.has(Term::ExactlyOnce)
 }
 
-/// A write that has raced a migration may store what a fresh one would not, if it says so.
+/// A write that has raced a migration may store what a fresh one would not, if it says so, or
+/// if a fault has taken its reply.
 pub fn has_run_stale(seen: &Observation, write: &Step) -> bool {
     let of_step = (seen.got.errors.iter()).filter(|(step, _)| step == write);
     let mut errors = of_step.map(|(_, error)| error).chain(seen.error());
-    errors.any(|error| error.to_string().contains("the statement ran"))
+    let is_unheard = |error: &Error| seen.fault.is_some() && error.outcome() == Outcome::Unknown;
+    errors.any(|error| error.to_string().contains("the statement ran") || is_unheard(error))
         && may_be_refused(seen, Some("08007"), write.sql())
 }
 
