@@ -6,6 +6,8 @@ use std::borrow::Cow;
 pub(super) const HEADER: usize = 5;
 pub(super) const SYNC: &[u8] = b"S\0\0\0\x04";
 pub(super) const FLUSH: &[u8] = b"H\0\0\0\x04";
+/// For `put_run`.
+pub(super) const NO_VALUES: &[u8] = &[0; 7];
 
 /// Cuts the server's bytes into frames, however they were split.
 #[derive(Default)]
@@ -127,6 +129,12 @@ pub(super) fn put_close(name: &[u8], out: &mut Vec<u8>) {
 /// Parses and runs one that has no parameters.
 pub(super) fn put_statement(sql: impl AsRef<[u8]>, out: &mut Vec<u8>) {
     put_parse(b"", [sql.as_ref(), b""], &[0, 0], out);
-    put_frame(out, b'B', &[&[0; 8]]);
+    put_run(b"", NO_VALUES, out);
+}
+
+/// Binds a statement to the unnamed portal, and executes it. `values` is the Bind from the end of
+/// the statement's name on.
+pub(super) fn put_run(name: &[u8], values: &[u8], out: &mut Vec<u8>) {
+    put_frame(out, b'B', &[b"\0", name, values]);
     put_frame(out, b'E', &[&[0; 5]]);
 }

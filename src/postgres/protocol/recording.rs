@@ -4,7 +4,7 @@
 
 use std::collections::HashMap;
 
-use super::frames::{frames, put_frame, string};
+use super::frames::{NO_VALUES, frames, put_frame, put_run, string};
 use super::request::Name;
 use super::sql::{Ddl, Lexer, Sql, outlasts_transaction, temporary_name};
 
@@ -34,7 +34,7 @@ impl Recorded {
     pub(super) fn of_text(sql: &[u8]) -> Self {
         Self {
             parse: [b"\0", sql, &[0; 3]].concat().into(),
-            values: [0; 7].into(),
+            values: NO_VALUES.into(),
             ends_request: false,
         }
     }
@@ -43,8 +43,7 @@ impl Recorded {
         if prepares {
             put_frame(out, b'P', &[name, &self.parse]);
         }
-        put_frame(out, b'B', &[b"\0", name, &self.values]);
-        put_frame(out, b'E', &[&[0; 5]]);
+        put_run(name, &self.values, out);
     }
 }
 

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use tokio::time::Instant;
 
 use super::description::{Description, hash};
-use super::frames::{HEADER, frame, frames, put_close, put_frame, put_statement, string};
+use super::frames::{HEADER, frame, frames, put_close, put_frame, put_run, put_statement, string};
 use super::held_rows::{HELD_ROWS_TEXT, HeldRows};
 use super::naming::{Keeper, Naming};
 use super::request::{Edit, Kind, Name, Request};
@@ -257,8 +257,7 @@ impl Statements {
             name = b"";
             (self.naming).put_parse(name, statement, &statement.parameters, at.settings, out);
         }
-        put_frame(out, b'B', &[b"\0", name, values]);
-        put_frame(out, b'E', &[&[0; 5]]);
+        put_run(name, values, out);
     }
 
     /// Returns its fingerprint.

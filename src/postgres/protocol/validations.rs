@@ -64,6 +64,11 @@ impl Validations {
     }
 }
 
+/// Stands for a description on one server, under the settings that decide what a name means.
+pub(super) fn key_of(fingerprint: u64, names: u64, server: u64) -> u64 {
+    fingerprint ^ names ^ server
+}
+
 fn make_room<V>(map: &mut HashMap<u64, V>) {
     if map.len() >= MOST_ENTRIES {
         map.clear();

@@ -12,6 +12,7 @@ use crate::postgres::protocol::request::{Audience, CopyIn, Edit, Kind, Staleness
 use crate::postgres::protocol::server_error::{IN_DOUBT, REFUSED, ServerError, amended, made_up};
 use crate::postgres::protocol::sql::Control;
 use crate::postgres::protocol::terms::{Ending, Step};
+use crate::postgres::protocol::validations::key_of;
 
 /// A DataRow's header, its number of columns, and the length of the first.
 const BEFORE_FIRST_VALUE: usize = HEADER + 2 + 4;
@@ -118,7 +119,10 @@ impl Machine {
             (b'T' | b'n', Edit::Describes(statement, names)) => {
                 statement.columns = body.into();
                 let fingerprint = self.statements.described(std::mem::take(statement));
-                let (key, naming) = (fingerprint ^ *names ^ self.server, &self.statements.naming);
+                let (key, naming) = (
+                    key_of(fingerprint, *names, self.server),
+                    &self.statements.naming,
+                );
                 if !naming.keeps_unnamed() {
                     naming.validations.agreed(key, now, None);
                 }

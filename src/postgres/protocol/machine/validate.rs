@@ -23,7 +23,7 @@ use crate::postgres::protocol::sql::{Control, Sql};
 use crate::postgres::protocol::statements::Position;
 use crate::postgres::protocol::terms::{Step, put_set_config};
 use crate::postgres::protocol::type_lookups::Lookup;
-use crate::postgres::protocol::validations::Validations;
+use crate::postgres::protocol::validations::{Validations, key_of};
 use crate::postgres::queries::COMPARE_TYPES;
 
 /// A statement runs on trust for this long after a server has agreed with its description.
@@ -75,7 +75,7 @@ impl Machine {
         // If that validation fails, so does the transaction.
         let is_covered = (statement.validated_by)
             .is_some_and(|(number, names)| number >= at.answered && names == at.settings.names);
-        let key = statement.fingerprint ^ at.settings.names ^ self.server;
+        let key = key_of(statement.fingerprint, at.settings.names, self.server);
         if !may_go_stale || sql.reads_catalog || is_covered {
             return None;
         }
