@@ -63,7 +63,8 @@ pub(crate) struct Session {
     event_sink: OnceLock<Weak<dyn EventSink>>,
     /// Set by a listener.
     on_notification: OnceLock<Box<dyn Fn(Notification) + Send + Sync>>,
-    /// May be taken under the pool's lock. Only the alarm's is taken under it. Change it through `update`.
+    /// May be taken under the pool's lock. Only those of the alarm and of the validations are taken
+    /// under it. Change it through `update`.
     state: Mutex<State>,
     /// Held only to take the driver's connection out, and to put it back.
     driver: Mutex<Driver>,
