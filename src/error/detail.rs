@@ -45,12 +45,9 @@ pub(crate) fn chain<'a>(
     std::iter::successors(Some(error), |&cause| cause.source())
 }
 
-/// Apps downcast the source to the driver's error, to read its code or its constraint. Only the
-/// driver can make one, so it is given these fields as the answer to a login.
+/// Apps downcast the source to the driver's error, to read its code or its constraint.
 #[cfg(feature = "postgres")]
 fn without_detail(error: &tokio_postgres::error::DbError) -> Option<tokio_postgres::Error> {
-    use futures_util::FutureExt;
-
     let severity = error.parsed_severity().map(|severity| severity.to_string());
     let line = error.line().map(|line| line.to_string());
     let fields = [
@@ -72,9 +69,19 @@ fn without_detail(error: &tokio_postgres::error::DbError) -> Option<tokio_postgr
         .filter_map(|(tag, value)| Some(format!("{tag}{}\0", value?)))
         .collect();
     let length = u32::try_from(body.len() + 5).ok()?.to_be_bytes();
-    let answer = [b"E", &length[..], body.as_bytes(), b"\0"].concat();
-    let server = tokio::io::join(&answer[..], Vec::new());
+    let frame = [b"E", &length[..], body.as_bytes(), b"\0"].concat();
+    futures_util::FutureExt::now_or_never(driver_error(&frame))
+}
+
+/// Only the driver can make one, so it is given the frame of an `error` as the answer to a login. With
+/// no frame, it says that the connection is closed.
+#[cfg(feature = "postgres")]
+pub(crate) async fn driver_error(error: &[u8]) -> tokio_postgres::Error {
+    let server = tokio::io::join(error, Vec::new());
     let mut login = tokio_postgres::Config::new();
     let refused = login.user("-").connect_raw(server, tokio_postgres::NoTls);
-    refused.now_or_never()?.err()
+    refused
+        .await
+        .err()
+        .expect("no login succeeds on an error alone")
 }

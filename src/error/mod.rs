@@ -6,9 +6,9 @@ use std::error::Error as StdError;
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
-#[cfg(feature = "postgres")]
-pub(crate) use detail::chain;
 pub(crate) use detail::describe;
+#[cfg(feature = "postgres")]
+pub(crate) use detail::{chain, driver_error};
 use detail::{one_line, printable};
 
 pub(crate) type BoxError = Box<dyn StdError + Send + Sync>;
@@ -72,13 +72,13 @@ pub struct Error {
     cause: Option<Source>,
     /// The cause, as far as it may be printed.
     source: Option<Source>,
-    /// For an error from inside a transaction. Once that has been rolled back, nothing was applied.
-    transaction: Option<RolledBack>,
+    /// For an error from inside a closure. Once that has ended, its outcome holds.
+    conclusion: Option<Conclusion>,
     pub(crate) is_no_rows: bool,
 }
 
-/// Set when a transaction or a savepoint has been rolled back.
-pub(crate) type RolledBack = Arc<OnceLock<()>>;
+/// What has become of a closure's work, once that is known.
+pub(crate) type Conclusion = Arc<OnceLock<Outcome>>;
 
 impl Error {
     /// What went wrong.
@@ -90,12 +90,10 @@ impl Error {
     ///
     /// An error that `?` made from the driver's speaks of the one request that failed, and earlier
     /// ones on that connection may have been committed. In a transaction's closure, one that proves
-    /// nothing by itself is `Unknown` until the pool has rolled back, and then `NotApplied`.
+    /// nothing by itself is `Unknown` until the pool has rolled back, and then `NotApplied`. One
+    /// that a scope's `run` returns speaks of the whole closure.
     pub fn outcome(&self) -> Outcome {
-        match self.transaction.as_deref().and_then(OnceLock::get) {
-            Some(()) => Outcome::NotApplied,
-            None => self.outcome,
-        }
+        *(self.conclusion.as_deref().and_then(OnceLock::get)).unwrap_or(&self.outcome)
     }
 
     /// The last real error, unchanged. Printing it can show the server's DETAIL.
@@ -116,12 +114,12 @@ impl Error {
     /// ```
     #[must_use]
     pub fn with_outcome(mut self, outcome: Outcome) -> Self {
-        (self.outcome, self.transaction) = (outcome, None);
+        (self.outcome, self.conclusion) = (outcome, None);
         self
     }
 
-    pub(crate) fn until(mut self, rolled_back: Option<RolledBack>) -> Self {
-        self.transaction = rolled_back;
+    pub(crate) fn until(mut self, conclusion: Option<Conclusion>) -> Self {
+        self.conclusion = conclusion;
         self
     }
 
@@ -135,7 +133,7 @@ impl Error {
             message: message.into(),
             cause: None,
             source: None,
-            transaction: None,
+            conclusion: None,
             is_no_rows: false,
         }
     }

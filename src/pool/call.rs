@@ -3,7 +3,6 @@
 use std::pin::Pin;
 use std::time::Duration;
 
-use futures_util::future::BoxFuture;
 use tokio::runtime::Handle;
 use tokio::time::{Instant, timeout_at};
 
@@ -88,7 +87,7 @@ impl<'a> Call<'a> {
     }
 }
 
-pub(crate) struct Failure<T, E> {
+pub(crate) struct Failure<E> {
     pub(crate) verdict: Verdict,
     /// What went wrong and what became of the work, as far as the pool can tell.
     pub(crate) error: Error,
@@ -96,22 +95,15 @@ pub(crate) struct Failure<T, E> {
     pub(crate) own: Option<E>,
     /// See `AttemptReport`.
     pub(crate) needs_idempotence: bool,
-    /// The work's result, if it is the commit that failed.
-    pub(crate) output: Option<T>,
-    /// Finds out whether that was applied after all. It may use the pool, and the engine sets its
-    /// deadline.
-    pub(crate) settling: Option<BoxFuture<'static, Result<bool, Error>>>,
 }
 
-impl<T, E> Failure<T, E> {
+impl<E> Failure<E> {
     pub(crate) fn new(verdict: Verdict, error: Error) -> Self {
         Self {
             verdict,
             error,
             own: None,
             needs_idempotence: false,
-            output: None,
-            settling: None,
         }
     }
 
@@ -125,7 +117,7 @@ impl<T, E> Failure<T, E> {
 }
 
 /// A call's time. With a timeout, everything ends then. Without one, the first wait for a
-/// connection gets `acquire_timeout`, the first failure and each settling as much again, and
+/// connection gets `acquire_timeout`, the first failure as much again, and
 /// attempts have no limit.
 pub(super) struct Clock {
     timeout: Option<Duration>,
@@ -150,10 +142,6 @@ impl Clock {
     pub(super) fn note_failure(&mut self) {
         let from_now = Instant::now() + self.acquire_timeout;
         self.deadline.get_or_insert(from_now);
-    }
-
-    pub(super) fn left_to_settle(&self) -> Duration {
-        self.timeout.map_or(self.acquire_timeout, |_| self.left())
     }
 
     pub(super) fn left(&self) -> Duration {

@@ -72,9 +72,7 @@ impl<B: Backend> Pooled<B> {
     }
 
     /// Fails if work that returned `Ok` has left a transaction open, which the pool would roll back.
-    pub(crate) fn end_attempt<T, E>(
-        &self,
-    ) -> impl Future<Output = Result<(), Failure<T, E>>> + Send {
+    pub(crate) fn end_attempt<E>(&self) -> impl Future<Output = Result<(), Failure<E>>> + Send {
         let inquiry = self.observer().and_then(|observer| observer.end_attempt());
         async {
             let Some(Some(report)) = OptionFuture::from(inquiry).await else {
@@ -85,12 +83,21 @@ impl<B: Backend> Pooled<B> {
         }
     }
 
+    /// Moves the loan into a new handle. Nothing but `end_attempt` may be called on this one.
+    pub(crate) fn take(&mut self) -> Self {
+        Self {
+            shared: self.shared.clone(),
+            entry: self.entry.take(),
+            lent_at: self.lent_at,
+        }
+    }
+
     pub(crate) fn link(&self) -> &Arc<Link> {
         &self.entry().link
     }
 
     pub(crate) fn observer(&self) -> Option<&Arc<dyn Observer>> {
-        self.entry().observer.as_ref()
+        self.entry.as_ref()?.observer.as_ref()
     }
 
     /// A loan can outlast a migration, and nothing else reaches its connection meanwhile.

@@ -191,13 +191,6 @@ impl<B: Backend> Pool<B> {
         self.shared().get(limit, call.caller).await
     }
 
-    /// Borrows a connection for a call that has already had one, however many callers wait.
-    #[track_caller]
-    pub(crate) fn get_again(&self) -> impl Future<Output = Result<Pooled<B>, Error>> + Send {
-        let limit = self.config().acquire_timeout;
-        (self.shared()).enter(limit, Location::caller(), state::Entrance::Again)
-    }
-
     /// Notes that `primary` reads from this pool, which is then not expected to take writes.
     pub(crate) fn note_replicas_of(&self, primary: &Self) {
         if !Arc::ptr_eq(&self.0, &primary.0) {

@@ -96,6 +96,8 @@ pub(crate) struct AttemptReport {
     pub(crate) verdict: Verdict,
     /// It has moved data that another run would not find again, such as the source of a COPY.
     pub(crate) needs_idempotence: bool,
+    /// Its cause may pass, so it would be repeated if it had taken no effect.
+    pub(crate) is_transient: bool,
     /// The error that decided it.
     pub(crate) cause: Option<Source>,
     /// Why the connection ended, if it did.

@@ -78,7 +78,7 @@ impl<B: Backend> fmt::Debug for Idempotent<'_, B> {
 async fn attempt<B: Backend, T>(
     connection: &mut Pooled<B>,
     request: impl AsyncFnOnce(&mut B::Connection) -> Result<T, B::Error>,
-) -> Result<T, Failure<T, Error>> {
+) -> Result<T, Failure<Error>> {
     let if_dropped = connection.link().clone().close_if_dropped();
     let result = request(connection).await;
     ScopeGuard::into_inner(if_dropped);

@@ -16,7 +16,7 @@ use tokio_postgres::error::SqlState;
 use crate::backend::{Backend, ConnectError};
 use crate::error::Error;
 use crate::pool::{Dial, Pool};
-use crate::postgres::backend::{CancelHandle, PgObserver, Postgres};
+use crate::postgres::backend::{CancelHandle, PgBackend, PgObserver, Postgres};
 use crate::postgres::connection::{Connection, Versions};
 use crate::postgres::error::is_refused_by_driver;
 use crate::postgres::protocol::ServerError;
@@ -115,6 +115,16 @@ impl Backend for Diesel {
 
     fn endpoint(&self) -> String {
         self.0.endpoint()
+    }
+}
+
+impl PgBackend for Diesel {
+    fn postgres(&self) -> &Postgres {
+        &self.0
+    }
+
+    async fn select_one(connection: &mut DieselConnection) -> Result<(), DieselError> {
+        connection.batch_execute("SELECT 1").await
     }
 }
 

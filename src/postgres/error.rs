@@ -5,9 +5,10 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_postgres::error::{DbError, SqlState};
 use tokio_postgres::{Config, NoTls};
 
-use crate::error::{Error, ErrorKind, RolledBack, chain};
+use crate::error::{Conclusion, Error, ErrorKind, chain};
 use crate::postgres::protocol::{
-    Decision, Facts, IN_DOUBT, Outcomes, RequestOutcome, ServerError, WireError, Work, decide,
+    Decision, Facts, IN_DOUBT, Outcomes, Report, RequestOutcome, ServerError, WireError, Work,
+    decide,
 };
 use crate::verdict::{Effect, Verdict};
 
@@ -35,9 +36,9 @@ impl Error {
 }
 
 tokio::task_local! {
-    /// That of the innermost transaction or savepoint whose closure is running. The closure's error
+    /// That of the innermost closure that the pool is running. The closure's error
     /// can be of any type, so the pool could not reach one of its own inside it any other way.
-    pub(crate) static ROLLED_BACK: RolledBack;
+    pub(crate) static CONCLUSION: Conclusion;
 }
 
 /// Says only what the driver's error proves. A closed connection, a FATAL and a proxy's own error
@@ -60,8 +61,9 @@ impl From<tokio_postgres::Error> for Error {
         match decision.verdict.effect {
             Effect::Unknown => error.into_unknown(),
             _ if note == Some(IN_DOUBT) => error,
-            _ => (error.with_outcome(decision.outcome))
-                .until(ROLLED_BACK.try_with(Clone::clone).ok()),
+            _ => {
+                (error.with_outcome(decision.outcome)).until(CONCLUSION.try_with(Clone::clone).ok())
+            }
         }
     }
 }
@@ -105,7 +107,11 @@ pub(crate) async fn no_rows() -> Error {
 }
 
 /// In words, if it is one of the pool's own statements that has failed.
-pub(crate) fn failed_step(error: &ServerError) -> Option<&str> {
+pub(crate) fn failed_own_step(report: &Report) -> Option<&str> {
+    failed_step(report.error.as_ref()?.server_error()?)
+}
+
+fn failed_step(error: &ServerError) -> Option<&str> {
     error.note().filter(|note| *note != IN_DOUBT)
 }
 

@@ -51,7 +51,7 @@ pub(crate) async fn attempt<T: Output>(
     call: Call<'_>,
     sql: &str,
     params: Params<'_>,
-) -> Result<Option<T>, Failure<T, Error>> {
+) -> Result<Option<T>, Failure<Error>> {
     let pool = context.pool;
     if !Sql::read(sql.as_bytes()).looks_like_read || context.terms.ending() != Ending::Rollback {
         return Ok(None);
@@ -84,7 +84,7 @@ impl SharedConnection {
         context: &Context<'_>,
         sql: &str,
         params: Params<'_>,
-    ) -> Result<Option<T>, Failure<T, Error>> {
+    ) -> Result<Option<T>, Failure<Error>> {
         let runner = Runner::new(&self.connection, context.terms);
         let (client, session) = (runner.client, runner.session);
         let turn = match self.turn.try_lock() {

@@ -2,6 +2,7 @@
 
 mod freshness;
 mod outcomes;
+mod scopes;
 
 use std::io::Write;
 use std::task::Poll;

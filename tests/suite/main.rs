@@ -21,6 +21,7 @@ mod heartbeat;
 mod hosts;
 mod lifetime;
 mod listening;
+mod loans;
 mod locks;
 mod metrics;
 mod migrations;

@@ -2,6 +2,7 @@
 
 mod faults;
 mod freshness;
+mod loans;
 mod positions;
 mod serializable;
 mod timelines;

@@ -4,6 +4,6 @@ mod leftovers;
 mod limits;
 mod reads;
 mod refusals;
-mod round_trips;
+pub mod round_trips;
 mod savepoints;
 mod settings;

@@ -1,7 +1,7 @@
 //! Exactly-once writes, through real faults.
 
 mod doubts;
-mod storm;
+pub mod storm;
 mod table;
 
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
@@ -12,7 +12,7 @@ use mendpool::postgres::Scope;
 use crate::support::{INSERT, ends};
 
 /// The end of the query that marks and commits.
-const COMMIT: &[u8] = b"; COMMIT AND CHAIN";
+pub const COMMIT: &[u8] = b"; COMMIT AND CHAIN";
 
 /// Inserts `n`, and calls `before_commit` at the end of the first run. Also returns the runs.
 async fn insert(db: &Scope, n: i64, before_commit: impl AsyncFn()) -> (Result<u64, Error>, usize) {

@@ -23,9 +23,9 @@ pub(super) struct Failures {
 
 impl Failures {
     /// Takes in a failure, and returns the delay before the next attempt, if there is to be one.
-    pub(super) fn add<T, E>(
+    pub(super) fn add<E>(
         &mut self,
-        failure: &Failure<T, E>,
+        failure: &Failure<E>,
         call: Call<'_>,
         stale_limit: usize,
         config: &PoolConfig,

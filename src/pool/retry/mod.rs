@@ -7,7 +7,7 @@ mod tests;
 use std::pin::{Pin, pin};
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 
 use super::call::{Call, Clock, Failure};
 use super::state::Entrance;
@@ -51,7 +51,7 @@ impl<B: Backend> Pool<B> {
     /// of our own, the compiler cannot prove the future `Send` once a closure borrows anything.
     pub(crate) async fn retry<T, E, F>(&self, call: Call<'_>, attempt: F) -> Result<T, E>
     where
-        F: AsyncFnOnce(&mut Pooled<B>) -> Result<T, Failure<T, E>> + Clone,
+        F: AsyncFnOnce(&mut Pooled<B>) -> Result<T, Failure<E>> + Clone,
         E: From<Error>,
     {
         let mut underway = self.begin(call)?;
@@ -69,7 +69,7 @@ impl<B: Backend> Underway<'_, B> {
     /// nothing. It returns `Ok(None)` if it has made no attempt. `None` if the call goes on.
     pub(crate) async fn shortcut<T, E: From<Error>>(
         &mut self,
-        shortcut: Pin<&mut impl Future<Output = Result<Option<T>, Failure<T, E>>>>,
+        shortcut: Pin<&mut impl Future<Output = Result<Option<T>, Failure<E>>>>,
     ) -> Option<Result<T, E>> {
         let failure = match self.clock.limit(shortcut).await {
             Some(Ok(output)) => return output.map(Ok),
@@ -88,14 +88,14 @@ impl<B: Backend> Underway<'_, B> {
 
     pub(crate) async fn retry<T, E, F>(&mut self, attempt: F) -> Result<T, E>
     where
-        F: AsyncFnOnce(&mut Pooled<B>) -> Result<T, Failure<T, E>> + Clone,
+        F: AsyncFnOnce(&mut Pooled<B>) -> Result<T, Failure<E>> + Clone,
         E: From<Error>,
     {
         let (shared, caller) = (self.pool.shared(), self.call.caller);
         let (entrance, waiting) = (Entrance::after(self.failures.retries), self.trace.waiting());
         let mut connection = match shared.enter(self.clock.left(), caller, entrance).await {
             Ok(connection) => connection,
-            Err(error) => return Err(self.give_up(Failure::<T, E>::new(Verdict::failed(), error))),
+            Err(error) => return Err(self.give_up(Failure::<E>::new(Verdict::failed(), error))),
         };
         drop(waiting);
         let failure = loop {
@@ -120,10 +120,7 @@ impl<B: Backend> Underway<'_, B> {
             // If it costs this connection, each of the others may fail in the same way once.
             let close_reason = connection.link().close_reason();
             let stale_limit = STALE_RETRIES + close_reason.map_or(0, |_| shared.status().max_size);
-            let failure = match Box::pin(self.look_into(failure, connection)).await {
-                Ok(output) => return Ok(output),
-                Err(failure) => failure,
-            };
+            let failure = Box::pin(self.look_into(failure, connection)).await;
 
             let delay = (self.failures).add(&failure, self.call, stale_limit, &shared.config);
             let Some(delay) = delay else {
@@ -153,7 +150,7 @@ impl<B: Backend> Underway<'_, B> {
     }
 
     /// What the caller is told of the last failure.
-    fn give_up<T, E: From<Error>>(&self, failure: Failure<T, E>) -> E {
+    fn give_up<E: From<Error>>(&self, failure: Failure<E>) -> E {
         let (error, own) = match self.failures.in_doubt {
             true => {
                 self.pool.count(Count::UnknownOutcome);
@@ -169,50 +166,21 @@ impl<B: Backend> Underway<'_, B> {
         own.unwrap_or_else(|| error.into())
     }
 
-    /// Returns the connection, and asks what can only be asked after that. `Ok` if the work turns
-    /// out to have been applied.
-    async fn look_into<T, E>(
-        &self,
-        mut failure: Failure<T, E>,
-        connection: Pooled<B>,
-    ) -> Result<T, Failure<T, E>> {
-        let clock = &self.clock;
+    /// Returns the connection, and asks what can only be asked after that.
+    async fn look_into<E>(&self, mut failure: Failure<E>, connection: Pooled<B>) -> Failure<E> {
         let refused_by_role = (connection.observer())
             .filter(|_| failure.verdict.effect == Effect::ReadOnly)
             .map(|observer| observer.refused_by_role());
         drop(connection);
         if let Some(mut refused_by_role) = refused_by_role
-            && clock.limit(Pin::new(&mut refused_by_role)).await == Some(false)
+            && self.clock.limit(Pin::new(&mut refused_by_role)).await == Some(false)
         {
             failure.verdict = Verdict::failed();
         }
-        let Some((output, settling)) = failure.output.take().zip(failure.settling.take()) else {
-            return Err(failure);
-        };
-        let settled = match timeout(clock.left_to_settle(), settling).await {
-            Ok(settled) => settled.map_err(|error| error.to_string()),
-            Err(_) => Err("there was no answer in time".to_owned()),
-        };
-        let count = |outcome| self.pool.count(Count::settling(outcome));
-        match settled {
-            Ok(true) => {
-                count(Outcome::Applied);
-                return Ok(output);
-            }
-            Ok(false) => {
-                count(Outcome::NotApplied);
-                failure.verdict = Verdict::not_run(failure.verdict.reason);
-                failure.error = failure.error.with_outcome(Outcome::NotApplied);
-            }
-            Err(why) => {
-                count(Outcome::Unknown);
-                failure.error = (failure.error).adding(Some(format!("cannot settle it: {why}")));
-            }
-        }
-        Err(failure)
+        failure
     }
 
-    fn announce_retry<T, E>(&self, failure: &Failure<T, E>, delay: Duration) {
+    fn announce_retry<E>(&self, failure: &Failure<E>, delay: Duration) {
         let Failure { verdict, error, .. } = failure;
         let (shared, method) = (self.pool.shared(), self.call.method);
         let (pool, reason) = (shared.config.name.as_str(), verdict.reason);
@@ -241,7 +209,7 @@ impl<B: Backend> Drop for Underway<'_, B> {
 }
 
 /// The failure of an attempt that its timeout has ended. Returning its connection cancels it.
-fn interrupted<T, E>(outcome: Outcome) -> Failure<T, E> {
+fn interrupted<E>(outcome: Outcome) -> Failure<E> {
     let verdict = match outcome {
         Outcome::Unknown => Verdict::unknown("timeout").at_most(0),
         Outcome::Applied | Outcome::NotApplied => Verdict::failed(),

@@ -22,7 +22,7 @@ pub(in crate::pool) enum Arrival<C> {
 #[derive(Clone, Copy, PartialEq)]
 pub(in crate::pool) enum Entrance {
     First,
-    /// A call that has had a connection comes back to retry or to settle, and is never turned away.
+    /// A call that has had a connection comes back to retry, and is never turned away.
     Again,
 }
 

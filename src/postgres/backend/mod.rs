@@ -11,5 +11,5 @@ mod spans;
 pub use cancel::CancelHandle;
 pub(crate) use dedicated::{DedicatedSession, PROBE_INTERVAL};
 pub(crate) use observer::PgObserver;
-pub use pool::{PgConnection, PgPool};
+pub use pool::{PgBackend, PgConnection, PgPool};
 pub use postgres::Postgres;

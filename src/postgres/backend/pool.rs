@@ -2,6 +2,7 @@
 
 use std::any::Any;
 
+use crate::backend::Backend;
 use crate::config::PoolConfig;
 use crate::error::Error;
 use crate::pool::{Pool, Pooled};
@@ -12,6 +13,26 @@ pub type PgPool = Pool<Postgres>;
 
 /// A borrowed PostgreSQL connection. It derefs to [`deadpool_postgres::Client`].
 pub type PgConnection = Pooled<Postgres>;
+
+/// [`Postgres`], or Diesel's backend on top of it. The trait is sealed.
+pub trait PgBackend: Backend {
+    fn postgres(&self) -> &Postgres;
+
+    /// A request that does nothing.
+    fn select_one(
+        connection: &mut Self::Connection,
+    ) -> impl Future<Output = Result<(), Self::Error>> + Send;
+}
+
+impl PgBackend for Postgres {
+    fn postgres(&self) -> &Self {
+        self
+    }
+
+    async fn select_one(client: &mut Self::Connection) -> Result<(), Self::Error> {
+        client.batch_execute("SELECT 1").await
+    }
+}
 
 impl PgPool {
     /// Builds a pool from a libpq connection string, in URL or keyword form. It does not wait for
@@ -34,7 +55,9 @@ impl PgConnection {
     pub fn cancel_token(&self) -> CancelHandle {
         self.cancel_handle()
     }
+}
 
+impl<B: PgBackend> Pooled<B> {
     pub(crate) fn pg(&self) -> &PgObserver {
         let observer = self.observer().map(|observer| &**observer as &dyn Any);
         observer

@@ -8,6 +8,7 @@ use tokio_postgres::Client;
 use super::context::{BeginCheck, Context};
 use crate::error::{Error, ErrorKind};
 use crate::pool::Failure;
+use crate::postgres::backend::PgBackend;
 use crate::postgres::connection::{Answers, Session};
 use crate::postgres::error::statement_error;
 use crate::postgres::protocol::{Span, Work};
@@ -23,10 +24,19 @@ impl<'a> Attempt<'a> {
         let mut answers = None;
         if span == Span::Transaction || context.terms.need_transaction() {
             let question = context.check.and_then(|check| check.question(session));
-            answers = session.apply_terms(client, context.terms, span, question);
+            answers = session.apply_terms(Some(client), context.terms, span, question);
         }
         let check = context.check.zip(answers);
         Self { session, check }
+    }
+
+    /// For a connection at rest. `None` if there is nothing to check.
+    pub fn of_check<B: PgBackend>(context: &Context<'a, B>, session: &'a Session) -> Option<Self> {
+        let check = context.check?;
+        let question = Some(check.question(session)?);
+        let answers = session.apply_terms(None, context.terms, Span::Request, question);
+        let check = Some((check, answers?));
+        Some(Self { session, check })
     }
 
     /// Has the check answered, if there is one, with no work behind it.
@@ -64,7 +74,7 @@ impl<'a> Attempt<'a> {
     }
 
     /// Call it before anything more is sent.
-    pub async fn fail<T, E>(&self, work: Work, error: Error) -> Failure<T, E> {
+    pub async fn fail<E>(&self, work: Work, error: Error) -> Failure<E> {
         Failure::reported(Box::pin(self.session.report(work)).await, error)
     }
 }

@@ -1,13 +1,14 @@
 //! What a call's attempts have in common.
 
-use crate::pool::{Call, Limits, Trace};
-use crate::postgres::backend::PgPool;
-use crate::postgres::connection::Session;
+use std::sync::Arc;
+
+use crate::pool::{Call, Limits, Pool, Trace};
+use crate::postgres::backend::{PgBackend, Postgres};
+use crate::postgres::connection::{LoanCheck, Session};
 use crate::postgres::protocol::{Answer, Terms};
 
-#[derive(Clone, Copy)]
-pub(crate) struct Context<'a> {
-    pub pool: &'a PgPool,
+pub(crate) struct Context<'a, B: PgBackend = Postgres> {
+    pub pool: &'a Pool<B>,
     pub limits: Limits,
     pub terms: &'a Terms,
     pub check: Option<&'a dyn BeginCheck>,
@@ -25,10 +26,21 @@ pub(crate) trait BeginCheck: Sync {
 
     /// The error says why the server will not do.
     fn weigh(&self, session: &Session, answer: Answer) -> Result<(), &'static str>;
+
+    /// `None` if a server that will do now will do for as long as a loan lasts.
+    fn for_loan(&self, session: &Session) -> Option<Arc<dyn LoanCheck>>;
 }
 
-impl<'a> Context<'a> {
-    pub fn new(pool: &'a PgPool, limits: Limits) -> Self {
+impl<B: PgBackend> Copy for Context<'_, B> {}
+
+impl<B: PgBackend> Clone for Context<'_, B> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<'a, B: PgBackend> Context<'a, B> {
+    pub fn new(pool: &'a Pool<B>, limits: Limits) -> Self {
         static NONE: Terms = Terms::NONE;
         Self {
             pool,
@@ -41,7 +53,11 @@ impl<'a> Context<'a> {
 
     #[track_caller]
     pub fn call(&self, method: &'static str, sql: Option<&'a str>) -> Call<'a> {
-        let call = Call::new(method, self.limits).on(self.pool.backend(), sql);
+        self.describe(Call::new(method, self.limits), sql)
+    }
+
+    pub fn describe(&self, call: Call<'a>, sql: Option<&'a str>) -> Call<'a> {
+        let call = call.on(self.pool.backend().postgres(), sql);
         call.unless(self.terms.settings.mistake())
     }
 }

@@ -3,6 +3,7 @@
 
 mod attempt;
 mod context;
+mod loan;
 mod runner;
 mod statement;
 mod transaction;
@@ -10,6 +11,7 @@ mod tx;
 
 pub(crate) use attempt::Attempt;
 pub(crate) use context::{BeginCheck, Context};
+pub(crate) use loan::{get, run};
 pub(crate) use runner::{Output, Params, Runner};
 pub(crate) use statement::statement;
 pub(crate) use transaction::transaction;

@@ -2,12 +2,16 @@
 
 use std::pin::pin;
 
+use tokio::time::Instant;
+
 use super::attempt::Attempt;
 use super::context::Context;
 use super::runner::{Output, Params, Runner};
 use crate::error::Error;
-use crate::pool::Failure;
-use crate::postgres::backend::PgConnection;
+use crate::pool::{Call, Failure, Pooled};
+use crate::postgres::backend::{PgBackend, PgConnection};
+use crate::postgres::connection::TextRow;
+use crate::postgres::error::statement_error;
 use crate::postgres::protocol::{Span, Work};
 
 pub(crate) async fn statement<T: Output>(
@@ -15,7 +19,7 @@ pub(crate) async fn statement<T: Output>(
     connection: &PgConnection,
     sql: &str,
     params: Params<'_>,
-) -> Result<T, Failure<T, Error>> {
+) -> Result<T, Failure<Error>> {
     let runner = Runner::new(connection, context.terms);
     let session = runner.session;
     let mut attempt = Attempt::begin(context, connection, session, Span::Request);
@@ -34,6 +38,24 @@ pub(crate) async fn statement<T: Output>(
     match result.await {
         Ok(output) => Ok(output),
         Err(error) => Err(attempt.fail(work, error).await),
+    }
+}
+
+impl<B: PgBackend> Context<'_, B> {
+    /// A whole call for a query of the pool's own, which does no harm if it runs twice. Returns its
+    /// last row, and when it was sent.
+    pub async fn query_row(self, call: Call<'_>, sql: &str) -> Result<(TextRow, Instant), Error> {
+        let attempt = async move |connection: &mut Pooled<B>| {
+            let (session, sent_at) = (&connection.pg().session, Instant::now());
+            match session.query_row(sql).await {
+                Ok(row) => Ok((row, sent_at)),
+                Err(cause) => {
+                    let report = session.report(Work::Harmless).await;
+                    Err(Failure::reported(report, statement_error(cause)))
+                }
+            }
+        };
+        self.pool.retry(call, attempt).await
     }
 }
 

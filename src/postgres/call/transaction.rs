@@ -3,21 +3,19 @@
 use super::attempt::Attempt;
 use super::context::Context;
 use super::tx::Tx;
-use crate::error::{Error, ErrorKind, Outcome, RolledBack};
+use crate::error::{Conclusion, Error, ErrorKind, Outcome};
 use crate::pool::Failure;
 use crate::postgres::backend::{PgConnection, PgObserver};
 use crate::postgres::connection::Session;
-use crate::postgres::error::{ROLLED_BACK, failed_step};
-use crate::postgres::protocol::{Mark, Span, WireError, Work};
+use crate::postgres::error::{CONCLUSION, failed_own_step};
+use crate::postgres::protocol::{Span, Work};
 use crate::verdict::Effect;
 
-/// The `mark`, which may be empty, goes out with `COMMIT`.
 pub(crate) async fn transaction<T, E>(
     context: &Context<'_>,
     connection: &mut PgConnection,
-    mark: Mark,
     work: impl AsyncFnOnce(&Tx<'_>) -> Result<T, E>,
-) -> Result<T, Failure<T, E>> {
+) -> Result<T, Failure<E>> {
     let PgObserver { session, watchdog } = &connection.pg().clone();
     let mut attempt = Attempt::begin(context, connection, session, Span::Transaction);
     // This costs no round trip: `BEGIN` goes out with the first statement.
@@ -32,20 +30,20 @@ pub(crate) async fn transaction<T, E>(
     if let Err(error) = attempt.check_first(tx.client()).await {
         return Err(attempt.fail(Work::Several, error).await);
     }
-    let rolled_back = RolledBack::default();
-    let output = match ROLLED_BACK.scope(rolled_back.clone(), work(&tx)).await {
+    let conclusion = Conclusion::default();
+    let output = match CONCLUSION.scope(conclusion.clone(), work(&tx)).await {
         Ok(output) => output,
         Err(own) => {
             let failure = fail_work(session, "transaction failed", Some(own)).await;
             if failure.error.outcome() == Outcome::NotApplied {
-                let _ = rolled_back.set(());
+                let _ = conclusion.set(Outcome::NotApplied);
             }
             return Err(failure);
         }
     };
     let allowed = match tx.has_dropped_savepoint() {
         true => Err("the transaction was rolled back, because a savepoint was left unfinished"),
-        false => session.allow_commit(tx.client(), mark).await,
+        false => session.allow_commit(tx.client()).await,
     };
     if let Err(why) = allowed {
         return Err(fail_work(session, why, None).await);
@@ -58,33 +56,26 @@ pub(crate) async fn transaction<T, E>(
     let Err(cause) = tx.into_inner().commit().await else {
         return Ok(output);
     };
-    let context = failed_own_step(session).unwrap_or_else(|| "cannot commit".to_owned());
-    let error = Error::caused(ErrorKind::Statement, &context, cause);
-    Err(Failure {
-        output: Some(output),
-        ..attempt.fail(Work::Several, error).await
-    })
+    let wire = session.wire_report();
+    let context = failed_own_step(&wire).unwrap_or("cannot commit");
+    let error = Error::caused(ErrorKind::Statement, context, cause);
+    Err(attempt.fail(Work::Several, error).await)
 }
 
 /// For a transaction that the pool has not tried to end.
-async fn fail_work<T, E>(session: &Session, why: &str, own: Option<E>) -> Failure<T, E> {
+async fn fail_work<E>(session: &Session, why: &str, own: Option<E>) -> Failure<E> {
     let report = Box::pin(session.report(Work::Several)).await;
-    let step = failed_own_step(session);
+    let wire = session.wire_report();
+    let step = failed_own_step(&wire);
     // The caller gets the pool's error where the closure's could hide the cause.
     let tells_all = report.outcome == Outcome::NotApplied
         && report.verdict.effect != Effect::NotRun
         && step.is_none();
-    let error = report.explain(step.as_deref().unwrap_or(why));
+    let error = report.explain(step.unwrap_or(why));
     Failure {
         own: own.filter(|_| tells_all),
         ..Failure::reported(report, error)
     }
-}
-
-fn failed_own_step(session: &Session) -> Option<String> {
-    let error = session.wire_report().error;
-    let step = error.as_ref().and_then(WireError::server_error);
-    step.and_then(failed_step).map(str::to_owned)
 }
 
 impl Context<'_> {
@@ -97,7 +88,7 @@ impl Context<'_> {
     {
         let call = self.call("transaction", None);
         self.pool.retry(call, async move |connection| {
-            transaction(&self, connection, Mark::new(), work).await
+            transaction(&self, connection, work).await
         })
     }
 }

@@ -13,8 +13,8 @@ use super::phase::Step;
 use super::state::{State, Writability};
 use crate::pool::AttemptReport;
 use crate::postgres::protocol::{
-    Answer, Check, CommitRisk, Facts, HELD_ROWS_TEXT, MARKER_TEXT, Mark, Marker, Report, Span,
-    Terms, WireError, Work, decide,
+    Answer, Check, CommitRisk, Facts, HELD_ROWS_TEXT, MARKER_TEXT, Marker, Report, Span, Terms,
+    WireError, Work, decide,
 };
 
 /// The check that asks the server's role may first have to cancel, roll back and clean.
@@ -33,10 +33,10 @@ impl Session {
     }
 
     /// Puts whatever the client sends from now on under `terms`. With a `question`, which may be
-    /// none, it tells as each transaction begins.
+    /// none, it tells as each transaction begins. Without the `client`, that must be at rest.
     pub fn apply_terms(
         &self,
-        client: &Client,
+        client: Option<&Client>,
         terms: &Terms,
         span: Span,
         question: Option<Option<&'static str>>,
@@ -50,7 +50,10 @@ impl Session {
             })
         });
         let (check, answers) = checked.unzip();
-        self.announce(client, Marker::Terms(terms.clone(), span, check));
+        match client {
+            Some(client) => self.announce(client, Marker::Terms(terms.clone(), span, check)),
+            None => (self.state.lock().machine).set_terms(terms.clone(), span, check),
+        }
         answers
     }
 
@@ -90,13 +93,13 @@ impl Session {
 
     /// Lets the pool's own transaction commit, or says why it must not. It first waits for the
     /// statements that the work has dropped, as `COMMIT` would have to.
-    pub async fn allow_commit(&self, client: &Client, mark: Mark) -> Result<(), &'static str> {
+    pub async fn allow_commit(&self, client: &Client) -> Result<(), &'static str> {
         if self.is_working() {
             // Like any request, this also ends a COPY that is to get no data.
             self.announce(client, Marker::CommitIsDue);
         }
         self.wait_until(State::is_at_rest).await;
-        self.state.lock().machine.allow_commit(mark)
+        self.state.lock().machine.allow_commit()
     }
 
     /// False if the work has left a transaction open. Ask again after `drain_driver`, where a
@@ -121,10 +124,6 @@ impl Session {
     /// Waits until the driver has passed on what was queued in it, as far as the socket takes that.
     pub async fn drain_driver(&self) {
         self.wait_until(|_| true).await;
-    }
-
-    pub fn declare_harmless(&self) {
-        self.state.lock().is_harmless = true;
     }
 
     /// As it would be if the connection ended now.
@@ -178,6 +177,7 @@ impl Session {
         AttemptReport {
             outcome: decision.outcome,
             verdict: decision.verdict,
+            is_transient: decision.is_transient,
             needs_idempotence: report.has_copied,
             cause: (error.as_ref().and_then(WireError::server_error))
                 .map(|it| Arc::new(it.clone()) as _),

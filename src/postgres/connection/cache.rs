@@ -69,8 +69,20 @@ impl Session {
         self.state.lock().machine.ignore_types();
     }
 
-    /// True once after each `clear_caches`. The caller then clears the driver's cache of types.
+    /// For a borrower, who caches by text alone. Under another `search_path` or role, the same text
+    /// can have other types.
+    pub(super) fn use_names(&self, namespace: Option<u64>) {
+        self.loan_names.store(namespace.unwrap_or(0), Relaxed);
+    }
+
+    /// Call it before the client is used. True once after each `clear_caches`, and the caller then
+    /// clears the driver's cache of types.
     pub fn take_stale_types(&self) -> bool {
+        let names = self.loan_names.load(Relaxed);
+        if self.cached_names.load(Relaxed) != names {
+            self.cached_names.store(names, Relaxed);
+            self.clear_statements();
+        }
         let are_stale =
             self.types_are_stale.load(Relaxed) && self.types_are_stale.swap(false, Relaxed);
         if are_stale {

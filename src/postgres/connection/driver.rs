@@ -6,6 +6,7 @@
 
 use std::future::poll_fn;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
@@ -156,16 +157,17 @@ impl Session {
         };
         let cause = loop {
             let last = driver.stopping;
-            let polled = MutexGuard::unlocked(&mut driver, || {
+            let (polled, lingers) = MutexGuard::unlocked(&mut driver, || {
                 self.socket.set_forced(forced);
                 // The driver logs to the app's logger, and this can run inside a handle's `Drop`.
-                let polled = shield(|| self.poll(&mut connection));
+                let polled = shield(|| self.poll(&mut connection, self.waker()));
                 self.socket.set_forced(false);
-                polled.unwrap_or_else(|| Poll::Ready("the driver panicked".to_owned()))
+                let polled = polled.unwrap_or_else(|| Poll::Ready("the driver panicked".into()));
+                (polled, self.lingers.load(Relaxed))
             });
             match polled {
                 Poll::Ready(cause) => break cause,
-                Poll::Pending if last => break String::new(),
+                Poll::Pending if last || lingers => break String::new(),
                 Poll::Pending if driver.stopping => {}
                 Poll::Pending => {
                     driver.connection = Some(connection);
@@ -202,8 +204,8 @@ impl Session {
     }
 
     /// Ready, with the cause, once the driver has ended.
-    fn poll(&self, connection: &mut Connection) -> Poll<String> {
-        let mut cx = Context::from_waker(self.waker());
+    fn poll(&self, connection: &mut Connection, waker: &Waker) -> Poll<String> {
+        let mut cx = Context::from_waker(waker);
         loop {
             match std::task::ready!(connection.poll_message(&mut cx)) {
                 Some(Ok(AsyncMessage::Notice(notice))) => info!(
@@ -225,13 +227,16 @@ impl Session {
         }
     }
 
-    fn finish(&self, connection: Box<Connection>, cause: &str) {
+    fn finish(&self, mut connection: Box<Connection>, cause: &str) {
         self.update(|state| state.abort(cause));
         if self.link.close_reason().is_none() {
             self.link.report(Action::Close, reason::CONNECTION_LOST);
         }
-        // This also breaks the cycle through the tap.
-        drop(connection);
+        // Dropping it also breaks the cycle through the tap.
+        match self.lingers.load(Relaxed) && cause.is_empty() {
+            true => self.linger(|it| poll_fn(move |cx| it.poll(&mut connection, cx.waker()))),
+            false => drop(connection),
+        }
         self.driver.lock().ended = true;
         self.waker().wake_by_ref();
         self.progressed.notify_waiters();

@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 use deadpool_postgres::{Client, Connect, Manager, ManagerConfig};
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
+use tokio::runtime::Handle;
 use tokio::sync::Notify;
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep_until};
@@ -30,7 +31,9 @@ impl Session {
         route: Route,
         socket: Arc<SocketControl>,
     ) -> Arc<Self> {
-        Arc::new(Self {
+        Arc::new_cyclic(|me| Self {
+            me: me.clone(),
+            runtime: Handle::current(),
             link,
             refused,
             route,
@@ -44,6 +47,9 @@ impl Session {
             driver: Mutex::default(),
             alarm: Mutex::new(Box::pin(sleep_until(Instant::now()))),
             types_are_stale: false.into(),
+            lingers: false.into(),
+            loan_names: 0.into(),
+            cached_names: 0.into(),
             progressed: Notify::new(),
             extensions: Default::default(),
             options,

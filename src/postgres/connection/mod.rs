@@ -7,6 +7,7 @@ mod driver;
 mod extensions;
 mod identity;
 mod lent;
+mod loan;
 mod login;
 mod phase;
 mod questions;
@@ -21,12 +22,14 @@ mod traffic;
 mod work;
 
 use std::pin::Pin;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock, Weak};
 use std::task::Waker;
 
 use deadpool_postgres::StatementCache;
 use parking_lot::Mutex;
+use tokio::runtime::Handle;
 use tokio::sync::Notify;
 use tokio::time::Sleep;
 use tokio_postgres::Notification;
@@ -41,6 +44,7 @@ use driver::Driver;
 pub(crate) use extensions::Extensions;
 pub(crate) use identity::{Identity, Instance, Lineage, timeline_of};
 pub(crate) use lent::Connection;
+pub(crate) use loan::{LoanCheck, Settler};
 pub(crate) use questions::TO_THE_PRIMARY;
 pub(crate) use refused::Refused;
 pub(crate) use signal::Signalled;
@@ -51,6 +55,9 @@ pub(crate) use text_row::TextRow;
 use traffic::Pulse;
 
 pub(crate) struct Session {
+    me: Weak<Self>,
+    /// That of the connection's task.
+    runtime: Handle,
     link: Arc<Link>,
     options: Arc<Options>,
     refused: Arc<Refused>,
@@ -72,6 +79,11 @@ pub(crate) struct Session {
     alarm: Mutex<Pin<Box<Sleep>>>,
     /// The driver's cache of types is due to be cleared by whoever next has the client at hand.
     types_are_stale: AtomicBool,
+    /// The connection has ended, and the driver is to stay open. This spares each turn a lock.
+    lingers: AtomicBool,
+    /// The namespaces of the borrower's settings, and of the statements that borrowers have cached.
+    loan_names: AtomicU64,
+    cached_names: AtomicU64,
     /// Notified whenever the connection's task has run.
     progressed: Notify,
     pub extensions: Extensions,
@@ -140,6 +152,9 @@ impl Session {
         let mut state = self.state.lock();
         let result = change(&mut state);
         state.absorb("");
+        if state.machine.lingers() {
+            self.lingers.store(true, Relaxed);
+        }
         if !state.follow_ups.is_empty() {
             let follow_ups = std::mem::take(&mut state.follow_ups);
             drop(state);

@@ -36,6 +36,8 @@ impl Session {
                 self.link.mark_for_close("copy_failed");
             }
             FollowUp::CopyFailed => {}
+            FollowUp::Provide(need) => self.provide(need),
+            FollowUp::Drop(services) => drop(services),
             FollowUp::Answer(check, answer) => _ = check.send_replace(Some(answer)),
             FollowUp::DropUnused(texts) => self.drop_unused_statements(&texts),
             FollowUp::WeighCache => self.weigh_cache(),

@@ -1,7 +1,7 @@
 //! All that a session knows. It decides under one lock, and leaves [`FollowUp`]s to be run once the
 //! lock is released. It does no I/O, and calls no code of the app's.
 
-use std::collections::HashSet;
+use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,11 +10,12 @@ use tokio::sync::{oneshot, watch};
 use tokio::time::Instant;
 
 use super::cleaning::Cleaning;
+use super::loan::Services;
 use super::phase::{Phase, Step};
 use super::traffic::{Pulse, Traffic};
 use crate::pool::Caller;
 use crate::postgres::connect::Options;
-use crate::postgres::protocol::{Answer, Event, Machine, WireError};
+use crate::postgres::protocol::{Answer, Event, Machine, Need, Rows, WireError};
 
 const SWEEP_EVERY: Duration = Duration::from_secs(30);
 
@@ -33,6 +34,9 @@ pub(super) struct State {
     pub(super) is_harmless: bool,
     /// The loan's, by `Check::id`.
     pub(super) checks: Vec<watch::Sender<Option<Answer>>>,
+    pub(super) services: Services,
+    /// For each of the pool's own queries that is outstanding.
+    pub(super) queries: VecDeque<oneshot::Sender<Result<Rows, Vec<u8>>>>,
     pub(super) role: Writability,
     /// The hook made the session read-only, so that is no sign of anything.
     pub(super) read_only_by_hook: bool,
@@ -63,6 +67,8 @@ pub(super) enum FollowUp {
     DropUnused(Vec<String>),
     CommitModeSet,
     CopyFailed,
+    Provide(Need),
+    Drop(Services),
     Answer(watch::Sender<Option<Answer>>, Answer),
 }
 
@@ -97,6 +103,8 @@ impl State {
             borrower: None,
             is_harmless: false,
             checks: Vec::new(),
+            services: Services::default(),
+            queries: VecDeque::new(),
             role: Writability::Unchanged,
             read_only_by_hook: false,
             caches_are_stale: false,
@@ -120,6 +128,10 @@ impl State {
                 // What has been recorded and not kept may be a borrower's.
                 self.machine.recording = None;
                 self.versions.loan += 1;
+                if !self.services.is_empty() {
+                    let services = std::mem::take(&mut self.services);
+                    self.follow_ups.push(FollowUp::Drop(services));
+                }
             }
             Step::AttemptBegins { is_afresh } => {
                 self.machine.begin_attempt(is_afresh);
@@ -182,11 +194,13 @@ impl State {
         }
     }
 
-    pub(super) fn lost(&mut self, cause: &str) {
+    /// Returns whether the driver is to read on.
+    pub(super) fn lost(&mut self, cause: &str) -> bool {
         self.traffic.reading = false;
         self.machine.lost();
         let write_failure = self.traffic.write_failure.clone();
         self.absorb(write_failure.as_deref().unwrap_or(cause));
+        self.machine.has_bytes_for_driver() || self.machine.lingers()
     }
 
     pub(super) fn abort(&mut self, why: &str) {
@@ -250,7 +264,17 @@ impl State {
         while let Some(event) = self.machine.next_event() {
             let follow_up = match event {
                 Event::Failed(error) => FollowUp::Respond(error),
+                Event::Replied(reply) => {
+                    let _ = self.queries.pop_front().map(|query| query.send(reply));
+                    continue;
+                }
+                Event::Needs(Need::Settling(writer)) => {
+                    self.services.unsettled = Some(writer);
+                    continue;
+                }
+                Event::Needs(need) => FollowUp::Provide(need),
                 Event::Ended(error) => {
+                    self.queries.clear();
                     self.end = Some(End {
                         cause: error.cause().unwrap_or(cause).to_owned(),
                         error: error.clone(),

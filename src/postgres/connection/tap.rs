@@ -42,6 +42,17 @@ impl Tap {
         loop {
             let mut state = self.session.state.lock();
             if !state.may_send() {
+                let machine = &state.machine;
+                let has_news = machine.has_bytes_for_driver() || !machine.lingers();
+                if state.end.is_some() && state.traffic.reading && has_news {
+                    cx.waker().wake_by_ref();
+                }
+                // A driver that lingers must not keep the backend waiting.
+                let is_over = machine.lingers();
+                drop(state);
+                if is_over {
+                    self.stream = Stream::Closed;
+                }
                 return Poll::Ready(Ok(()));
             }
             state.traffic.wrote(written);
@@ -89,8 +100,12 @@ impl AsyncRead for Tap {
         loop {
             let mut state = self.session.state.lock();
             state.give_to_driver(buf);
-            if buf.filled().len() > before || state.end.is_some() {
+            if buf.filled().len() > before || state.end.is_some() && !state.machine.lingers() {
                 return Poll::Ready(Ok(()));
+            }
+            if state.end.is_some() || state.machine.awaits_verdict() {
+                state.traffic.reading = state.end.is_some();
+                return Poll::Pending;
             }
             let write_failed = state.traffic.write_failure.is_some();
             drop(state);
@@ -104,12 +119,12 @@ impl AsyncRead for Tap {
                     return Poll::Pending;
                 }
                 Poll::Ready(Err(error)) => {
-                    self.session.update(|state| state.lost(&error.to_string()));
-                    return Poll::Ready(Err(error));
+                    if !self.session.update(|state| state.lost(&error.to_string())) {
+                        return Poll::Ready(Err(error));
+                    }
                 }
                 _ if buf.filled().len() == before => {
                     (self.session).update(|state| state.lost("the server closed the connection"));
-                    return Poll::Ready(Ok(()));
                 }
                 _ => {
                     let passed =
@@ -134,8 +149,7 @@ impl AsyncWrite for Tap {
         let has_started = std::mem::replace(&mut self.has_started, true);
         let parameters = &self.session.settings().server_parameters;
         self.session.update(|state| match has_started {
-            true if state.may_send() => state.machine.send(bytes, Instant::now()),
-            true => {}
+            true => state.machine.send(bytes, Instant::now()),
             false => state.machine.start(&startup_message(bytes, parameters)),
         });
         Poll::Ready(Ok(bytes.len()))
@@ -145,7 +159,9 @@ impl AsyncWrite for Tap {
     /// last words, which may acknowledge a commit, or say that nothing ran.
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         if let Err(error) = ready!(self.poll_send(cx)) {
-            self.session.state.lock().traffic.write_failure = Some(error.to_string());
+            let mut state = self.session.state.lock();
+            state.traffic.write_failure = Some(error.to_string());
+            state.machine.is_write_closed = true;
             cx.waker().wake_by_ref();
         }
         Poll::Ready(Ok(()))

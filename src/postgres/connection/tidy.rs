@@ -58,11 +58,11 @@ impl Session {
         // Only at the login can a read-only session be put down to the hook. After a cleaning it
         // may be the server's doing.
         if self.options.on_connect.is_some() {
-            let read_only = self.ask_row(client, READ_ONLY).await?.flag(0);
+            let read_only = self.ask_row(READ_ONLY).await?.flag(0);
             self.update(|state| state.read_only_by_hook = read_only == Some(true));
         }
         if self.is_role_in_doubt() {
-            self.ask_role(client).await?;
+            self.ask_role().await?;
         }
         // The pool's own questions are no part of the set-up.
         self.with_recording(Recording::take);
@@ -86,11 +86,8 @@ impl Session {
         if self.state.lock().phase() == Phase::Used {
             self.step("cleaning_failed", self.clean()).await;
         }
-        match (connection.client(), self.is_role_in_doubt()) {
-            (Some(client), true) => self.step("probe_failed", self.ask_role(client)).await,
-            // Once it is marked for close, the watchdog asks.
-            (None, true) => self.link.mark_for_close("read_only_session"),
-            (_, false) => {}
+        if self.is_role_in_doubt() {
+            self.step("probe_failed", self.ask_role()).await;
         }
         if self.update(|state| std::mem::take(&mut state.caches_are_stale)) {
             connection.clear_caches();
@@ -157,7 +154,7 @@ impl Session {
     async fn record_settings(&self, client: &Client) -> Result<(), BoxError> {
         self.update(|state| state.cleaning.keep_recorded(&mut state.machine));
         let questions = [SETTINGS, USER, TEMPORARY_TABLES];
-        let [settings, user, tables] = self.ask_together(client, questions).await?;
+        let [settings, user, tables] = self.ask_together(questions).await?;
         self.with_recording(|recording| {
             let _questions = recording.take();
             recording.expect_temporary_tables(tables.parse(0).unwrap_or(0));
@@ -193,11 +190,11 @@ impl Session {
         }
     }
 
-    async fn ask_role(&self, client: &Client) -> Result<(), BoxError> {
-        let row = self.ask_row(client, ROLE).await?;
+    async fn ask_role(&self) -> Result<(), BoxError> {
+        let row = self.ask_row(ROLE).await?;
         let (server, session) = match row.flag(0) {
             Some(server) => (Some(server), row.flag(1)),
-            None => (None, self.ask_row(client, READ_ONLY).await?.flag(0)),
+            None => (None, self.ask_row(READ_ONLY).await?.flag(0)),
         };
         let session = session.map(|session| session && !self.state.lock().read_only_by_hook);
         match (server, session) {

@@ -30,6 +30,7 @@ impl Session {
     }
 
     pub fn lend(&self, borrower: Option<Caller>) {
+        self.use_names(None);
         self.update(|state| {
             state.borrower = borrower;
             state.advance(Step::Lend);

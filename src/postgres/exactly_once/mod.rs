@@ -5,8 +5,8 @@
 //! the doubt: it *fences* the row from another connection, and reads the number.
 
 mod create;
-mod mark;
+mod loan;
+mod register;
 mod settle;
-mod writer;
 
-pub(crate) use mark::transaction;
+pub(crate) use loan::begin;

@@ -1,55 +1,65 @@
 //! Finding out whether a marked transaction committed.
 
-use std::sync::Arc;
+use std::time::Duration;
 
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
-use super::writer::Writer;
-use crate::error::{Error, ErrorKind};
-use crate::pool::backoff;
-use crate::postgres::backend::PgPool;
+use crate::error::{Error, ErrorKind, Outcome};
+use crate::pool::{Dedicated, Needs, Pool, backoff};
+use crate::postgres::backend::PgBackend;
 use crate::postgres::connection::TextRow;
 use crate::postgres::protocol::is_of;
-use crate::postgres::queries::commit_table::{Manner, fence_sql};
+use crate::postgres::queries::commit_table::Writer;
 use crate::shield::info;
+use crate::telemetry::Count;
 
 /// A missing table, schema or grant, which waiting does not cure.
 const LASTING: [&str; 2] = ["42", "3F"];
 
-/// Whether the writer's attempt of this number was committed. If not, it never will be. The caller
-/// sets the deadline.
-pub(super) async fn settle(
-    pool: PgPool,
-    writer: Arc<Writer>,
-    number: i64,
-    synchronous_commit: Option<String>,
+/// It is counted however it ends.
+pub(super) async fn settle<B: PgBackend>(
+    pool: &Pool<B>,
+    writer: &Writer,
+    fence_sql: &str,
+    limit: Duration,
 ) -> Result<bool, Error> {
-    let manner = Manner {
-        synchronous_commit: synchronous_commit.as_deref(),
-        asks_cluster: writer.cluster.is_some(),
+    let count = |outcome| pool.count(Count::settling(outcome));
+    let mut outcome = scopeguard::guard(Outcome::Unknown, count);
+    let row = timeout(limit, fence_until_answered(pool, fence_sql)).await;
+    let row = row.map_err(|_| unknown("there was no answer in time"))??;
+    let is_committed = read(writer, &row)?;
+    *outcome = match is_committed {
+        true => Outcome::Applied,
+        false => Outcome::NotApplied,
     };
-    let sql = fence_sql(&writer.table, &writer.row.id, &manner);
+    Ok(is_committed)
+}
+
+/// The lost connection keeps its slot, and this one takes its place on the server. So a settling
+/// waits for no borrower, who might in turn be waiting for it.
+async fn fence_until_answered<B: PgBackend>(pool: &Pool<B>, sql: &str) -> Result<TextRow, Error> {
+    let own = Dedicated::new(pool, "settling", Needs::Nothing)?;
     let mut failures = 0;
     loop {
-        match fence(&pool, &sql).await {
-            Ok(row) => return read(&writer, number, &row),
-            Err(error) if is_lasting(&error) => return Err(error),
-            Err(error) => info!(pool = pool.config().name, %error, "settling again"),
+        match fence(&own, sql).await {
+            Err(error) if !is_lasting(&error) => {
+                info!(pool = pool.config().name, %error, "settling again");
+            }
+            result => return result,
         }
-        let delay = backoff::delay(pool.config(), failures);
-        pool.until_closed(sleep(delay)).await;
+        (own.until_closed(sleep(backoff::delay(pool.config(), failures)))).await;
         failures += 1;
     }
 }
 
-async fn fence(pool: &PgPool, sql: &str) -> Result<TextRow, Error> {
-    let connection = pool.get_again().await?;
+async fn fence<B: PgBackend>(own: &Dedicated<B>, sql: &str) -> Result<TextRow, Error> {
+    let connection = own.get(own.config().acquire_timeout).await?;
     let session = &connection.pg().session;
     session.begin_attempt(false);
-    // Only a fence that has committed stops a late mark, and the rows come no sooner than that.
-    let messages = connection.simple_query(sql).await?;
+    // Only a fence that has committed stops a late mark, and the row comes no sooner than that.
+    let row = session.query_row(sql).await?;
     session.end_attempt();
-    Ok(TextRow::last_of(messages))
+    Ok(row)
 }
 
 fn is_lasting(error: &Error) -> bool {
@@ -58,11 +68,11 @@ fn is_lasting(error: &Error) -> bool {
         || refusal.is_some_and(|refusal| is_of(refusal.code(), &LASTING))
 }
 
-fn read(writer: &Writer, number: i64, row: &TextRow) -> Result<bool, Error> {
+fn read(writer: &Writer, row: &TextRow) -> Result<bool, Error> {
     match row.parse::<i64>(0) {
-        Some(found) if found == number => Ok(true),
+        Some(found) if found == writer.number => Ok(true),
         // A logical copy of the table may lag, and a fence on it stops nothing.
-        Some(found) if found < number && row.parse(1) == writer.cluster => Ok(false),
+        Some(found) if found < writer.number && row.parse(1) == writer.cluster => Ok(false),
         Some(_) => Err(unknown("the commit table is not the one that was marked")),
         None => Err(unknown(
             "the commit table has no row for it, so this is another server, or the row was deleted",

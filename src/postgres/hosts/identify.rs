@@ -32,10 +32,10 @@ impl Dialer {
         client: &Client,
     ) -> Result<(), ConnectError> {
         let failed = |error| ConnectError::new(dial_failure(&error), error);
-        let answers = self.ask_questions(session, client).await.map_err(failed)?;
+        let answers = self.ask_questions(session).await.map_err(failed)?;
         let (server, host) = (self.identity(session, answers), session.host());
         if self.memory.lock().timelines.is_demoted(&server, host) {
-            let row = session.ask_row(client, STANDBYS_TIMELINE).await;
+            let row = session.ask_row(STANDBYS_TIMELINE).await;
             let timeline = row.map_err(failed)?.parse(0);
             self.memory.lock().timelines.follows(&server, timeline);
         }
@@ -62,20 +62,16 @@ impl Dialer {
     }
 
     /// Takes one round trip, unless a question is refused that was not refused lately.
-    async fn ask_questions(
-        &self,
-        session: &Session,
-        client: &Client,
-    ) -> Result<[TextRow; QUESTIONS.len()], Error> {
+    async fn ask_questions(&self, session: &Session) -> Result<[TextRow; QUESTIONS.len()], Error> {
         let refused = &self.refused[session.host()];
         let refused_by = refused.by();
-        let answers = session.ask_together(client, QUESTIONS).await?;
+        let answers = session.ask_together(QUESTIONS).await?;
         let [instance, ..] = &answers;
         let server = (session.link().era, instance.parse(0));
         refused.move_to(server);
         match refused_by.is_some_and(|other| other != server) {
             // Some were left out because another server had refused them.
-            true => session.ask_together(client, QUESTIONS).await,
+            true => session.ask_together(QUESTIONS).await,
             false => Ok(answers),
         }
     }

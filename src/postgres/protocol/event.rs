@@ -1,6 +1,7 @@
 //! What the machine has to tell.
 
 use super::server_error::ServerError;
+use crate::postgres::queries::commit_table::Writer;
 
 #[derive(Debug, PartialEq)]
 pub(crate) enum Event {
@@ -10,6 +11,10 @@ pub(crate) enum Event {
     Ended(WireError),
     /// A transaction has begun under terms with this `Check::id`.
     Began(u64, Answer),
+    /// The loan waits for an answer.
+    Needs(Need),
+    /// The oldest of the pool's own queries has ended, with its rows or the frame of its error.
+    Replied(Result<Rows, Vec<u8>>),
     /// `default_transaction_read_only` changed to this.
     ReadOnly(bool),
     /// The server is not a standby, or no longer.
@@ -35,6 +40,20 @@ pub(crate) enum Event {
     /// A COPY failed after it had begun, which can draw a reply that a pooler does not expect.
     CopyFailed,
 }
+
+/// What only the pool can find out, in the middle of a loan.
+#[derive(Debug, PartialEq)]
+pub(crate) enum Need {
+    /// A new row in the commit table.
+    Writer,
+    /// Whether the writer's last attempt was committed.
+    Settling(Box<Writer>),
+    /// Whether the server will do, given this answer to the check of a borrower's transaction.
+    Verdict(String),
+}
+
+/// DataRow frames.
+pub(crate) type Rows = Vec<u8>;
 
 /// The one value that a check's question returned. It is empty if there was no question.
 pub(crate) type Answer = Result<String, ServerError>;

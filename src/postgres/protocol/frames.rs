@@ -16,6 +16,8 @@ pub(super) struct Reader {
     partial: Vec<u8>,
     /// Bytes that are still to come of a row.
     row_left: usize,
+    /// Half a row would leave no room for an error, if the rest never came.
+    pub(super) gathers_rows: bool,
 }
 
 /// Each has its header, and is borrowed unless it spans two reads.
@@ -33,11 +35,12 @@ impl Reader {
     /// Takes some of `bytes`. `None` if those complete nothing.
     pub(super) fn next<'a>(&mut self, bytes: &mut &'a [u8]) -> Option<Piece<'a>> {
         let is_row = |frame: &[u8]| matches!(frame[0], b'D' | b'd');
+        let may_split = !self.gathers_rows;
         if self.row_left == 0
             && self.partial.is_empty()
             && let Some(length) = frame_len(bytes)
         {
-            if is_row(bytes) {
+            if is_row(bytes) && (may_split || length <= bytes.len()) {
                 self.row_left = length;
             } else if let Some(frame) = bytes.split_off(..length) {
                 return Some(Piece::Frame(frame.into()));
@@ -52,8 +55,8 @@ impl Reader {
         let wanted = frame_len(&self.partial).unwrap_or(HEADER) - self.partial.len();
         self.partial.extend_from_slice(take(wanted)?);
         let length = frame_len(&self.partial)?;
-        if is_row(&self.partial) {
-            self.row_left = length - HEADER;
+        if is_row(&self.partial) && (may_split || length == self.partial.len()) {
+            self.row_left = length - self.partial.len();
             return Some(Piece::Row(std::mem::take(&mut self.partial).into()));
         }
         (length == self.partial.len())
@@ -100,6 +103,18 @@ pub(crate) fn query(sql: &str) -> Vec<u8> {
 
 pub(super) fn is_query(request: &[u8], sql: &str) -> bool {
     request[0] == b'Q' && request[HEADER..].strip_suffix(b"\0") == Some(sql.as_bytes())
+}
+
+/// The reply to a request that returns no rows, less its ReadyForQuery.
+pub(super) fn acknowledgement(request: &[u8], tag: &str) -> Vec<u8> {
+    let replies = frames(request).map(|(kind, _)| match kind {
+        b'P' => frame(b'1', &[]),
+        b'B' => frame(b'2', &[]),
+        b'D' => frame(b'n', &[]),
+        b'E' | b'Q' => frame(b'C', &[tag.as_bytes(), b"\0"]),
+        _ => Vec::new(),
+    });
+    replies.flatten().collect()
 }
 
 pub(super) fn frame(tag: u8, body: &[&[u8]]) -> Vec<u8> {

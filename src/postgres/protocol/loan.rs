@@ -2,10 +2,12 @@
 
 use std::collections::VecDeque;
 
+use super::admission::{Admission, PASS, Refusal};
+use super::borrower::{Borrower, Progress};
 use super::request::{Kind, Request};
 use super::session_settings::SettingsKey;
 use super::sql::{Control, Sql};
-use super::terms::{Check, Ending, Mark, Step, Terms};
+use super::terms::{Check, Ending, Step, Terms};
 
 /// Requests wait in the driver's channel, where the machine cannot see them. So whatever must hold
 /// from a certain request on is announced by this query, which never reaches the server.
@@ -13,8 +15,7 @@ pub(crate) const MARKER_TEXT: &str = "/* mendpool: marker */";
 
 const ENDS_TRANSACTION: &str = "mendpool refuses SQL that begins or ends a transaction, since the \
     pool does that for this call. To undo a part of the work, use a savepoint";
-const NEEDS_WRITE: &str = "mendpool refuses NOTIFY and READ WRITE in a read-only scope, whose \
-    transaction is rolled back";
+const NEEDS_WRITE: &str = "mendpool refuses NOTIFY and READ WRITE in a read-only scope";
 const HAS_ENDED: &str = "the transaction has already ended";
 
 /// What a marker announces.
@@ -39,12 +40,18 @@ pub(crate) enum Span {
     Request,
     /// The pool's own `BEGIN` is next, and only the pool may commit.
     Transaction,
+    /// A borrower begins and ends its own transactions, and any other request gets one.
+    Loan { may_repeat: bool },
 }
 
 #[derive(Default)]
 pub(super) struct Loan {
     pub(super) markers: VecDeque<Marker>,
     terms: Option<(Terms, Option<Check>)>,
+    /// Commits are marked, and settled if their reply is lost.
+    pub(super) is_exactly_once: bool,
+    pub(super) borrower: Option<Borrower>,
+    /// This and the rest are for the pool's own calls.
     stage: Stage,
     /// The transaction can no longer write a mark.
     has_turned_read_only: bool,
@@ -68,44 +75,26 @@ enum Stage {
     /// The next `COMMIT` is the pool's.
     Committing {
         has_begun: bool,
-        mark: Mark,
     },
     Ended,
 }
-
-/// What is done with a request. If it `begins` a transaction, `BEGIN` and the terms go in front.
-pub(super) enum Admission {
-    Send {
-        begins: bool,
-        then: Option<Ending>,
-    },
-    /// The end of the pool's transaction goes in its place.
-    End {
-        begins: bool,
-        ending: Ending,
-        mark: Mark,
-    },
-    /// It succeeds without being sent.
-    Answer,
-    Refuse(Refusal),
-}
-
-#[derive(Clone, Copy)]
-pub(super) struct Refusal {
-    pub(super) code: &'static str,
-    pub(super) message: &'static str,
-}
-
-const PASS: Admission = Admission::Send {
-    begins: false,
-    then: None,
-};
 
 impl Loan {
     /// The queries of some markers may still be waiting, and must not take those of the next loan.
     pub(super) fn end(&mut self) {
         let unpassed = std::mem::take(self).markers.into_iter();
         self.markers = unpassed.map(|_| Marker::Nothing).collect();
+    }
+
+    pub(super) fn set_terms(&mut self, terms: Terms, span: Span, check: Option<Check>) {
+        (self.stage, self.borrower) = match span {
+            Span::Request => (Stage::EachRequest, None),
+            Span::Transaction => (Stage::AwaitingBegin, None),
+            Span::Loan { may_repeat } => (Stage::EachRequest, Some(Borrower::new(may_repeat))),
+        };
+        let encloses =
+            span == Span::Transaction || self.is_exactly_once || terms.need_transaction();
+        self.terms = encloses.then_some((terms, check));
     }
 
     pub(super) fn has_terms(&self) -> bool {
@@ -124,6 +113,24 @@ impl Loan {
         (self.terms.as_ref()).is_some_and(|(terms, _)| terms.read_only)
     }
 
+    pub(super) fn is_marked(&self) -> bool {
+        self.is_exactly_once && self.has_terms() && !self.is_read_only()
+    }
+
+    /// Whether it matters that a lone query has stored nothing.
+    pub(super) fn spares_reads(&self) -> bool {
+        (self.borrower.as_ref()).is_some_and(|it| it.may_repeat || self.is_exactly_once)
+            && !self.is_read_only()
+    }
+
+    /// Whether the driver has begun one, and not ended it.
+    pub(super) fn is_in_transaction(&self) -> bool {
+        match &self.borrower {
+            Some(borrower) => borrower.is_in_transaction(),
+            None => matches!(self.stage, Stage::Deferred | Stage::Open),
+        }
+    }
+
     /// Whether it is for one of the pool's own transactions.
     pub(super) fn is_transaction(&self) -> bool {
         self.stage != Stage::EachRequest
@@ -138,13 +145,7 @@ impl Loan {
     pub(super) fn pass_marker(&mut self) -> bool {
         match self.markers.pop_front() {
             None => return false,
-            Some(Marker::Terms(terms, span, check)) => {
-                self.terms = Some((terms, check));
-                self.stage = match span {
-                    Span::Request => Stage::EachRequest,
-                    Span::Transaction => Stage::AwaitingBegin,
-                };
-            }
+            Some(Marker::Terms(terms, span, check)) => self.set_terms(terms, span, check),
             Some(Marker::Nothing) => {}
             Some(Marker::Enter) => self.depth += 1,
             Some(Marker::Leave) => self.depth -= 1,
@@ -160,7 +161,13 @@ impl Loan {
     }
 
     /// `has_standard_strings` says that a backslash escapes nothing, unless the terms change that.
-    pub(super) fn admit(&mut self, request: &Request, has_standard_strings: bool) -> Admission {
+    pub(super) fn admit(
+        &mut self,
+        request: &Request,
+        has_standard_strings: bool,
+        progress: Progress,
+    ) -> Admission {
+        let is_marked = self.is_marked();
         let Some((terms, _)) = self.terms.as_ref().filter(|_| request.works()) else {
             return PASS;
         };
@@ -170,6 +177,12 @@ impl Loan {
         let controls =
             (sql.begins || sql.may_end_transaction()) && !(sql.is_ambiguous && is_standard);
         let refuse = |code, message| Admission::Refuse(Refusal { code, message });
+        if let Some(borrower) = &mut self.borrower {
+            return match terms.read_only && sql.needs_write {
+                true => refuse("0A000", NEEDS_WRITE),
+                false => borrower.admit(request, controls, terms, is_marked, progress),
+            };
+        }
         let lone = (request.kind == Kind::Query).then_some(sql.control);
         let may_store = request.executes() && !request.stores_nothing;
         let (admission, next) = match (&mut self.stage, lone) {
@@ -179,16 +192,13 @@ impl Loan {
                 (Admission::Answer, Stage::Ended)
             }
             (Stage::Open, Some(Control::Rollback)) => (PASS, Stage::Ended),
-            (Stage::Committing { has_begun, mark }, Some(Control::Commit)) => {
-                let (begins, mark) = (!*has_begun, std::mem::take(mark));
-                (
-                    Admission::End {
-                        begins,
-                        ending,
-                        mark,
-                    },
-                    Stage::Ended,
-                )
+            (Stage::Committing { has_begun }, Some(Control::Commit)) => {
+                let ending = match is_marked && !self.has_turned_read_only {
+                    true => Ending::MarkAndCommit,
+                    false => ending,
+                };
+                let begins = !*has_begun;
+                (Admission::End { begins, ending }, Stage::Ended)
             }
             (Stage::Ended | Stage::AwaitingBegin | Stage::Committing { .. }, _) => {
                 return refuse("25P02", HAS_ENDED);
@@ -222,7 +232,12 @@ impl Loan {
         let Some((terms, check)) = &self.terms else {
             return Default::default();
         };
-        (terms.put_prefix(*check, sql, out), check.map(|it| it.id))
+        let begun = self.borrower.as_ref().and_then(Borrower::begun_by);
+        let mut steps = terms.put_prefix(begun, *check, sql, out);
+        if self.borrower.is_none() {
+            steps.extend(terms.ending().put_savepoint(out));
+        }
+        (steps, check.map(|it| it.id))
     }
 
     /// A refusal fails the transaction, like any error.
@@ -232,15 +247,19 @@ impl Loan {
         }
     }
 
-    /// The server has no transaction open, so whatever came next would run without the terms.
-    pub(super) fn went_idle(&mut self) {
-        if self.stage == Stage::Open {
+    /// For the reply to a request that works.
+    pub(super) fn answered(&mut self, request: &Request, is_idle: bool) {
+        if let Some(borrower) = &mut self.borrower {
+            borrower.answered(request.executes() && request.sql.begins, is_idle);
+        }
+        // Whatever came next would run without the terms.
+        if is_idle && self.stage == Stage::Open {
             self.stage = Stage::Ended;
         }
     }
 
     /// Lets the next `COMMIT` through, or says why the transaction must not commit.
-    pub(super) fn allow_commit(&mut self, mut mark: Mark) -> Result<(), &'static str> {
+    pub(super) fn allow_commit(&mut self) -> Result<(), &'static str> {
         let has_begun = match self.stage {
             _ if self.has_undone_other_work => {
                 return Err(
@@ -252,10 +271,7 @@ impl Loan {
             Stage::Open => true,
             _ => return Err("the transaction was rolled back before its work had ended"),
         };
-        if self.has_turned_read_only {
-            mark.clear();
-        }
-        self.stage = Stage::Committing { has_begun, mark };
+        self.stage = Stage::Committing { has_begun };
         Ok(())
     }
 }

@@ -3,6 +3,8 @@
 //! Start at [`Machine`]. It stands between the driver and the server, applies a loan's terms, and
 //! knows what became of each request.
 
+mod admission;
+mod borrower;
 mod cleaning;
 mod decision;
 mod description;
@@ -30,7 +32,7 @@ mod type_lookups;
 mod validations;
 
 pub(crate) use decision::{Decision, Facts, Response, Work, decide};
-pub(crate) use event::{Answer, Event, WireError};
+pub(crate) use event::{Answer, Event, Need, Rows, WireError};
 pub(crate) use frames::query;
 pub(crate) use held_rows::HELD_ROWS_TEXT;
 pub(crate) use loan::{MARKER_TEXT, Marker, Span};
@@ -42,5 +44,5 @@ pub(crate) use recording::Recording;
 pub use server_error::ServerError;
 pub(crate) use server_error::{IN_DOUBT, REFUSED, is_of, is_serializable_on_standby};
 pub(crate) use sql::{Sql, sanitize};
-pub(crate) use terms::{CANNOT_MARK, Check, Ending, Mark, Terms};
+pub(crate) use terms::{Check, Ending, Terms};
 pub(crate) use validations::Validations;

@@ -39,6 +39,14 @@ impl Outbox {
         self.reply == Reply::Streaming
     }
 
+    pub(super) fn has_failed(&self) -> bool {
+        self.reply == Reply::Failed
+    }
+
+    pub(super) fn is_committed(&self) -> bool {
+        self.reply == Reply::Committed
+    }
+
     /// Gives `read` up to `most` bytes.
     pub(super) fn take(&mut self, most: usize, read: impl FnOnce(&[u8])) {
         let length = most.min(self.ready.len());
@@ -100,16 +108,20 @@ impl Outbox {
         }
     }
 
-    pub(super) fn finish(&mut self, status: u8) {
+    /// The `acknowledgement` stands in for the server's, unless there was an error.
+    pub(super) fn finish(&mut self, acknowledgement: &[u8], status: u8) {
+        if !self.has_failed() {
+            self.held.extend_from_slice(acknowledgement);
+        }
         self.reply = Reply::Held;
         self.release();
         self.put_now(&[b'Z', 0, 0, 0, 5, status]);
     }
 
     /// The connection has ended. Its `last_words` follow a reply that nothing can undo.
-    pub(super) fn close(&mut self, last_words: &[u8]) {
-        if self.reply == Reply::Committed {
-            self.finish(b'I');
+    pub(super) fn close(&mut self, acknowledgement: &[u8], last_words: &[u8]) {
+        if self.is_committed() {
+            self.finish(acknowledgement, b'I');
         }
         self.put_now(last_words);
     }

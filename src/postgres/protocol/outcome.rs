@@ -53,8 +53,6 @@ pub(crate) struct Report {
     pub last_looked_like_read: bool,
     /// A COPY has begun, so its source or its target may have moved on.
     pub has_copied: bool,
-    /// A COMMIT has gone out with its mark.
-    pub has_marked: bool,
 }
 
 /// How likely a signal to the backend is to hit a commit, given what is outstanding.

@@ -35,7 +35,7 @@ pub(super) struct Request {
     pub(super) check: Option<u64>,
     /// It runs inside a transaction block, or not at all.
     pub(super) is_enclosed: bool,
-    /// That block is sure to be undone.
+    /// That block is sure to store nothing.
     pub(super) is_rolled_back: bool,
     /// It gets no outcome: it reads the catalog for the driver, or cannot take effect any more.
     pub(super) stores_nothing: bool,
@@ -43,6 +43,10 @@ pub(super) struct Request {
     pub(super) copy: CopyIn,
     /// To be sent once it is answered.
     pub(super) then: Option<Ending>,
+    /// For the driver, whose own `COMMIT` was not sent.
+    pub(super) acknowledgement: Vec<u8>,
+    /// Its statement is followed by the question whether it took a transaction id.
+    pub(super) asks_for_xid: bool,
     pub(super) edit: Edit,
     pub(super) validation: Option<Box<Validation>>,
     /// An earlier run has shown its statement to be stale.
@@ -125,7 +129,7 @@ pub(super) struct Validation {
     pub(super) goes_first: bool,
     /// It only looks up the types, and the rest follows.
     pub(super) is_partial: bool,
-    /// The statement is followed by the question whether it took a transaction id.
+    /// It needs to know whether the statement took a transaction id.
     pub(super) asks_for_xid: bool,
 }
 
@@ -144,8 +148,10 @@ pub(super) struct Reply {
     /// How many statements have completed, of the prefix and of the request itself.
     pub(super) steps: usize,
     pub(super) statements: usize,
-    /// The rows of the prefix's question or look-up.
+    /// The rows of the prefix's question or look-up, or of the pool's own query.
     pub(super) answer: Vec<u8>,
+    /// The frame of that query's error.
+    pub(super) error: Option<Vec<u8>>,
     pub(super) is_parsed: bool,
     pub(super) is_bound: bool,
     pub(super) has_rows: bool,
@@ -176,6 +182,23 @@ impl Request {
         matches!(self.kind, Kind::Execute | Kind::Query)
     }
 
+    pub(super) fn is_rollback(&self) -> bool {
+        self.executes() && self.sql.control == Control::Rollback
+    }
+
+    pub(super) fn is_of_savepoint(&self) -> bool {
+        self.sql.controls_transaction && self.sql.control == Control::None
+    }
+
+    pub(super) fn is_marked(&self) -> bool {
+        matches!(self.prefix.first(), Some(Step::Mark))
+    }
+
+    /// Whether the pool has sent it for itself, and waits for the reply.
+    pub(super) fn is_own_query(&self) -> bool {
+        self.kind == Kind::Query && self.audience == Audience::Nobody
+    }
+
     /// Whether a transaction is open after it, if it says so and succeeds.
     pub(super) fn leaves_transaction_open(&self) -> Option<bool> {
         if self.executes() && self.sql.may_end_transaction() {
@@ -192,7 +215,7 @@ impl Request {
 
     /// Whether the server is past its statement, and at the question behind that.
     pub(super) fn is_at_xid(&self, reply: &Reply) -> bool {
-        reply.statements > 0 && self.validation.as_ref().is_some_and(|it| it.asks_for_xid)
+        reply.statements > 0 && self.asks_for_xid
     }
 
     pub(super) fn most_held(&self, reply: &Reply, in_block: bool) -> usize {
@@ -236,7 +259,7 @@ impl Request {
             Some(Failure::Undone) if idle => Some(RequestOutcome::RolledBack),
             Some(Failure::Undone) => Some(RequestOutcome::Uncommitted),
             Some(Failure::InDoubt) => Some(RequestOutcome::Unknown),
-            None if !self.executes() || reply.has_ended_transaction => None,
+            None if !self.executes() || self.sql.is_lone_set || reply.has_ended_transaction => None,
             None if idle => Some(RequestOutcome::Committed),
             None => Some(RequestOutcome::Uncommitted),
         }

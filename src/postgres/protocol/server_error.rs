@@ -13,6 +13,8 @@ const COLUMNS_MISCOUNTED: &str = "PortalSetResultFormat";
 /// Those that the machine names as it finds a statement stale: in time, and too late.
 const STALE: &str = "mendpool_stale";
 const RAN_STALE: &str = "mendpool_ran_stale";
+/// The one that it names when a mark finds no row.
+const ROW_LOST: &str = "mendpool_row_lost";
 /// The one that it names as it fails a request.
 pub(crate) const REFUSED: &str = "mendpool_refusal";
 
@@ -98,6 +100,10 @@ impl ServerError {
         self.routine == RAN_STALE
     }
 
+    pub(super) fn has_lost_row(&self) -> bool {
+        self.routine == ROW_LOST
+    }
+
     /// What the machine has added: [`IN_DOUBT`], or which of the pool's own statements has failed.
     pub(crate) fn note(&self) -> Option<&str> {
         self.context.lines().last()?.strip_prefix(NOTE)
@@ -180,6 +186,18 @@ pub(super) fn ran_stale() -> Vec<u8> {
     let message = "the statement ran, but the types of its parameters or columns had changed \
         since it was prepared";
     made_up("ERROR", "08007", RAN_STALE, message)
+}
+
+/// Another attempt gets a new row.
+pub(super) fn row_lost(cause: &ServerError) -> Vec<u8> {
+    let message = format!("the transaction was rolled back: cannot mark the commit: {cause}");
+    made_up("ERROR", "40001", ROW_LOST, &message)
+}
+
+/// 08007 is "transaction resolution unknown".
+pub(super) fn farewell(message: &str) -> Vec<u8> {
+    let fields = format!("SFATAL\0VFATAL\0C08007\0M{message}\0\0");
+    frame(b'E', &[fields.as_bytes()])
 }
 
 /// The frame of an error, with a note. Its position leaves out the `added` characters that were put

@@ -6,10 +6,9 @@ use tokio_postgres::IsolationLevel;
 
 use super::frames::{FLUSH, put_frame, put_statement};
 use super::local_settings::{LocalSettings, set_local_sql};
-use super::sql::Sql;
+use super::sql::{Isolation, Sql};
 use super::type_lookups::Lookup;
 
-pub(crate) const CANNOT_MARK: &str = "cannot mark the commit";
 /// A simple Query cannot share a Sync with a prefix: poolers lose track, and the server sends no
 /// reply if it skips the Query. So it begins with this, which fails outside a transaction block.
 pub(super) const GUARD: &str = "SAVEPOINT mendpool; RELEASE mendpool; ";
@@ -30,9 +29,6 @@ pub(crate) struct Check {
     /// A query for one value, which runs before the transaction takes its snapshot.
     pub question: Option<&'static str>,
 }
-
-/// Statements that go out in one Query with `COMMIT`, so that neither runs without the other.
-pub(crate) type Mark = Vec<String>;
 
 /// One of the pool's statements in front of a request. The driver sees nothing of its reply.
 #[derive(Clone)]
@@ -56,6 +52,10 @@ pub(super) enum Step {
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Ending {
     Commit,
+    /// The mark goes out in one Query with `COMMIT`, so that neither runs without the other.
+    MarkAndCommit,
+    /// A `COMMIT` that is sure to store nothing.
+    CommitRead,
     /// For a read. `COMMIT` would keep a session setting that it made.
     Rollback,
     /// What a SERIALIZABLE transaction has read holds only once it commits, so its work is undone
@@ -85,14 +85,22 @@ impl Terms {
 
     /// Writes what goes in front of the transaction's first request, which is to run `sql`. After an
     /// error the server skips everything up to Sync, so that request runs under the terms or not at all.
+    ///
+    /// If a borrower has `begun` the transaction at a stricter level, that level holds.
     pub(super) fn put_prefix(
         &self,
+        begun: Option<Sql>,
         check: Option<Check>,
         sql: Sql,
         out: &mut Vec<u8>,
     ) -> Vec<Step> {
-        let mut steps = vec![Step::Begin];
-        put_statement(self.begin_sql(), out);
+        let isolation = (self.isolation()).max(begun.map_or(Isolation::Unnamed, |it| it.isolation));
+        let (modes, mut steps) = (self.modes(isolation), Vec::new());
+        if begun.is_none() || !modes.is_empty() {
+            let verb = begun.map_or("BEGIN", |_| "SET TRANSACTION");
+            put_statement([verb, &modes].concat(), out);
+            steps.push(Step::Begin);
+        }
         if let Some(check) = check {
             if let Some(question) = check.question {
                 put_statement(question, out);
@@ -103,10 +111,7 @@ impl Terms {
             out.extend_from_slice(FLUSH);
         }
         // `set_config` takes the snapshot, but keeps its value out of the SQL text.
-        let has_one_snapshot = matches!(
-            self.isolation_level,
-            Some(IsolationLevel::RepeatableRead | IsolationLevel::Serializable)
-        );
+        let has_one_snapshot = isolation >= Isolation::RepeatableRead;
         let spares_snapshot = sql.precedes_snapshot || sql.takes_no_snapshot && has_one_snapshot;
         let mut is_parsed = false;
         for (name, value) in &self.settings.list {
@@ -119,27 +124,45 @@ impl Terms {
             }
             steps.push(Step::Set(name.clone()));
         }
-        if self.ending() == Ending::UndoAndCommit {
-            put_statement("SAVEPOINT mendpool_read", out);
-            steps.push(Step::Savepoint);
-        }
         steps
     }
 
-    fn begin_sql(&self) -> String {
-        let level = match self.isolation_level {
-            None => "",
-            Some(IsolationLevel::ReadUncommitted) => " ISOLATION LEVEL READ UNCOMMITTED",
-            Some(IsolationLevel::ReadCommitted) => " ISOLATION LEVEL READ COMMITTED",
-            Some(IsolationLevel::RepeatableRead) => " ISOLATION LEVEL REPEATABLE READ",
-            Some(_) => " ISOLATION LEVEL SERIALIZABLE",
+    fn isolation(&self) -> Isolation {
+        match self.isolation_level {
+            None => Isolation::Unnamed,
+            Some(IsolationLevel::ReadUncommitted) => Isolation::ReadUncommitted,
+            Some(IsolationLevel::ReadCommitted) => Isolation::ReadCommitted,
+            Some(IsolationLevel::RepeatableRead) => Isolation::RepeatableRead,
+            Some(_) => Isolation::Serializable,
+        }
+    }
+
+    fn modes(&self, isolation: Isolation) -> String {
+        let level = match isolation {
+            Isolation::Unnamed => "",
+            Isolation::ReadUncommitted => " ISOLATION LEVEL READ UNCOMMITTED",
+            Isolation::ReadCommitted => " ISOLATION LEVEL READ COMMITTED",
+            Isolation::RepeatableRead => " ISOLATION LEVEL REPEATABLE READ",
+            Isolation::Serializable => " ISOLATION LEVEL SERIALIZABLE",
         };
         let access = if self.read_only { " READ ONLY" } else { "" };
-        ["BEGIN", level, access].concat()
+        [level, access].concat()
     }
 }
 
 impl Ending {
+    pub(super) fn stores(self) -> bool {
+        matches!(self, Self::Commit | Self::MarkAndCommit)
+    }
+
+    /// Writes what it needs at the end of the prefix.
+    pub(super) fn put_savepoint(self, out: &mut Vec<u8>) -> Option<Step> {
+        (self == Self::UndoAndCommit).then(|| {
+            put_statement("SAVEPOINT mendpool_read", out);
+            Step::Savepoint
+        })
+    }
+
     /// The text of a simple Query, and the steps in front of its last statement.
     ///
     /// One with steps ends in `AND CHAIN`, and needs a `ROLLBACK` behind it. So it fails outside a
@@ -148,11 +171,9 @@ impl Ending {
     pub(super) fn query(self, mark: &[String]) -> (String, Vec<Step>) {
         let (text, steps) = match self {
             Self::Rollback => return ("ROLLBACK".to_owned(), Vec::new()),
-            Self::Commit if mark.is_empty() => {
-                return ("COMMIT".to_owned(), Vec::new());
-            }
-            Self::Commit => (mark.join("; "), vec![Step::Mark; mark.len()]),
             Self::UndoAndCommit => ("ROLLBACK TO mendpool_read".to_owned(), vec![Step::Other]),
+            _ if mark.is_empty() => return ("COMMIT".to_owned(), Vec::new()),
+            _ => (mark.join("; "), vec![Step::Mark; mark.len()]),
         };
         (text + "; COMMIT AND CHAIN", steps)
     }
@@ -166,7 +187,7 @@ impl Step {
             Self::Question => "cannot check the position".to_owned(),
             Self::Set(name) => format!("cannot set {name:?}"),
             Self::Savepoint => "cannot make a savepoint".to_owned(),
-            Self::Mark => CANNOT_MARK.to_owned(),
+            Self::Mark => "cannot mark the commit".to_owned(),
             Self::Guard | Self::Describe | Self::Compare | Self::Lookup(_) | Self::Other => {
                 return None;
             }

@@ -8,6 +8,9 @@ use crate::error::Error;
 
 /// The rows that one registration deletes at most.
 const PRUNED_AT_ONCE: usize = 1000;
+/// While an old snapshot is held, as by a backup, each mark has to read past all the earlier
+/// versions of its row. So a connection takes a new row after this many.
+const MARKS_PER_ROW: i64 = 250;
 const CLUSTER: &str = "(SELECT system_identifier FROM pg_catalog.pg_control_system())";
 /// Plain SQL cannot raise an error, so the mark casts this to a number, and the server quotes it.
 pub(crate) const FENCED: &str = "mendpool: this writer is fenced or gone";
@@ -134,47 +137,65 @@ impl Manner<'_> {
     }
 }
 
-/// Stores the number for the writer, or fails if that is fenced or gone.
-///
-/// The work's role may have no grant on the table, so the mark takes the connection's own `role`,
-/// and `user` if there is one. It then goes back, since a deferred trigger runs as whoever commits.
-/// It is an upsert because an `UPDATE` would take predicate locks under SERIALIZABLE.
-pub(crate) fn mark_sql(
-    table: &str,
-    writer: &str,
-    number: i64,
-    user: Option<&str>,
-    role: &str,
-) -> Vec<String> {
-    let set = |name: &str, value: &str| format!("pg_catalog.set_config('{name}', {value}, true)");
-    let get = |name: &str| format!("pg_catalog.current_setting('{name}')");
-    let (mut save, mut leave, mut restore) = (Vec::new(), Vec::new(), Vec::new());
-    for (name, own) in [("session_authorization", user), ("role", Some(role))] {
-        if let Some(own) = own {
-            let saved = format!("mendpool.{name}");
-            save.push(set(&saved, &get(name)));
-            leave.push(set(name, &escape_literal(own)));
-            restore.push(set(name, &get(&saved)));
-        }
+/// A connection's row.
+#[derive(Debug, Default, PartialEq)]
+pub(crate) struct Writer {
+    pub id: String,
+    /// With the schema in which the row was made, whatever a scope's `search_path` says.
+    pub table: String,
+    /// The connection's own session user and role.
+    pub user: String,
+    pub role: String,
+    pub cluster: Option<i64>,
+    /// That of the last attempt.
+    pub number: i64,
+}
+
+impl Writer {
+    pub fn is_spent(&self) -> bool {
+        self.number >= MARKS_PER_ROW
     }
-    let [save, leave, restore] = [save, leave, restore].map(|calls| calls.join(", "));
-    let upsert = format!(
-        "INSERT INTO {table} (writer, attempt, fenced, used_at) \
+
+    /// Stores the next number, or fails if the row is fenced or gone.
+    ///
+    /// The work's role may have no grant on the table, so the mark takes the connection's own role,
+    /// and its user if the scope `changes_user`. It then goes back, since a deferred trigger runs as
+    /// whoever commits. It is an upsert because an `UPDATE` would take predicate locks under SERIALIZABLE.
+    pub fn next_mark(&mut self, changes_user: bool) -> Vec<String> {
+        self.number += 1;
+        let (table, number) = (&self.table, self.number);
+        let user = changes_user.then_some(&self.user);
+        let set =
+            |name: &str, value: &str| format!("pg_catalog.set_config('{name}', {value}, true)");
+        let get = |name: &str| format!("pg_catalog.current_setting('{name}')");
+        let (mut save, mut leave, mut restore) = (Vec::new(), Vec::new(), Vec::new());
+        for (name, own) in [("session_authorization", user), ("role", Some(&self.role))] {
+            if let Some(own) = own {
+                let saved = format!("mendpool.{name}");
+                save.push(set(&saved, &get(name)));
+                leave.push(set(name, &escape_literal(own)));
+                restore.push(set(name, &get(&saved)));
+            }
+        }
+        let [save, leave, restore] = [save, leave, restore].map(|calls| calls.join(", "));
+        let upsert = format!(
+            "INSERT INTO {table} (writer, attempt, fenced, used_at) \
          VALUES ({}, {number}, true, pg_catalog.clock_timestamp()) \
          ON CONFLICT (writer) DO UPDATE SET attempt = excluded.attempt, used_at = excluded.used_at \
          RETURNING (CASE WHEN fenced THEN '{FENCED}' ELSE '0' END)::pg_catalog.int4, {restore}",
-        escape_literal(writer)
-    );
-    vec![format!("SELECT {save}, {leave}"), upsert]
-}
+            escape_literal(&self.id)
+        );
+        vec![format!("SELECT {save}, {leave}"), upsert]
+    }
 
-/// Waits for a mark that is committing, and stops any later one. Since it writes, it also waits
-/// for a synchronous standby. Returns the writer's number and the cluster.
-pub(crate) fn fence_sql(table: &str, writer: &str, manner: &Manner<'_>) -> String {
-    let (preamble, cluster) = (manner.preamble(), manner.cluster());
-    format!(
-        "{preamble} UPDATE {table} SET fenced = true, used_at = pg_catalog.clock_timestamp() \
+    /// Waits for a mark that is committing, and stops any later one. Since it writes, it also waits
+    /// for a synchronous standby. Returns the writer's number and the cluster.
+    pub fn fence_sql(&self, manner: &Manner<'_>) -> String {
+        let (table, preamble, cluster) = (&self.table, manner.preamble(), manner.cluster());
+        format!(
+            "{preamble} UPDATE {table} SET fenced = true, used_at = pg_catalog.clock_timestamp() \
          WHERE writer = {} RETURNING attempt, {cluster}",
-        escape_literal(writer)
-    )
+            escape_literal(&self.id)
+        )
+    }
 }

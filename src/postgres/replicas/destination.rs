@@ -4,7 +4,8 @@ use std::ops::Deref;
 
 use parking_lot::Mutex;
 
-use crate::postgres::backend::PgPool;
+use crate::pool::Pool;
+use crate::postgres::backend::PgBackend;
 use crate::telemetry::Count;
 
 #[derive(Clone, Copy)]
@@ -25,7 +26,10 @@ pub(super) struct Destination(Mutex<Option<Reason>>);
 
 impl Destination {
     /// The last reason that it is given is counted, however the call ends.
-    pub fn counted_in(pool: &PgPool, reason: Option<Reason>) -> impl Deref<Target = Self> {
+    pub fn counted_in<B: PgBackend>(
+        pool: &Pool<B>,
+        reason: Option<Reason>,
+    ) -> impl Deref<Target = Self> {
         scopeguard::guard(Self(Mutex::new(reason)), |destination| {
             destination.count(pool)
         })
@@ -35,7 +39,7 @@ impl Destination {
         *self.0.lock() = Some(reason);
     }
 
-    fn count(self, pool: &PgPool) {
+    fn count<B: PgBackend>(self, pool: &Pool<B>) {
         let (server, reason) = match self.0.into_inner() {
             None => return,
             Some(Reason::CaughtUp) => ("replica", "caught_up"),

@@ -1,17 +1,20 @@
 //! The check between a read's `BEGIN` and its snapshot: has this server come far enough?
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use futures_util::future::OptionFuture;
+use futures_util::future::{BoxFuture, OptionFuture};
 use tokio::sync::watch;
 
 use super::position::{Bounds, Position};
 use super::progress::{Progress, Reached, Timeline};
+use super::samples::{self, PATIENCE};
 use super::single_flight::SingleFlight;
-use crate::postgres::backend::PgPool;
+use crate::pool::Pool;
+use crate::postgres::backend::PgBackend;
 use crate::postgres::call::BeginCheck;
-use crate::postgres::connection::{Lineage, Session};
+use crate::postgres::connection::{Lineage, LoanCheck, Session};
 use crate::postgres::protocol::Answer;
 use crate::postgres::queries::PROGRESS;
 use crate::verdict::{Action, reason};
@@ -33,8 +36,9 @@ pub(super) enum LsnStatus {
     Serializable,
 }
 
-pub(super) struct LsnCheck {
-    primary: PgPool,
+pub(super) struct LsnCheck<B: PgBackend> {
+    primary: Pool<B>,
+    bounds: Bounds,
     server: Server,
     wanted: [Option<Position>; 2],
     /// The read has a limit on lag, and no position to hold a standby to.
@@ -54,7 +58,7 @@ enum Server {
 #[derive(Default)]
 struct SuccessorSearch(SingleFlight);
 
-impl BeginCheck for LsnCheck {
+impl<B: PgBackend> BeginCheck for LsnCheck<B> {
     fn question(&self, session: &Session) -> Option<Option<&'static str>> {
         self.status.send_replace(None);
         match self.must_ask(session) {
@@ -88,13 +92,56 @@ impl BeginCheck for LsnCheck {
             LsnStatus::Withheld => Err("the server withholds its LSN"),
         }
     }
+
+    fn for_loan(&self, session: &Session) -> Option<Arc<dyn LoanCheck>> {
+        let is_replica = self.server == Server::Replica;
+        // A server only moves on, but a pooler may take each transaction to another.
+        let may_move = session.server().shares_backend() && self.bounds.after.is_some();
+        let may_fall_behind = is_replica && self.bounds.max_lag.is_some();
+        ((may_move || may_fall_behind) && !session.is_refused(PROGRESS)).then(|| {
+            Arc::new(Recheck {
+                primary: self.primary.clone(),
+                bounds: self.bounds,
+                is_replica,
+            }) as _
+        })
+    }
 }
 
-impl LsnCheck {
+/// Holds each of a borrower's transactions to the bounds, as they are when it begins.
+struct Recheck<B: PgBackend> {
+    primary: Pool<B>,
+    bounds: Bounds,
+    is_replica: bool,
+}
+
+impl<B: PgBackend> LoanCheck for Recheck<B> {
+    fn weigh<'a>(
+        &'a self,
+        session: &'a Session,
+        answer: String,
+    ) -> BoxFuture<'a, Result<(), &'static str>> {
+        Box::pin(async move {
+            let (primary, bounds) = (&self.primary, self.bounds);
+            let check = match self.is_replica {
+                true => {
+                    let wanted = samples::wanted(primary, bounds, PATIENCE).await;
+                    let wanted = wanted.ok_or("the replica's lag cannot be measured")?;
+                    Some(LsnCheck::for_replicas(primary, bounds, wanted, false))
+                }
+                false => LsnCheck::for_primary(primary, bounds, false),
+            };
+            check.map_or(Ok(()), |check| check.weigh(session, Ok(answer)))
+        })
+    }
+}
+
+impl<B: PgBackend> LsnCheck<B> {
     /// `None` if the read has no limits.
-    pub(super) fn for_primary(primary: &PgPool, bounds: Bounds, may_search: bool) -> Option<Self> {
+    pub(super) fn for_primary(primary: &Pool<B>, bounds: Bounds, may_search: bool) -> Option<Self> {
         (!bounds.is_none()).then(|| Self {
             primary: primary.clone(),
+            bounds,
             server: Server::Primary { may_search },
             wanted: [bounds.after, None],
             needs_primary: bounds.max_lag.is_some(),
@@ -104,12 +151,14 @@ impl LsnCheck {
     }
 
     pub(super) fn for_replicas(
-        primary: &PgPool,
+        primary: &Pool<B>,
+        bounds: Bounds,
         wanted: [Option<Position>; 2],
         is_wary: bool,
     ) -> Self {
         Self {
             primary: primary.clone(),
+            bounds,
             server: Server::Replica,
             wanted,
             needs_primary: false,
@@ -129,9 +178,10 @@ impl LsnCheck {
     }
 
     /// The search has a deadline.
-    pub(super) async fn search_ended(primary: &PgPool) {
+    pub(super) async fn search_ended(primary: &Pool<B>) {
         let search = primary
             .backend()
+            .postgres()
             .extensions
             .get::<SuccessorSearch>()
             .0
@@ -175,6 +225,7 @@ impl LsnCheck {
                 // As after a refused write, the pool looks for a primary.
                 self.primary
                     .backend()
+                    .postgres()
                     .watchdog()
                     .dialer
                     .note_refused_write();
@@ -190,6 +241,7 @@ impl LsnCheck {
             _ if self
                 .primary
                 .backend()
+                .postgres()
                 .watchdog()
                 .dialer
                 .has_met_later_than(own) =>
@@ -206,7 +258,7 @@ impl LsnCheck {
 
     /// False if a search has only just ended, in vain.
     fn search(&self, own: Lineage, session: &Session) -> bool {
-        let backend = self.primary.backend();
+        let backend = self.primary.backend().postgres();
         let run = backend.extensions.get::<SuccessorSearch>().0.start(|| {
             let (watchdog, link) = (backend.watchdog().clone(), session.link().renewed());
             async move {

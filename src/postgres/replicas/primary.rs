@@ -6,22 +6,22 @@ use super::destination::{Destination, Reason};
 use super::lsn_check::{LsnCheck, LsnStatus};
 use super::position::Bounds;
 use crate::error::Error;
-use crate::pool::{Failure, Underway};
-use crate::postgres::backend::{PgConnection, Postgres};
+use crate::pool::{Failure, Pooled, Underway};
+use crate::postgres::backend::PgBackend;
 use crate::postgres::call::Context;
 use crate::verdict::Verdict;
 
-pub(super) async fn run<T, E, A, S>(
+pub(super) async fn run<B: PgBackend, T, E, A, S>(
     bounds: Bounds,
-    context: Context<'_>,
-    underway: &mut Underway<'_, Postgres>,
+    context: Context<'_, B>,
+    underway: &mut Underway<'_, B>,
     destination: &Destination,
     alone: A,
     shared: S,
 ) -> Result<T, E>
 where
-    A: AsyncFnOnce(&Context<'_>, &mut PgConnection) -> Result<T, Failure<T, E>> + Clone,
-    S: AsyncFnOnce(&Context<'_>) -> Result<Option<T>, Failure<T, E>> + Clone,
+    A: AsyncFnOnce(&Context<'_, B>, &mut Pooled<B>) -> Result<T, Failure<E>> + Clone,
+    S: AsyncFnOnce(&Context<'_, B>) -> Result<Option<T>, Failure<E>> + Clone,
     E: From<Error>,
 {
     let mut may_search = true;
@@ -36,7 +36,7 @@ where
             Some(result) => result,
             None => {
                 let (alone, check) = (alone.clone(), check.as_ref());
-                let attempt = async move |connection: &mut PgConnection| {
+                let attempt = async move |connection: &mut Pooled<B>| {
                     let result = alone(&context, connection).await;
                     result.map_err(|failure| judge(check, failure))
                 };
@@ -65,7 +65,7 @@ where
 }
 
 /// If the check has turned the attempt away, the next connection may do better.
-fn judge<T, E>(check: Option<&LsnCheck>, failure: Failure<T, E>) -> Failure<T, E> {
+fn judge<B: PgBackend, E>(check: Option<&LsnCheck<B>>, failure: Failure<E>) -> Failure<E> {
     let verdict = match check.and_then(LsnCheck::status) {
         Some(LsnStatus::Behind) => Verdict::not_run("behind"),
         // If the refusal lasts, the next attempt on a primary does not ask.

@@ -6,23 +6,22 @@ use std::sync::atomic::Ordering::Relaxed;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 use tokio_postgres::types::PgLsn;
-use tokio_postgres::{IsolationLevel, Row};
 
 use super::position::Position;
 use crate::error::{Error, ErrorKind, Outcome};
-use crate::pool::{Call, Limits};
-use crate::postgres::backend::PgPool;
-use crate::postgres::call::{Context, statement};
-use crate::postgres::connection::{Lineage, timeline_of};
-use crate::postgres::protocol::{Terms, is_of};
-use crate::postgres::queries::POSITION;
+use crate::pool::{Call, Limits, Pool};
+use crate::postgres::backend::PgBackend;
+use crate::postgres::call::Context;
+use crate::postgres::connection::{Lineage, TextRow, timeline_of};
+use crate::postgres::protocol::is_of;
+use crate::postgres::queries::{BEGIN_READ_COMMITTED, POSITION};
 
 /// Not supported, not allowed or not there, and not in this configuration.
 const WITHHELD: [&str; 3] = ["0A", "42", "55"];
 /// The longest header of a WAL page. No whole record fits between the shortest one and this.
 const PAGE_HEADER: u64 = 40;
 
-impl PgPool {
+impl<B: PgBackend> Pool<B> {
     /// The primary's place in its history. Take it after a commit, and a read
     /// [`after`](crate::postgres::Scope::after) it sees that commit. It takes one round trip.
     ///
@@ -33,56 +32,52 @@ impl PgPool {
     /// standby, or withholds its LSN.
     #[track_caller]
     pub fn position(&self) -> impl Future<Output = Result<Position, Error>> + Send + '_ {
-        let call = Call::new("position", Limits::default()).on(self.backend(), None);
+        let call = Call::new("position", Limits::default()).on(self.backend().postgres(), None);
         async move { Ok(timed_position(self, call).await?.1) }
     }
 }
 
 /// With a time before which it covers every commit.
-pub(super) async fn timed_position(
-    pool: &PgPool,
+pub(super) async fn timed_position<B: PgBackend>(
+    pool: &Pool<B>,
     call: Call<'_>,
 ) -> Result<(Instant, Position), Error> {
-    let terms = &Terms {
-        read_only: true,
-        // The default may be SERIALIZABLE, at which a standby could not even say that it is one.
-        isolation_level: Some(IsolationLevel::ReadCommitted),
-        ..Terms::NONE
-    };
-    let context = Context {
-        terms,
-        ..Context::new(pool, Limits::default())
-    };
-    let asked_at = &Mutex::new(Instant::now());
-    let asked = pool.retry(call, async move |connection| {
-        *asked_at.lock() = Instant::now();
-        statement::<Option<Row>>(&context, connection, POSITION, &[]).await
-    });
-    let row = asked.await.map_err(|error| {
+    // The default may be SERIALIZABLE, at which a standby could not even say that it is one.
+    let sql = format!("{BEGIN_READ_COMMITTED}; {POSITION}; ROLLBACK");
+    let asked = Context::new(pool, Limits::default()).query_row(call, &sql);
+    let (row, asked_at) = asked.await.map_err(|error| {
         match error.code().is_some_and(|code| is_of(code, &WITHHELD)) {
             true => error.within(ErrorKind::Statement, "the server withholds its LSN"),
             false => error,
         }
     })?;
     let refusal = |why| Error::new(ErrorKind::Statement, why).with_outcome(Outcome::NotApplied);
-    let row =
-        row.ok_or_else(|| refusal("the server is a standby: only a primary has a position"))?;
-    let is_async = pool.backend().watchdog().dialer.has_met_async_commits();
+    if row.is_missing() {
+        return Err(refusal(
+            "the server is a standby: only a primary has a position",
+        ));
+    }
+    let is_async = pool
+        .backend()
+        .postgres()
+        .watchdog()
+        .dialer
+        .has_met_async_commits();
     let position =
         position_of(&row, is_async).ok_or_else(|| refusal("the server withholds its LSN"))?;
     Timeline::note(pool, position);
-    Ok((*asked_at.lock(), position))
+    Ok((asked_at, position))
 }
 
-fn position_of(row: &Row, is_async: bool) -> Option<Position> {
-    let lsn = |column: usize| row.try_get::<_, PgLsn>(column).ok().map(u64::from);
-    let lsn = match is_async || row.try_get(4).ok()? {
-        true => before_header(lsn(3)?, row.try_get::<_, i64>(5).ok()?.cast_unsigned())?,
+fn position_of(row: &TextRow, is_async: bool) -> Option<Position> {
+    let lsn = |column| row.parse::<PgLsn>(column).map(u64::from);
+    let lsn = match is_async || row.flag(4)? {
+        true => before_header(lsn(3)?, row.parse(5)?)?,
         false => lsn(2)?,
     };
     let lineage = Lineage {
-        cluster: row.try_get(0).ok()?,
-        timeline: timeline_of(row.try_get(1).ok()?)?,
+        cluster: row.parse(0)?,
+        timeline: timeline_of(row.text(1)?)?,
     };
     Some(Position { lineage, lsn })
 }
@@ -127,12 +122,17 @@ pub(super) struct Reached(pub Mutex<Option<Position>>);
 pub(super) struct Timeline(AtomicU32);
 
 impl Timeline {
-    pub fn of(pool: &PgPool) -> u32 {
-        pool.backend().extensions.get::<Self>().0.load(Relaxed)
+    pub fn of<B: PgBackend>(pool: &Pool<B>) -> u32 {
+        pool.backend()
+            .postgres()
+            .extensions
+            .get::<Self>()
+            .0
+            .load(Relaxed)
     }
 
-    pub fn note(pool: &PgPool, primary: Position) {
-        let timeline = pool.backend().extensions.get::<Self>();
+    pub fn note<B: PgBackend>(pool: &Pool<B>, primary: Position) {
+        let timeline = pool.backend().postgres().extensions.get::<Self>();
         timeline.0.store(primary.lineage.timeline, Relaxed);
     }
 }

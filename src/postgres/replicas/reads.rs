@@ -8,18 +8,17 @@ use super::destination::{Destination, Reason};
 use super::position::Bounds;
 use super::{primary, replica};
 use crate::error::Error;
-use crate::pool::{Call, Failure};
-use crate::postgres::backend::{PgConnection, PgPool};
+use crate::pool::{Call, Failure, Pool, Pooled};
+use crate::postgres::backend::PgBackend;
 use crate::postgres::call::Context;
 
 /// The terms of a scope that say where it may read.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Reads {
-    pub replicas: Option<PgPool>,
+pub(crate) struct Reads<B: PgBackend> {
+    pub replicas: Option<Pool<B>>,
     pub bounds: Bounds,
 }
 
-impl Reads {
+impl<B: PgBackend> Reads<B> {
     pub fn is_plain(&self) -> bool {
         self.replicas.is_none() && self.bounds.is_none()
     }
@@ -30,14 +29,14 @@ impl Reads {
     /// `Ok(None)` if the work is to run alone.
     pub async fn run<T, E, A, S>(
         &self,
-        context: Context<'_>,
+        context: Context<'_, B>,
         call: Call<'_>,
         alone: A,
         shared: S,
     ) -> Result<T, E>
     where
-        A: AsyncFnOnce(&Context<'_>, &mut PgConnection) -> Result<T, Failure<T, E>> + Clone,
-        S: AsyncFnOnce(&Context<'_>) -> Result<Option<T>, Failure<T, E>> + Clone,
+        A: AsyncFnOnce(&Context<'_, B>, &mut Pooled<B>) -> Result<T, Failure<E>> + Clone,
+        S: AsyncFnOnce(&Context<'_, B>) -> Result<Option<T>, Failure<E>> + Clone,
         E: From<Error>,
     {
         Handle::try_current().map_err(|_| Error::no_runtime())?;

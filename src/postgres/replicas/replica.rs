@@ -13,18 +13,16 @@ use tokio_postgres::IsolationLevel;
 use super::destination::{Destination, Reason};
 use super::lsn_check::{LsnCheck, LsnStatus};
 use super::position::Bounds;
-use super::samples;
+use super::samples::{self, PATIENCE};
 use super::single_flight::SingleFlight;
 use crate::error::{Error, ErrorKind, Outcome};
-use crate::pool::{Call, Failure, patiently};
-use crate::postgres::backend::{PgConnection, PgPool};
+use crate::pool::{Call, Failure, Pool, Pooled, patiently};
+use crate::postgres::backend::PgBackend;
 use crate::postgres::call::Context;
 use crate::postgres::protocol::{is_of, is_serializable_on_standby};
 use crate::shield::info;
 use crate::verdict::{Effect, Verdict};
 
-/// For a connection and the reply to `BEGIN`, which comes at once however slow the read is.
-const PATIENCE: Duration = Duration::from_millis(500);
 /// For this long after a check has failed, reads wait for their own check's answer before they
 /// are sent. A slow read that is sent with a failing check is cancelled, at the cost of its connection.
 const WARY_FOR: Duration = Duration::from_secs(3);
@@ -42,15 +40,15 @@ struct Standing {
 }
 
 /// `Ok(None)` if no replica could be tried. `alone` and `shared` are as for `Reads::run`.
-pub(super) async fn attempt<T, E>(
+pub(super) async fn attempt<B: PgBackend, T, E>(
     bounds: Bounds,
-    context: Context<'_>,
+    context: Context<'_, B>,
     call: Call<'_>,
-    replicas: &PgPool,
+    replicas: &Pool<B>,
     destination: &Destination,
-    alone: impl AsyncFnOnce(&Context<'_>, &mut PgConnection) -> Result<T, Failure<T, E>>,
-    shared: impl AsyncFnOnce(&Context<'_>) -> Result<Option<T>, Failure<T, E>>,
-) -> Result<Option<T>, Failure<T, E>> {
+    alone: impl AsyncFnOnce(&Context<'_, B>, &mut Pooled<B>) -> Result<T, Failure<E>>,
+    shared: impl AsyncFnOnce(&Context<'_, B>) -> Result<Option<T>, Failure<E>>,
+) -> Result<Option<T>, Failure<E>> {
     let pass_over = |reason| {
         destination.set(reason);
         Ok(None)
@@ -58,27 +56,23 @@ pub(super) async fn attempt<T, E>(
     if let Some(IsolationLevel::Serializable) = context.terms.isolation_level {
         return pass_over(Reason::Serializable);
     }
-    let standing = replicas.backend().extensions.get::<Standing>();
+    let standing = replicas.backend().postgres().extensions.get::<Standing>();
     if standing.is_out.load(Relaxed) {
         standing.try_again(replicas);
         return pass_over(Reason::Unavailable);
     }
     // The primary needs its share of a short timeout.
     let patience = (context.limits.timeout).map_or(PATIENCE, |all| PATIENCE.min(all / 4));
-    let mut wanted = [bounds.after, None];
-    if let Some(lag) = bounds.max_lag {
-        wanted[1] = (patiently(patience, samples::as_of(context.pool, lag)).await).flatten();
-        if wanted[1].is_none() {
-            return pass_over(Reason::LagUnknown);
-        }
-    }
+    let Some(wanted) = samples::wanted(context.pool, bounds, patience).await else {
+        return pass_over(Reason::LagUnknown);
+    };
     destination.set(match wanted {
         [None, None] => Reason::AnyLag,
         _ => Reason::CaughtUp,
     });
 
     let is_wary = (standing.last_behind.lock()).is_some_and(|at| at.elapsed() < WARY_FOR);
-    let check = LsnCheck::for_replicas(context.pool, wanted, is_wary);
+    let check = LsnCheck::for_replicas(context.pool, bounds, wanted, is_wary);
     let context = Context {
         pool: replicas,
         check: Some(&check),
@@ -133,11 +127,11 @@ pub(super) async fn attempt<T, E>(
 }
 
 /// Makes an attempt on a connection of its own. The caller sets the deadline.
-async fn run_alone<T, E>(
-    context: &Context<'_>,
+async fn run_alone<B: PgBackend, T, E>(
+    context: &Context<'_, B>,
     call: Call<'_>,
-    attempt: impl AsyncFnOnce(&Context<'_>, &mut PgConnection) -> Result<T, Failure<T, E>>,
-) -> Result<T, Failure<T, E>> {
+    attempt: impl AsyncFnOnce(&Context<'_, B>, &mut Pooled<B>) -> Result<T, Failure<E>>,
+) -> Result<T, Failure<E>> {
     let waiting = context.trace.waiting();
     let connection = context.pool.get_for(call, Duration::MAX).await;
     drop(waiting);
@@ -145,19 +139,19 @@ async fn run_alone<T, E>(
     context.trace.attempt_begins(connection.observer());
     connection.pg().session.begin_attempt(false);
     let output = attempt(context, &mut connection).await?;
-    connection.pg().session.end_attempt();
+    connection.end_attempt().await?;
     Ok(output)
 }
 
 /// A read that went out with its check is not waited for, once that has failed.
-async fn until_unfit(check: &LsnCheck, patience: Duration) {
+async fn until_unfit<B: PgBackend>(check: &LsnCheck<B>, patience: Duration) {
     if patiently(patience, check.until(|_| true)).await.is_some() {
         check.until(|status| status != LsnStatus::Fit).await;
     }
 }
 
 /// The read's own errors stand. A statement that timed out must not load the primary as well.
-fn judge<T, E>(mut failure: Failure<T, E>, destination: &Destination) -> Failure<T, E> {
+fn judge<E>(mut failure: Failure<E>, destination: &Destination) -> Failure<E> {
     let code = failure.error.code();
     if failure.error.outcome() == Outcome::NotApplied
         && code.is_some_and(|code| is_of(code, &OF_THE_REPLICA))
@@ -171,22 +165,22 @@ fn judge<T, E>(mut failure: Failure<T, E>, destination: &Destination) -> Failure
 }
 
 impl Standing {
-    fn take_out(&self, replicas: &PgPool) {
+    fn take_out<B: PgBackend>(&self, replicas: &Pool<B>) {
         if !self.is_out.swap(true, Relaxed) {
             let pool = &replicas.config().name;
             info!(pool, "no replica is at hand: reading from the primary");
         }
     }
 
-    fn try_again(self: &Arc<Self>, replicas: &PgPool) {
+    fn try_again<B: PgBackend>(self: &Arc<Self>, replicas: &Pool<B>) {
         drop(self.trial.start(|| self.clone().trial(replicas.clone())));
     }
 
-    async fn trial(self: Arc<Self>, replicas: PgPool) -> Duration {
+    async fn trial<B: PgBackend>(self: Arc<Self>, replicas: Pool<B>) -> Duration {
         let config = replicas.config();
         let mut answer = pin!(async {
             let connection = replicas.get_timeout(Duration::MAX).await?;
-            let rows = connection.pg().session.ask(&connection, "SELECT 1");
+            let rows = connection.pg().session.ask("SELECT 1");
             Ok::<_, Error>(rows.await?.is_some())
         });
         let mut answered = patiently(PATIENCE, &mut answer).await;

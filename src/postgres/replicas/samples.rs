@@ -6,14 +6,17 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::position::Position;
+use super::position::{Bounds, Position};
 use super::progress::timed_position;
 use super::single_flight::SingleFlight;
 use crate::error::ErrorKind;
-use crate::pool::{Call, Limits};
-use crate::postgres::backend::PgPool;
+use crate::pool::{Call, Limits, Pool, patiently};
+use crate::postgres::backend::PgBackend;
 use crate::shield::warn;
 
+/// For a sample. Also for a replica's connection and its reply to `BEGIN`, which comes at once
+/// however slow the read is.
+pub(super) const PATIENCE: Duration = Duration::from_millis(500);
 /// So a replica may be held to a quarter less than its limit.
 const SAMPLES_PER_LAG: u32 = 4;
 /// Each refusal puts an error in the server's log.
@@ -26,11 +29,23 @@ struct Samples {
     sampling: SingleFlight,
 }
 
-/// A position that covers all that the primary had committed `lag` ago, if it will tell. The caller
-/// sets the deadline.
-pub(super) async fn as_of(primary: &PgPool, lag: Duration) -> Option<Position> {
+/// The positions that a replica must have. `None` if the primary does not tell in time.
+pub(super) async fn wanted<B: PgBackend>(
+    primary: &Pool<B>,
+    bounds: Bounds,
+    limit: Duration,
+) -> Option<[Option<Position>; 2]> {
+    let recent = match bounds.max_lag {
+        Some(lag) => Some(patiently(limit, as_of(primary, lag)).await??),
+        None => None,
+    };
+    Some([bounds.after, recent])
+}
+
+/// A position that covers all that the primary had committed `lag` ago.
+async fn as_of<B: PgBackend>(primary: &Pool<B>, lag: Duration) -> Option<Position> {
     let (samples, now) = (
-        primary.backend().extensions.get::<Samples>(),
+        primary.backend().postgres().extensions.get::<Samples>(),
         Instant::now(),
     );
     let oldest_within = |age| {
@@ -52,7 +67,7 @@ pub(super) async fn as_of(primary: &PgPool, lag: Duration) -> Option<Position> {
     oldest_within(lag)
 }
 
-async fn take(primary: PgPool, samples: Arc<Samples>) -> Duration {
+async fn take<B: PgBackend>(primary: Pool<B>, samples: Arc<Samples>) -> Duration {
     let call = Call::new("position", Limits::default()).in_background();
     match timed_position(&primary, call).await {
         Ok(sample) => add(&mut samples.taken.lock(), sample),

@@ -1,31 +1,32 @@
 //! A pool plus the terms of its calls.
 
+use std::fmt;
 use std::time::Duration;
 
-use futures_util::future::Either;
 use tokio_postgres::IsolationLevel;
 
-use crate::error::Error;
-use crate::pool::{Failure, Limits};
-use crate::postgres::backend::{PgConnection, PgPool};
-use crate::postgres::call::{self, Context, Output, Params, Tx};
-use crate::postgres::protocol::{Mark, Terms};
+use crate::pool::{Limits, Pool};
+use crate::postgres::backend::{PgBackend, Postgres};
+use crate::postgres::call::Context;
+use crate::postgres::protocol::Terms;
 use crate::postgres::replicas::{Position, Reads};
-use crate::postgres::{exactly_once, shared};
 
 /// The values of `synchronous_commit` under which a commit is flushed before it is acknowledged.
 const FLUSHING: [&str; 4] = ["on", "local", "remote_write", "remote_apply"];
 
-impl PgPool {
+impl<B: PgBackend> Pool<B> {
     /// A [`Scope`] with no terms yet.
-    pub fn scope(&self) -> Scope {
+    pub fn scope(&self) -> Scope<B> {
         Scope {
             pool: self.clone(),
             limits: Limits::default(),
             terms: Terms::NONE,
             exactly_once: false,
             shared: false,
-            reads: Reads::default(),
+            reads: Reads {
+                replicas: None,
+                bounds: Default::default(),
+            },
         }
     }
 }
@@ -45,20 +46,47 @@ impl PgPool {
 ///
 /// Under [`exactly_once`](Self::exactly_once), [`set`](Self::set), [`read_only`](Self::read_only)
 /// or [`isolation_level`](Self::isolation_level), each statement runs in a transaction of its own.
-#[derive(Clone, Debug)]
 #[must_use]
-pub struct Scope {
-    pool: PgPool,
-    limits: Limits,
-    terms: Terms,
-    exactly_once: bool,
-    shared: bool,
-    reads: Reads,
+pub struct Scope<B: PgBackend = Postgres> {
+    pub(super) pool: Pool<B>,
+    pub(super) limits: Limits,
+    pub(super) terms: Terms,
+    pub(super) exactly_once: bool,
+    pub(super) shared: bool,
+    pub(super) reads: Reads<B>,
 }
 
-impl Scope {
+impl<B: PgBackend> Clone for Scope<B> {
+    fn clone(&self) -> Self {
+        Self {
+            pool: self.pool.clone(),
+            terms: self.terms.clone(),
+            reads: Reads {
+                replicas: self.reads.replicas.clone(),
+                ..self.reads
+            },
+            ..*self
+        }
+    }
+}
+
+impl<B: PgBackend> fmt::Debug for Scope<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Scope")
+            .field("pool", &self.pool)
+            .field("limits", &self.limits)
+            .field("terms", &self.terms)
+            .field("exactly_once", &self.exactly_once)
+            .field("shared", &self.shared)
+            .field("replicas", &self.reads.replicas)
+            .field("bounds", &self.reads.bounds)
+            .finish()
+    }
+}
+
+impl<B: PgBackend> Scope<B> {
     /// When the reply to a commit is lost, finds out what happened, and then returns the result or
-    /// runs the work again. It needs the [commit table](PgPool::create_commit_table).
+    /// runs the work again. It needs the [commit table](Pool::create_commit_table).
     ///
     /// The outcome stays unknown if time runs out first, or if the pool reaches a server that is no
     /// heir of the one that ran the work. A statement takes two round trips, and a transaction no
@@ -96,7 +124,12 @@ impl Scope {
     pub fn set(mut self, name: impl Into<String>, value: impl ToString) -> Self {
         let (name, value) = (name.into(), value.to_string());
         if name.eq_ignore_ascii_case("synchronous_commit") && !FLUSHING.contains(&&*value) {
-            self.pool.backend().watchdog().dialer.note_async_commits();
+            self.pool
+                .backend()
+                .postgres()
+                .watchdog()
+                .dialer
+                .note_async_commits();
         }
         self.terms.settings.set(&name, &value);
         self
@@ -128,7 +161,7 @@ impl Scope {
     ///
     /// The primary takes a call if the replica is behind, does not answer within half a second, or
     /// fails during the call. It takes every `SERIALIZABLE` one.
-    pub fn replicas(mut self, replicas: &PgPool) -> Self {
+    pub fn replicas(mut self, replicas: &Pool<B>) -> Self {
         replicas.note_replicas_of(&self.pool);
         self.reads.replicas = Some(replicas.clone());
         self.read_only()
@@ -165,111 +198,10 @@ impl Scope {
         self.read_only()
     }
 
-    /// Runs `work` in a transaction: commits on `Ok`, rolls back on `Err`.
-    ///
-    /// It is run again whenever it provably took no effect, as in [`PgPool::transaction`], so it
-    /// should do nothing outside the database that must happen only once.
-    ///
-    /// Dropping the future rolls the transaction back, unless COMMIT was already sent.
-    ///
-    /// ```no_run
-    /// # async fn example(db: mendpool::postgres::Scope, item: i64) -> Result<(), mendpool::Error> {
-    /// db.transaction(async |tx| {
-    ///     tx.execute("UPDATE stock SET held = held + 1 WHERE id = $1", &[&item]).await?;
-    ///     tx.execute("INSERT INTO holds (item) VALUES ($1)", &[&item]).await
-    /// })
-    /// .await?;
-    /// # Ok(()) }
-    /// ```
-    ///
-    /// # Errors
-    /// As for [`PgPool::transaction`], and [`TimedOut`](crate::ErrorKind::TimedOut).
-    #[track_caller]
-    pub fn transaction<T, E, F>(&self, work: F) -> impl Future<Output = Result<T, E>>
-    where
-        F: AsyncFnOnce(&Tx<'_>) -> Result<T, E> + Clone,
-        E: From<Error>,
-    {
-        let context = self.context();
-        let call = context.call("transaction", None);
-        let is_marked = self.is_marked();
-        let attempt = async move |context: &Context<'_>, connection: &mut PgConnection| {
-            transaction(context, connection, is_marked, work).await
-        };
-        if self.reads.is_plain() {
-            let attempt = async move |connection: &mut _| attempt(&context, connection).await;
-            return Either::Left(self.pool.retry(call, attempt));
-        }
-        Either::Right(Box::pin(self.reads.run(
-            context,
-            call,
-            attempt,
-            async |_| Ok(None),
-        )))
-    }
-
-    #[track_caller]
-    pub(super) fn statement<'a, T: Output>(
-        &'a self,
-        method: &'static str,
-        sql: &'a str,
-        params: Params<'a>,
-    ) -> impl Future<Output = Result<T, Error>> {
-        let (context, is_shared) = (self.context(), self.shared);
-        let call = context.call(method, Some(sql));
-        if self.reads.is_plain() && !is_shared {
-            let is_marked = self.is_marked();
-            return Either::Left(
-                self.pool
-                    .retry(call, async move |connection| match is_marked {
-                        // A settling returns the rows, so they must have arrived before COMMIT leaves.
-                        true => Box::pin(marked_statement(&context, connection, sql, params)).await,
-                        false => call::statement(&context, connection, sql, params).await,
-                    }),
-            );
-        }
-        Either::Right(Box::pin(self.reads.run(
-            context,
-            call,
-            async move |context, connection| {
-                call::statement(context, connection, sql, params).await
-            },
-            async move |context| match is_shared {
-                true => shared::attempt(context, call, sql, params).await,
-                false => Ok(None),
-            },
-        )))
-    }
-
-    fn is_marked(&self) -> bool {
-        self.exactly_once && !self.terms.read_only
-    }
-
-    fn context(&self) -> Context<'_> {
+    pub(super) fn context(&self) -> Context<'_, B> {
         Context {
             terms: &self.terms,
             ..Context::new(&self.pool, self.limits)
         }
     }
-}
-
-async fn transaction<T, E>(
-    context: &Context<'_>,
-    connection: &mut PgConnection,
-    is_marked: bool,
-    work: impl AsyncFnOnce(&Tx<'_>) -> Result<T, E>,
-) -> Result<T, Failure<T, E>> {
-    match is_marked {
-        true => exactly_once::transaction(context, connection, work).await,
-        false => call::transaction(context, connection, Mark::new(), work).await,
-    }
-}
-
-async fn marked_statement<T: Output>(
-    context: &Context<'_>,
-    connection: &mut PgConnection,
-    sql: &str,
-    params: Params<'_>,
-) -> Result<T, Failure<T, Error>> {
-    exactly_once::transaction(context, connection, async |tx| tx.run(sql, params).await).await
 }

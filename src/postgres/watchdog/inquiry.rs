@@ -150,11 +150,11 @@ impl WatchdogTask {
         Ok(Answer { server, activity })
     }
 
-    async fn activity(&self, Connected { client, session }: &Connected) -> Option<Vec<Activity>> {
+    async fn activity(&self, Connected { session, .. }: &Connected) -> Option<Vec<Activity>> {
         if !session.server().is_traceable() {
             return None;
         }
-        let rows = session.ask(client, ACTIVITY).await.ok()??;
+        let rows = session.ask(ACTIVITY).await.ok()??;
         let backends = rows.iter().map(|row| Activity {
             pid: row.parse(0).unwrap_or_default(),
             waits_for_client: row.flag(1) == Some(true),
@@ -171,7 +171,7 @@ impl WatchdogTask {
         // pgpool-II leaves the primary's backend waiting while a standby runs the statement. Any
         // other server logs an error for the question, so it is put only when it matters.
         if (backends.iter()).any(|backend| backend.waits_for_client && is_suspect(backend))
-            && session.ask(client, PGPOOL).await.ok()?.is_some()
+            && session.ask(PGPOOL).await.ok()?.is_some()
         {
             return None;
         }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 
-use crate::postgres::connection::{Identity, Signalled};
+use crate::postgres::connection::{Identity, Signalled, TO_THE_PRIMARY, TextRow};
 use crate::postgres::hosts::Connected;
 use crate::postgres::protocol::CommitRisk;
 use crate::postgres::queries::AS_THE_LOGIN;
@@ -43,14 +43,14 @@ pub(super) async fn look_and_signal(
     signal: Signal,
 ) -> Option<Signalled> {
     let sql = statement(backend, session.server(), risk, signal)?;
+    let sql = format!("{TO_THE_PRIMARY} {sql}");
     for _ in 0..LOOKS_AT_A_WRITER {
         let (_, rows, _) = tokio::join!(biased;
             client.batch_execute(AS_THE_LOGIN),
-            session.ask_at_current_level(client, signal.function(), &sql),
+            session.unless_refused(signal.function(), client.simple_query(&sql)),
             client.batch_execute("ROLLBACK"),
         );
-        match rows
-            .ok()??
+        match TextRow::all_of(rows.ok()??)
             .first()
             .map_or(Some("gone"), |row| row.text(0))?
         {

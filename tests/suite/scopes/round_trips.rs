@@ -8,7 +8,7 @@ use crate::route::Route;
 use crate::support::{INSERT, pool_without_cleaning};
 
 /// The test has one thread, so the pool writes once for all that it sends without waiting.
-async fn round_trips(link: &Proxy, call: impl AsyncFn()) -> usize {
+pub async fn round_trips(link: &Proxy, call: impl AsyncFn()) -> usize {
     call().await;
     let before = link.packets_to_server();
     call().await;

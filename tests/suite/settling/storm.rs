@@ -4,8 +4,9 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use mendpool::postgres::Scope;
 use mendpool::tokio_postgres::IsolationLevel::Serializable;
-use testkit::{Ledger, Pace, Shutdown, Writers};
+use testkit::{Ledger, Pace, Shutdown, Told, Writers};
 
 use super::COMMIT;
 use crate::route::{Route, on_both_routes};
@@ -17,12 +18,32 @@ on_both_routes![
     a_call_dropped_at_any_await_is_never_doubled_and_keeps_no_slot,
 ];
 
+const ADD_SERIAL: &str = "ALTER TABLE numbers ADD serial bigserial";
+pub const ADD: &str = "INSERT INTO numbers VALUES ($1) RETURNING serial";
+
 async fn eight_writers_see_no_error_through_every_fault(route: &Route) {
-    const ADD: &str = "INSERT INTO numbers VALUES ($1) RETURNING serial";
+    through_every_fault(route, async |db: Scope, n| {
+        let row = match n % 2 {
+            0 => db.query_one(ADD, &[&n]).await,
+            _ => {
+                db.transaction(async |tx| tx.query_one(ADD, &[&n]).await)
+                    .await
+            }
+        };
+        Some(row.unwrap().get(0))
+    })
+    .await;
+}
+
+/// `write` returns the serial that its number got, or `None` if it was told that it is not stored.
+pub async fn through_every_fault<F>(
+    route: &Route,
+    write: impl Fn(Scope, i64) -> F + Clone + Send + 'static,
+) where
+    F: Future<Output = Option<i64>> + Send,
+{
     let primary = &route.cluster;
-    primary
-        .sql("ALTER TABLE numbers ADD serial bigserial")
-        .await;
+    primary.sql(ADD_SERIAL).await;
     let standby = primary.sync_standby().await;
     let pool = route.pool(8);
     let db = pool
@@ -32,15 +53,8 @@ async fn eight_writers_see_no_error_through_every_fault(route: &Route) {
     let (ledger, mut writers) = (Ledger::<()>::default(), Writers::default());
     let returned = Arc::new(Mutex::new(Vec::new()));
     let (pace, pairs) = (Pace::Pause(Duration::ZERO), returned.clone());
-    writers.start(&ledger, 8, pace, async move |_, n| {
-        let row = match n % 2 {
-            0 => db.query_one(ADD, &[&n]).await,
-            _ => {
-                db.transaction(async |tx| tx.query_one(ADD, &[&n]).await)
-                    .await
-            }
-        };
-        let serial: i64 = row.unwrap().get(0);
+    writers.start(&ledger, 8, pace, move |_, n| async move {
+        let serial = write(db, n).await.ok_or((Told::NotApplied, ()))?;
         pairs.lock().unwrap().push((n, serial));
         Ok(())
     });

@@ -13,6 +13,7 @@ use super::connector::Encrypted;
 pub(crate) enum Stream {
     Plain(Socket),
     Encrypted(Encrypted),
+    Closed,
 }
 
 impl Stream {
@@ -24,7 +25,7 @@ impl Stream {
 impl TlsStream for Stream {
     fn channel_binding(&self) -> ChannelBinding {
         match self {
-            Self::Plain(_) => ChannelBinding::none(),
+            Self::Plain(_) | Self::Closed => ChannelBinding::none(),
             Self::Encrypted(stream) => stream.channel_binding(),
         }
     }
@@ -39,6 +40,7 @@ impl AsyncRead for Stream {
         match self.get_mut() {
             Self::Plain(socket) => Pin::new(socket).poll_read(cx, buf),
             Self::Encrypted(stream) => Pin::new(stream).poll_read(cx, buf),
+            Self::Closed => Poll::Ready(Ok(())),
         }
     }
 }
@@ -52,6 +54,7 @@ impl AsyncWrite for Stream {
         match self.get_mut() {
             Self::Plain(socket) => Pin::new(socket).poll_write(cx, buf),
             Self::Encrypted(stream) => Pin::new(stream).poll_write(cx, buf),
+            Self::Closed => Poll::Ready(Ok(0)),
         }
     }
 
@@ -59,6 +62,7 @@ impl AsyncWrite for Stream {
         match self.get_mut() {
             Self::Plain(socket) => Pin::new(socket).poll_flush(cx),
             Self::Encrypted(stream) => Pin::new(stream).poll_flush(cx),
+            Self::Closed => Poll::Ready(Ok(())),
         }
     }
 
@@ -66,6 +70,7 @@ impl AsyncWrite for Stream {
         match self.get_mut() {
             Self::Plain(socket) => Pin::new(socket).poll_shutdown(cx),
             Self::Encrypted(stream) => Pin::new(stream).poll_shutdown(cx),
+            Self::Closed => Poll::Ready(Ok(())),
         }
     }
 }

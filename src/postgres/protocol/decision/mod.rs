@@ -54,6 +54,8 @@ pub(crate) struct Decision {
     pub outcome: Outcome,
     /// Whether to repeat the work. It carries no action.
     pub verdict: Verdict,
+    /// It would be, if it had taken no effect.
+    pub is_transient: bool,
     /// The session carries it out as it reads the error, whoever has the connection.
     pub response: Response,
 }
@@ -89,6 +91,7 @@ pub(crate) fn decide(facts: &Facts<'_>) -> Decision {
     Decision {
         outcome,
         verdict,
+        is_transient: if_not_applied.effect != Effect::Failed,
         response,
     }
 }
@@ -159,6 +162,11 @@ fn read_refusal(error: &ServerError, rebinding: bool, facts: &Facts<'_>) -> (Ver
             Response::ClearCaches,
         ),
         _ if !error.is_refusal() => (Verdict::not_run("completion_unknown"), Response::Nothing),
+        // Each rerun has a new row, so more would mean that something deletes them as they are made.
+        _ if error.has_lost_row() => (
+            Verdict::not_run("commit_row_lost").at_most(FEW_RERUNS),
+            Response::Nothing,
+        ),
         "40001" => conflict("serialization_failure"),
         "40P01" => conflict("deadlock"),
         _ if error.is_stale(rebinding) => (stale, Response::ClearCaches),

@@ -5,16 +5,17 @@ use tokio_postgres::error::SqlState;
 
 use super::state::{Block, Machine, READY};
 use crate::postgres::protocol::event::{Event, WireError};
-use crate::postgres::protocol::frames::{HEADER, frame, requests};
+use crate::postgres::protocol::frames::{HEADER, frame, frames, requests};
 use crate::postgres::protocol::outcome::CommitRisk;
 use crate::postgres::protocol::request::{
-    Audience, CopyIn, Edit, Failure, Kind, Staleness, Validation,
+    Audience, CopyIn, Edit, Failure, Kind, Request, Staleness, Validation,
 };
 use crate::postgres::protocol::server_error::{
-    IN_DOUBT, REFUSED, ServerError, amended, made_up, stale,
+    IN_DOUBT, REFUSED, ServerError, amended, farewell, is_of, made_up, row_lost, stale,
 };
 use crate::postgres::protocol::sql::Control;
 use crate::postgres::protocol::terms::{GUARD, Step};
+use crate::postgres::queries::commit_table::FENCED;
 
 impl Machine {
     pub fn lost(&mut self) {
@@ -65,7 +66,12 @@ impl Machine {
         let is_guarded = matches!(request.prefix.first(), Some(Step::Guard));
         let is_retyped = matches!(request.step(reply), Some(Step::Compare))
             && *error.code() == SqlState::DATATYPE_MISMATCH;
+        // If it is the table or a grant that is gone, the next registration names the cure.
+        let is_row_lost = matches!(request.step(reply), Some(Step::Mark))
+            && failure == Failure::Undone
+            && (error.message().contains(FENCED) || is_of(error.code(), &["42", "3F"]));
         let frame = match (&request.edit, &note) {
+            _ if is_row_lost => row_lost(&error),
             _ if is_retyped => stale(),
             (Edit::Runs(_), None) if error.is_miscount() => stale(),
             // A fresh statement may have had no such error.
@@ -84,9 +90,16 @@ impl Machine {
         if let (Some(check), Some(Step::Question)) = (request.check, request.step(reply)) {
             self.effects.tell(Event::Began(check, Err(error.clone())));
         }
-        if request.audience != Audience::Nobody {
+        let is_proxys = !error.is_from_server();
+        let must_settle = request.is_marked() && failure == Failure::InDoubt;
+        if request.is_own_query() {
+            self.reply.error.get_or_insert(frame.clone());
+        } else if request.audience != Audience::Nobody
+            && !(must_settle || is_proxys && self.loan.is_exactly_once)
+        {
             self.outbox.fail(&frame);
         }
+        self.writer.take_if(|_| is_row_lost);
         if error.is_stale(rebinding) {
             let (request, naming) = (&self.sent[0], &self.statements.naming);
             let is_current = |it: &Validation| naming.is_current(&it.description);
@@ -98,15 +111,18 @@ impl Machine {
             self.statements_are_gone();
         }
         self.request_failed(failure, is_proof);
-        let is_proxys = !error.is_from_server();
         if is_proxys {
             self.block = Block::Unknowable;
         }
-        // What came next could run without the terms, or find the server waiting for COPY data.
+        let cause = error.message().to_owned();
         let error = WireError::Error { error, rebinding };
-        match is_proxys && (self.loan.has_terms() || self.sent[0].sql.copies_in) {
-            true => self.end_with_farewell(error, "a proxy has failed"),
-            false => self.failed(error),
+        // What came next could run without the terms, or find the server waiting for COPY data.
+        if is_proxys && (self.loan.has_terms() || self.sent[0].sql.copies_in) {
+            self.end_with_farewell(error, &format!("a proxy has failed: {cause}"));
+        } else if must_settle {
+            self.end_with_farewell(error, &cause);
+        } else {
+            self.failed(error);
         }
     }
 
@@ -146,8 +162,14 @@ impl Machine {
             self.drop_validated_request();
         }
         // Its transaction has failed or never began, so the end behind it has nothing to commit.
+        if is_proof {
+            self.sequels_store_nothing();
+        }
+    }
+
+    pub(super) fn sequels_store_nothing(&mut self) {
         let sequels = self.sent.iter().take_while(|it| it.has_sequel).count();
-        (self.sent.iter_mut().skip(1).take(sequels)).for_each(|it| it.stores_nothing |= is_proof);
+        (self.sent.iter_mut().skip(1).take(sequels)).for_each(|it| it.stores_nothing = true);
     }
 
     pub(super) fn notice(&mut self, notice: &ServerError) {
@@ -158,11 +180,11 @@ impl Machine {
         }
     }
 
-    /// Gives each caller a FATAL 08007, "transaction resolution unknown". The driver would tell them
-    /// nothing but "connection closed". Half a row leaves no room for that.
+    /// Gives each caller a FATAL 08007. The driver would tell them nothing but "connection closed".
+    /// Half a row leaves no room for that.
     pub(super) fn end_with_farewell(&mut self, error: WireError, why: &str) {
-        let fields = format!("SFATAL\0VFATAL\0C08007\0Mmendpool ended the connection: {why}\0\0");
-        self.end_for_each_caller(error, &frame(b'E', &[fields.as_bytes()]));
+        let last_words = farewell(&format!("mendpool ended the connection: {why}"));
+        self.end_for_each_caller(error, &last_words);
     }
 
     fn end_for_each_caller(&mut self, error: WireError, last_words: &[u8]) {
@@ -177,12 +199,24 @@ impl Machine {
 
     fn end(&mut self, error: WireError, last_words: &[u8]) {
         if !std::mem::replace(&mut self.is_over, true) {
-            self.outbox.close(last_words);
             self.for_server.clear();
+            if self.sent.iter().any(Request::is_own_query) {
+                let last = frames(last_words)
+                    .next()
+                    .map(|(tag, body)| frame(tag, &[body]));
+                let error = self.reply.error.take().or(last).unwrap_or_default();
+                self.effects.tell(Event::Replied(Err(error)));
+            }
             self.effects.tell(Event::Ended(error));
             if self.is_any_in_doubt() {
                 self.effects.transaction_ended(true);
             }
+            if self.loan.is_exactly_once {
+                return self.cut(last_words);
+            }
+            let last_part = self.sent.iter().find(|it| !it.has_sequel);
+            let acknowledgement = last_part.map_or(&[][..], |it| &it.acknowledgement);
+            self.outbox.close(acknowledgement, last_words);
         }
     }
 }

@@ -4,7 +4,9 @@
 //! deadline come out, through `take_for_server`, `take_for_driver`, `next_event` and `deadline`.
 
 mod copy;
+mod cut;
 mod fail;
+mod needs;
 mod receive;
 mod send;
 mod session;

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use tokio::time::Instant;
 
 use super::state::{Block, Machine};
-use crate::postgres::protocol::event::{Event, WireError};
+use crate::postgres::protocol::event::{Event, Need, WireError};
 use crate::postgres::protocol::frames::{HEADER, Piece, string};
 use crate::postgres::protocol::outcome::RequestOutcome;
 use crate::postgres::protocol::request::{Audience, CopyIn, Edit, Kind, Staleness};
@@ -23,6 +23,10 @@ impl Machine {
     pub fn receive(&mut self, bytes: &[u8], now: Instant) -> usize {
         let (mut rest, mut passed) = (bytes, 0);
         while !rest.is_empty() && !self.is_over {
+            if let Some(unread) = &mut self.unread {
+                unread.extend_from_slice(rest);
+                break;
+            }
             let is_in_place = bytes.len() - rest.len() == passed && self.outbox.is_empty();
             match self.reader.next(&mut rest) {
                 Some(Piece::Row(Cow::Borrowed(row)))
@@ -72,6 +76,7 @@ impl Machine {
         match (request.step(&self.reply), &request.edit) {
             (Some(Step::Question | Step::Lookup(_)), _) => self.reply.answer.extend_from_slice(row),
             (Some(_), _) => {}
+            _ if request.is_own_query() => self.reply.answer.extend_from_slice(row),
             _ if request.audience != Audience::Driver || request.is_at_xid(&self.reply) => {}
             _ if self.reply.staleness == Staleness::Wrong => {}
             (None, Edit::Holds) => self.statements.hold(row),
@@ -102,7 +107,9 @@ impl Machine {
             return self.step_result(tag, body);
         }
         if request.is_at_xid(&self.reply) {
-            self.reply.took_no_xid |= tag == b'C' && string(body, 0) == b"SELECT 0";
+            if tag == b'C' && string(body, 0) == b"SELECT 0" {
+                self.took_no_xid();
+            }
             return;
         }
         match (tag, &mut request.edit) {
@@ -152,6 +159,15 @@ impl Machine {
         }
     }
 
+    fn took_no_xid(&mut self) {
+        self.reply.took_no_xid = true;
+        if self.loan.spares_reads() {
+            self.sent[0].then = self.sent[0].then.map(|_| Ending::CommitRead);
+            self.sent[0].stores_nothing = true;
+            self.sequels_store_nothing();
+        }
+    }
+
     fn cleaning_result(&mut self, tag: u8, now: Instant) {
         self.reply.statements += usize::from(tag == b'C');
         if self.reply.statements == self.sent[0].sql.statements {
@@ -185,7 +201,11 @@ impl Machine {
         {
             let value = self.reply.answer.get(BEFORE_FIRST_VALUE..);
             let value = String::from_utf8_lossy(value.unwrap_or_default()).into_owned();
-            self.effects.tell(Event::Began(check, Ok(value)));
+            self.effects.tell(match self.loan.borrower {
+                Some(_) => Event::Needs(Need::Verdict(value)),
+                None => Event::Began(check, Ok(value)),
+            });
+            self.unread = self.loan.borrower.as_ref().map(|_| Vec::new());
             self.reply.answer.clear();
         }
     }
@@ -273,16 +293,20 @@ impl Machine {
         if is_idle && self.sent.is_empty() {
             self.settings.went_idle();
         }
-        if is_idle && request.works() {
-            self.loan.went_idle();
+        if request.works() {
+            self.loan.answered(&request, is_idle);
+        }
+        if request.is_own_query() {
+            let rows = reply.error.map_or(Ok(reply.answer), Err);
+            self.effects.tell(Event::Replied(rows));
         }
         if let (Some(recording), Some(bytes)) = (&mut self.recording, &request.recorded) {
             recording.add(bytes, has_failed, status == b'E');
         }
         if let Some(ending) = request.then {
-            self.end_transaction(if has_failed { Ending::Rollback } else { ending }, &[]);
+            self.end_transaction(if has_failed { Ending::Rollback } else { ending });
         } else if !request.has_sequel && request.audience != Audience::Nobody {
-            self.outbox.finish(status);
+            self.outbox.finish(&request.acknowledgement, status);
             self.outbox.put_now(&request.followed_by);
         }
     }
@@ -302,9 +326,9 @@ impl Machine {
             }
             _ => {}
         }
-        self.report.outcomes = outcome
-            .into_iter()
-            .fold(self.report.outcomes, |all, it| all.and(it));
+        if let Some(outcome) = outcome.filter(|_| self.sent[0].audience != Audience::Nobody) {
+            self.report.outcomes = self.report.outcomes.and(outcome);
+        }
         true
     }
 }

@@ -7,11 +7,14 @@ use tokio::time::Instant;
 
 use super::state::Machine;
 use super::validate::Due;
+use crate::postgres::protocol::admission::{Admission, Refusal};
+use crate::postgres::protocol::borrower::Progress;
 use crate::postgres::protocol::event::{Event, WireError};
 use crate::postgres::protocol::frames::{
-    FLUSH, HEADER, SYNC, frame, is_query, put_frame, put_statement, query, requests,
+    FLUSH, HEADER, SYNC, acknowledgement, frame, is_query, put_frame, put_statement, query,
+    requests,
 };
-use crate::postgres::protocol::loan::{Admission, MARKER_TEXT, Refusal};
+use crate::postgres::protocol::loan::MARKER_TEXT;
 use crate::postgres::protocol::pooler::Pooler;
 use crate::postgres::protocol::request::{Audience, Edit, Gate, Kind, Request};
 use crate::postgres::protocol::server_error::{REFUSED, ServerError, made_up};
@@ -78,6 +81,9 @@ impl Machine {
 
     /// Sends what may go by now.
     pub(super) fn advance(&mut self, now: Instant) {
+        if self.is_over {
+            return self.answer_after_cut();
+        }
         if !self.waiting.is_empty() {
             let mut waiting = std::mem::take(&mut self.waiting);
             waiting.advance(self.take_requests(&waiting, now));
@@ -131,6 +137,7 @@ impl Machine {
         // A failed cleaning stops only the request that shares its Sync.
         let awaits_cleaning = (self.cleaning.sent_as).is_some_and(|it| it + 1 < self.numbered);
         !self.is_over
+            && !self.is_write_closed
             && match self.sent.back().map_or(Gate::Open, |last| last.gate) {
                 Gate::Open => is_close || !awaits_cleaning,
                 Gate::OnlyCloses => is_close,
@@ -155,7 +162,7 @@ impl Machine {
             self.answer(&[]);
         } else if let Some(reply) = self.statements.answer(bytes, now) {
             self.answer(&reply);
-        } else if self.must_await_validation(bytes) {
+        } else if self.must_await_validation(bytes) || self.must_await_writer(bytes) {
             return false;
         } else {
             match self.validation_due(bytes, now) {
@@ -163,16 +170,18 @@ impl Machine {
                     self.validate_first(due);
                     return false;
                 }
-                due => self.admit(bytes, due),
+                due => return self.admit(bytes, due),
             }
         }
         true
     }
 
-    fn admit(&mut self, bytes: &[u8], due: Option<Due>) {
-        let (request, text) = self.statements.read(bytes);
+    /// False if it has to wait.
+    fn admit(&mut self, bytes: &[u8], due: Option<Due>) -> bool {
+        let (mut request, text) = self.statements.read(bytes);
         if self.refuses_session_state && text.is_some_and(keeps_session_state) {
-            return self.refuse(KEEPS_SESSION_STATE);
+            self.refuse(KEEPS_SESSION_STATE);
+            return true;
         }
         let strings = || {
             self.effects
@@ -180,24 +189,36 @@ impl Machine {
                 .get("standard_conforming_strings")
         };
         let is_standard = request.sql.is_ambiguous && strings().is_some_and(|value| value == "on");
-        match self.loan.admit(&request, is_standard) {
+        let progress = Progress {
+            has_work_outstanding: self.sent.iter().any(Request::works),
+            has_failed: self.status == b'E',
+        };
+        request.asks_for_xid = self.loan.spares_reads()
+            && request.kind == Kind::Execute
+            && request.sql.is_planned
+            && self.can_ask_for_xid(request.sql);
+        match self.loan.admit(&request, is_standard, progress) {
+            Admission::Wait => return false,
             Admission::Answer => self.answer(&[]),
             Admission::Refuse(refusal) => self.refuse(refusal),
             Admission::Send { begins, then } => {
                 self.send_request(request, bytes, due, begins, then)
             }
-            Admission::End {
-                begins,
-                ending,
-                mark,
-            } => {
+            Admission::Control => {
+                request.gate = Gate::Shut;
+                self.send_request(request, bytes, due, false, None);
+            }
+            Admission::End { begins, ending } => {
                 if begins {
                     self.send_prefix_alone(request.sql);
                 }
-                self.report.has_marked |= !mark.is_empty();
-                self.end_transaction(ending, &mark);
+                self.end_transaction(ending);
+                if let Some(last) = self.sent.back_mut() {
+                    last.acknowledgement = acknowledgement(bytes, "COMMIT");
+                }
             }
         }
+        true
     }
 
     /// With `BEGIN` and the terms in front if it `begins` a transaction, and `then` the end of that.
@@ -230,30 +251,33 @@ impl Machine {
         } else {
             self.put_frames(&mut request, bytes, due);
         }
-        request.is_rolled_back = then.is_some_and(|ending| ending != Ending::Commit);
+        request.is_rolled_back = then.is_some_and(|ending| !ending.stores());
         request.recorded = self.recording.is_some().then(|| bytes.into());
         (request.is_enclosed, request.has_sequel) = (begins, then.is_some());
         // The server takes nothing but data during a COPY. And a prefix protects only its own
-        // request: were `BEGIN` to fail, the next would commit by itself.
-        if request.executes() && request.sql.copies_in || begins && then.is_none() {
+        // request: were `BEGIN` to fail, the next would commit by itself. A settling returns
+        // the rows, so they must have arrived before a mark leaves.
+        if request.executes() && request.sql.copies_in
+            || begins && matches!(then, None | Some(Ending::MarkAndCommit))
+        {
             (request.gate, request.then) = (Gate::Shut, then);
             return self.push(request);
         }
         self.push(request);
         if let Some(ending) = then {
-            self.end_transaction(ending, &[]);
+            self.end_transaction(ending);
         }
     }
 
     /// The driver's own, and what its statement needs around them.
     fn put_frames(&mut self, request: &mut Request, bytes: &[u8], due: Option<Due>) {
-        let asks_for_xid = due.as_ref().is_some_and(|it| it.validation.asks_for_xid);
+        request.asks_for_xid |= due.as_ref().is_some_and(|it| it.validation.asks_for_xid);
         if let Some(due) = due {
             self.put_validation(due, request);
         }
         let (at, out) = (self.position(), &mut self.for_server);
         self.statements.translate(bytes, request, at, out);
-        if asks_for_xid && request.executes() {
+        if request.asks_for_xid && request.executes() {
             out.truncate(out.len() - SYNC.len());
             put_statement(TOOK_XID, out);
             out.extend_from_slice(SYNC);
@@ -279,26 +303,32 @@ impl Machine {
         });
     }
 
-    pub(super) fn end_transaction(&mut self, ending: Ending, mark: &[String]) {
-        let (text, prefix) = ending.query(mark);
+    pub(super) fn end_transaction(&mut self, ending: Ending) {
+        let changes_user = self.loan.sets("session_authorization");
+        let writer = (self.writer.as_mut()).filter(|_| ending == Ending::MarkAndCommit);
+        let mark = writer.map_or_else(Vec::new, |writer| writer.next_mark(changes_user));
+        let (text, prefix) = ending.query(&mark);
         let is_chained = !prefix.is_empty();
-        let sql = Sql::of_control(if ending == Ending::Rollback {
-            Control::Rollback
-        } else {
-            Control::Commit
-        });
+        let control = match ending {
+            Ending::Rollback => Control::Rollback,
+            _ => Control::Commit,
+        };
         self.for_server.extend(query(&text));
         self.push(Request {
             kind: Kind::Query,
             audience: Audience::ErrorsOnly,
             has_sequel: is_chained,
-            stores_nothing: ending == Ending::Rollback,
-            sql,
+            stores_nothing: matches!(ending, Ending::Rollback | Ending::CommitRead),
+            sql: Sql::of_control(control),
             prefix,
             ..Request::default()
         });
         if is_chained {
-            self.end_transaction(Ending::Rollback, &[]);
+            self.end_transaction(Ending::Rollback);
+        }
+        // The next transaction must first hear whether the row is still there.
+        if let Some(last) = self.sent.back_mut().filter(|_| !mark.is_empty()) {
+            last.gate = Gate::Shut;
         }
     }
 

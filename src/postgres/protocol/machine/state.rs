@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use bytes::BytesMut;
 use tokio::time::Instant;
 
+use super::cut::Cut;
 use super::validate::SentAhead;
 use crate::postgres::protocol::cleaning::Cleaning;
 use crate::postgres::protocol::effects::{Effects, TrackedSettings};
@@ -18,7 +19,7 @@ use crate::postgres::protocol::recording::Recording;
 use crate::postgres::protocol::request::{Audience, CopyIn, Reply, Request};
 use crate::postgres::protocol::session_settings::SessionSettings;
 use crate::postgres::protocol::statements::Statements;
-use crate::postgres::protocol::terms::Mark;
+use crate::postgres::queries::commit_table::Writer;
 
 /// The length of a ReadyForQuery, and so of the shortest reply.
 pub(super) const READY: usize = HEADER + 1;
@@ -35,6 +36,11 @@ pub(crate) struct Machine {
     pub(super) loan: Loan,
     /// `Some` if the loan is for an attempt of one of the pool's own calls.
     pub(super) attempt: Option<Attempt>,
+    /// The connection's row in the commit table.
+    pub(super) writer: Option<Box<Writer>>,
+    pub(super) is_registering: bool,
+    /// `Some` while a check's answer waits for its verdict, with the bytes that have come behind it.
+    pub(super) unread: Option<Vec<u8>>,
     pub(super) cleaning: Cleaning,
     pub(super) settings: SessionSettings,
     /// As the set-up has left them.
@@ -69,6 +75,9 @@ pub(crate) struct Machine {
     pub(super) last_reply: Option<Instant>,
     pub(super) block: Block,
     pub(super) is_over: bool,
+    pub(super) cut: Option<Box<Cut>>,
+    /// The socket takes no more, though it may still have replies.
+    pub is_write_closed: bool,
     /// The last notice said that the server is going down.
     pub(super) is_forewarned: bool,
     /// [`Event::Prepared`] is due with the next request.
@@ -151,17 +160,17 @@ impl Machine {
     }
 
     /// For the pool's own transaction, at rest. Lets the next `COMMIT` through, or says why not.
-    pub fn allow_commit(&mut self, mark: Mark) -> Result<(), &'static str> {
+    pub fn allow_commit(&mut self) -> Result<(), &'static str> {
         match self.status == b'E' || self.is_over || self.has_met_stale() {
             true => Err("the transaction was rolled back"),
-            false => self.loan.allow_commit(mark),
+            false => self.loan.allow_commit(),
         }
     }
 
     /// Call it at rest, so that no work of the loan's is left to send.
     pub fn end_loan(&mut self) {
         self.loan.end();
-        self.attempt = None;
+        (self.attempt, self.reader.gathers_rows) = (None, false);
         self.statements.end_loan();
     }
 
@@ -272,6 +281,9 @@ impl Machine {
 
     /// The same after all that the driver has written, if that succeeds.
     pub fn will_be_in_transaction(&self) -> bool {
+        if let Some(cut) = &self.cut {
+            return cut.is_in_transaction;
+        }
         if (self.waiting_work().last()).is_some_and(|last| is_query(last, "ROLLBACK")) {
             return false;
         }
@@ -321,9 +333,16 @@ impl Machine {
     }
 
     fn outcomes_if_cut(&self) -> impl Iterator<Item = RequestOutcome> {
-        (self.requests().enumerate()).filter_map(|(place, (request, in_block))| match place {
-            0 => request.outcome_if_cut(&self.reply, in_block),
-            _ => request.outcome_if_cut(&Reply::default(), in_block),
+        let is_committed = self.cut.as_ref().and_then(|cut| cut.is_committed);
+        (self.requests().enumerate()).filter_map(move |(place, (request, in_block))| {
+            match (place, is_committed) {
+                _ if request.audience == Audience::Nobody => None,
+                (0, _) if request.is_marked() && self.reply.has_committed => None,
+                (_, Some(true)) if request.is_marked() => Some(RequestOutcome::Committed),
+                (_, Some(false)) if request.is_marked() => Some(RequestOutcome::RolledBack),
+                (0, _) => request.outcome_if_cut(&self.reply, in_block),
+                _ => request.outcome_if_cut(&Reply::default(), in_block),
+            }
         })
     }
 

@@ -10,6 +10,7 @@ use bytes::Buf;
 use tokio::time::Instant;
 
 use super::state::Machine;
+use crate::postgres::protocol::borrower::Borrower;
 use crate::postgres::protocol::description::{Description, hash};
 use crate::postgres::protocol::event::{Event, WireError};
 use crate::postgres::protocol::frames::{
@@ -148,17 +149,21 @@ impl Machine {
         })
     }
 
-    /// These three are about the driver's next request.
+    /// These four are about the driver's next request.
     fn runs_in_transaction(&self) -> bool {
         self.loan.is_transaction() || self.will_be_in_transaction()
     }
 
     fn is_undoable(&self) -> bool {
-        self.runs_in_transaction() || self.loan.is_read_only()
+        self.runs_in_transaction() || self.loan.is_read_only() || self.loan.is_marked()
     }
 
     fn asks_for_xid(&self, sql: Sql) -> bool {
-        !self.is_undoable() && self.tells_xid && sql.looks_like_read && !sql.needs_write
+        !self.is_undoable() && self.can_ask_for_xid(sql)
+    }
+
+    pub(super) fn can_ask_for_xid(&self, sql: Sql) -> bool {
+        self.tells_xid && sql.looks_like_read && !sql.needs_write && !self.runs_in_transaction()
     }
 
     /// In front of `request`.
@@ -203,7 +208,14 @@ impl Machine {
             ..Request::default()
         };
         let mut request = part(Kind::Prepare);
-        if is_enclosed {
+        // A look-up takes the snapshot of a transaction that the borrower has begun.
+        if is_enclosed
+            || self
+                .loan
+                .borrower
+                .as_mut()
+                .is_some_and(Borrower::takes_terms)
+        {
             (request.prefix, request.check) =
                 self.loan.put_prefix(Sql::default(), &mut self.for_server);
         }
@@ -305,6 +317,7 @@ impl Machine {
         let is_pending = status == b'T' && (!request.has_sequel || is_partial);
         let is_undone = is_pending
             || request.is_rolled_back
+            || request.then.is_some()
             || self.reply.took_no_xid
             || request.validation.as_ref().is_some_and(|it| it.goes_first);
         let (error, text) = (

@@ -57,6 +57,17 @@ pub(super) enum Ddl {
     Lasting,
 }
 
+/// From the weakest up.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Isolation {
+    #[default]
+    Unnamed,
+    ReadUncommitted,
+    ReadCommitted,
+    RepeatableRead,
+    Serializable,
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Sql {
     /// At least this many.
@@ -64,7 +75,13 @@ pub(crate) struct Sql {
     pub(super) control: Control,
     /// One of its statements is a `BEGIN`.
     pub(super) begins: bool,
+    /// The level that its `BEGIN` names, if that is above `READ COMMITTED`.
+    pub(super) isolation: Isolation,
     pub(super) starts_with_commit: bool,
+    /// It ends in `AND CHAIN`.
+    pub(super) chains: bool,
+    /// It is a lone `PREPARE TRANSACTION`, `COMMIT PREPARED` or `ROLLBACK PREPARED`.
+    pub(super) is_two_phase: bool,
     /// It begins or ends a transaction only if a backslash escapes a quote.
     pub(super) is_ambiguous: bool,
     /// Outside a transaction block it can commit a part and then fail, as a procedure can.
@@ -160,9 +177,11 @@ impl Sql {
         };
         let sets_transaction = is_followed("set", &["transaction"]);
         let sets_access = is(&["set", "reset"]) && rest.contains(&["transaction_read_only"]);
-        let turns_read_only = sets_transaction && rest.contains_phrase(&["read", "only"])
-            || sets_access && rest.clone().any(|value| value.spells(&["on", "true"]));
         let (sets, control) = (Sets::of_statement(sql), control(sql));
+        let names_modes = sets_transaction || control == Control::Begin;
+        let turns_read_only = names_modes && rest.contains_phrase(&["read", "only"])
+            || sets_access && rest.clone().any(|value| value.spells(&["on", "true"]));
+        let ends = !matches!(control, Control::None | Control::Begin);
         // A new table can hide another of the same name.
         let sets = match ddl != Ddl::None || makes_temporary {
             true => Sets::Names,
@@ -170,6 +189,13 @@ impl Sql {
         };
         let outlasts = sets != Sets::Nothing && plain_statements(sql).any(outlasts_transaction);
         Self {
+            isolation: match control {
+                Control::Begin if rest.contains(&["serializable"]) => Isolation::Serializable,
+                Control::Begin if rest.contains(&["repeatable"]) => Isolation::RepeatableRead,
+                _ => Isolation::Unnamed,
+            },
+            chains: ends && rest.contains_phrase(&["and", "chain"]),
+            is_two_phase: ends && (is(&["prepare"]) || rest.starts_with(&["prepared"])),
             sets,
             sets_for_session: if outlasts { sets } else { Sets::Nothing },
             hinders_cleaning: mentions(sql, &HINDRANCES)
@@ -189,7 +215,7 @@ impl Sql {
             takes_no_snapshot: is(&["set", "savepoint"]),
             is_lone_set: is(&["set"]),
             turns_read_only,
-            needs_write: sets_transaction && rest.contains_phrase(&["read", "write"])
+            needs_write: names_modes && rest.contains_phrase(&["read", "write"])
                 || sets_access && !turns_read_only
                 || mentions(sql, &["notify", "pg_notify"]) && notifies(sql),
             ddl,
@@ -218,6 +244,7 @@ impl Sql {
             precedes_snapshot: self.precedes_snapshot
                 || self.takes_no_snapshot && next.precedes_snapshot,
             is_lone_set: false,
+            is_two_phase: false,
             turns_read_only: self.turns_read_only || next.turns_read_only,
             needs_write: self.needs_write || next.needs_write,
             ddl: self.ddl.max(next.ddl),

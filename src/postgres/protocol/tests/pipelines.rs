@@ -7,10 +7,12 @@ use super::server::Server;
 use super::{FATAL, IDLE, logged_in, prepare, query, reply, run};
 use crate::postgres::protocol::frames::{SYNC, frame, frames};
 use crate::postgres::protocol::{
-    IN_DOUBT, MARKER_TEXT, Machine, Marker, Pooler, ServerError, Span, Terms,
+    Event, IN_DOUBT, MARKER_TEXT, Machine, Marker, Need, Pooler, ServerError, Span, Terms,
 };
+use crate::postgres::queries::commit_table::Writer;
 
 const SEEDS: u64 = 10_000;
+const LOAN: Span = Span::Loan { may_repeat: false };
 
 /// The driver, the machine, and a server that runs at once whatever has been sent.
 struct Wire {
@@ -22,6 +24,7 @@ struct Wire {
     requests: Vec<String>,
     read: Vec<u8>,
     writes: u32,
+    is_exactly_once: bool,
 }
 
 impl Wire {
@@ -39,7 +42,21 @@ impl Wire {
             .split_off(most.min(self.server.output.len()));
         let bytes = std::mem::replace(&mut self.server.output, rest);
         self.read.extend(reply(&mut self.machine, &bytes, self.now));
+        while let Some(event) = self.machine.next_event() {
+            if let Event::Needs(Need::Settling(writer)) = event {
+                let marks = self.server.stored.iter().filter(|write| **write == 0);
+                let earlier = self.marks_before(writer.number);
+                self.machine.settled(Ok(marks.count() > earlier));
+                self.read.extend(reply(&mut self.machine, &[], self.now));
+            }
+        }
         self.server.receive(&self.machine.take_for_server());
+    }
+
+    /// How many marks had been stored when that of this number arrived.
+    fn marks_before(&self, number: i64) -> usize {
+        let arrived = self.server.marks_before.get(number as usize - 1);
+        arrived.copied().unwrap_or(usize::MAX)
     }
 
     /// Up to the end of a frame, but in pieces.
@@ -140,12 +157,18 @@ fn play(seed: u64, span: Option<Span>) -> Wire {
         requests: Vec::new(),
         read: Vec::new(),
         writes: 0,
+        is_exactly_once: false,
         rng,
         now,
     };
     if let Some(span) = span {
         let mut terms = Terms::NONE;
         terms.settings.set("app.tenant", "1");
+        if span != Span::Request && wire.rng.bool() {
+            wire.machine.set_writer(Writer::default(), now);
+            wire.machine.make_exactly_once();
+            wire.is_exactly_once = true;
+        }
         wire.machine.announce(Marker::Terms(terms, span, None));
         wire.send("", &query(MARKER_TEXT));
         wire.server.refuses = [Some("BEGIN"), Some("SELECT"), None, None][wire.rng.usize(..4)];
@@ -161,8 +184,7 @@ fn play(seed: u64, span: Option<Span>) -> Wire {
             "only the pool commits: {:?}",
             wire.requests
         );
-        let mark = wire.rng.bool().then(|| "INSERT 0".to_owned());
-        if wire.machine.allow_commit(Vec::from_iter(mark)).is_ok() {
+        if wire.machine.allow_commit().is_ok() {
             wire.send("COMMIT", &query("COMMIT"));
         }
     }
@@ -171,7 +193,12 @@ fn play(seed: u64, span: Option<Span>) -> Wire {
 
 fn each_play(check: impl Fn(&mut Wire, Option<Span>, &str)) {
     for seed in 0..SEEDS {
-        for span in [None, Some(Span::Request), Some(Span::Transaction)] {
+        for span in [
+            None,
+            Some(Span::Request),
+            Some(Span::Transaction),
+            Some(LOAN),
+        ] {
             let mut wire = play(seed, span);
             let context = format!("seed {seed}: {:?}", wire.requests);
             check(&mut wire, span, &context);
@@ -185,7 +212,7 @@ fn assert_replies_are_true(wire: &Wire, span: Option<Span>, context: &str) {
     for (sql, reply) in wire.requests.iter().zip(wire.replies()) {
         let is_one_write = sql.starts_with(['I', 'C']) && !sql.contains([';', 'M']);
         match reply {
-            Ok(_) if sql == "COMMIT" && span.is_some() => {
+            Ok(_) if sql == "COMMIT" && span == Some(Span::Transaction) => {
                 assert!(wire.server.commits > 0, "{context}")
             }
             Ok(true) if is_one_write => assert!(wire.has_stored_any_of(sql), "{sql}, {context}"),
@@ -232,6 +259,15 @@ fn no_cut_hides_a_commit_or_makes_one_up() {
         wire.machine.lost();
         wire.deliver_some();
         let outcomes = wire.machine.report().outcomes;
+        // Only after a proxy's own error can a request have run outside its transaction.
+        if wire.is_exactly_once && !last_words.ends_with(IDLE) && !context.contains("slow") {
+            assert!(!outcomes.any_unknown, "{context}");
+            assert!(
+                outcomes.commits > 0 || wire.server.stored.is_empty(),
+                "{context}"
+            );
+            assert!(wire.replies().len() >= wire.requests.len(), "{context}");
+        }
         assert!(outcomes.commits <= wire.server.commits, "{context}");
         assert!(
             outcomes.may_have_committed() || wire.server.stored.is_empty(),

@@ -22,6 +22,8 @@ pub(super) struct Server {
     pub(super) output: Vec<u8>,
     pub(super) stored: Vec<u32>,
     pub(super) commits: usize,
+    /// For each mark that has arrived, how many were stored by then.
+    pub(super) marks_before: Vec<usize>,
     /// Whether a write has run without a local setting. That of the number 0, a mark, needs none.
     pub(super) has_run_bare: bool,
     block: Block,
@@ -73,6 +75,10 @@ impl Server {
     }
 
     fn query(&mut self, text: &str) {
+        if text.contains("INSERT INTO") {
+            let marks = self.stored.iter().filter(|write| **write == 0);
+            self.marks_before.push(marks.count());
+        }
         let statements: Vec<_> = text.split("; ").collect();
         let mut result = Ok(());
         for statement in &statements {
@@ -118,6 +124,10 @@ impl Server {
                 self.has_run_bare |= !self.has_setting && write > 0;
                 self.fails_at_commit |= sql.ends_with("deferred");
                 self.writes.push(write);
+                tag = "INSERT 0 1";
+            }
+            ("INSERT", None) if words[1] == "INTO" => {
+                self.writes.push(0);
                 tag = "INSERT 0 1";
             }
             ("CALL", Some(write)) if is_alone && self.block == Block::None => {

@@ -1,0 +1,84 @@
+//! What the pool does on a connection behind the driver's back: a loan's terms, its own queries, and
+//! its answers to a [`Need`].
+
+use tokio::time::Instant;
+
+use super::state::Machine;
+use crate::postgres::protocol::event::{Event, Need, WireError};
+use crate::postgres::protocol::frames::{HEADER, query};
+use crate::postgres::protocol::loan::Span;
+use crate::postgres::protocol::request::{Audience, Failure};
+use crate::postgres::protocol::server_error::{REFUSED, ServerError, made_up};
+use crate::postgres::protocol::terms::{Check, Terms};
+use crate::postgres::queries::commit_table::Writer;
+
+impl Machine {
+    /// No work of the driver's may be queued. Otherwise it takes a marker.
+    pub fn set_terms(&mut self, terms: Terms, span: Span, check: Option<Check>) {
+        self.loan.set_terms(terms, span, check);
+    }
+
+    /// Call it before the terms are set.
+    pub fn make_exactly_once(&mut self) {
+        (self.loan.is_exactly_once, self.reader.gathers_rows) = (true, true);
+    }
+
+    /// Sends a simple Query without the terms, once it `is_free`. [`Event::Replied`] follows.
+    pub fn send_own_query(&mut self, sql: &str) {
+        let bytes = query(sql);
+        let (mut request, _) = self.statements.read(&bytes);
+        request.audience = Audience::Nobody;
+        self.put_cleaning();
+        self.for_server.extend(bytes);
+        self.push(request);
+    }
+
+    pub fn writer(&self) -> Option<&Writer> {
+        self.writer.as_deref()
+    }
+
+    /// Also answers [`Need::Writer`].
+    pub fn set_writer(&mut self, writer: Writer, now: Instant) {
+        (self.writer, self.is_registering) = (Some(Box::new(writer)), false);
+        self.advance(now);
+    }
+
+    /// A row is made in a transaction of its own, so between two of the borrower's.
+    pub(super) fn must_await_writer(&mut self, bytes: &[u8]) -> bool {
+        let is_due = self.loan.is_marked()
+            && self.writer().is_none_or(Writer::is_spent)
+            && (self.loan.borrower.as_ref()).is_some_and(|it| !it.is_in_transaction())
+            && !matches!(bytes[0], b'C' | b'S');
+        if is_due && !std::mem::replace(&mut self.is_registering, true) {
+            self.effects.tell(Event::Needs(Need::Writer));
+        }
+        is_due
+    }
+
+    /// Nothing more is read until `judge` is called.
+    pub fn awaits_verdict(&self) -> bool {
+        self.unread.is_some()
+    }
+
+    /// Answers [`Need::Verdict`]. An error says why the server will not do.
+    pub fn judge(&mut self, verdict: Result<(), &str>, now: Instant) {
+        let Some(unread) = self.unread.take().filter(|_| !self.is_over) else {
+            return;
+        };
+        if let Err(why) = verdict {
+            let message = format!("the transaction was rolled back: {why}");
+            let error = made_up("ERROR", "40001", REFUSED, &message);
+            self.outbox.fail(&error);
+            self.request_failed(Failure::Undone, true);
+            self.failed(WireError::Error {
+                error: ServerError::parse(&error[HEADER..]),
+                rebinding: false,
+            });
+            if self.loan.is_in_transaction() {
+                self.fail_transaction();
+            }
+        }
+        // No row has come yet, so none can pass as it is.
+        self.receive(&unread, now);
+    }
+}
