@@ -8,7 +8,8 @@ pub(super) enum Admission {
         begins: bool,
         then: Option<Ending>,
     },
-    /// It begins or ends a borrower's transaction. Only its reply tells what the next one needs.
+    /// A borrower's `BEGIN` or `ROLLBACK`, a `COMMIT` with nothing to commit, or a step of two-phase
+    /// commit. Only its reply tells what the next request needs.
     Control,
     /// It is a `COMMIT`, and the pool's own end of the transaction goes in its place.
     End {

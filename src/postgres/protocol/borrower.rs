@@ -23,6 +23,8 @@ pub(super) struct Borrower {
     /// The `BEGIN` of its latest transaction.
     begin: Sql,
     access: Access,
+    /// It may have made that the session's default.
+    defaults_to_read_only: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -100,8 +102,10 @@ impl Borrower {
         if controls && request.executes() {
             return self.control(sql, terms, is_marked, progress);
         }
+        let access = self.access_of(sql);
+        self.defaults_to_read_only |= request.executes() && sql.defaults_to_read_only;
         if self.stage == Stage::Idle {
-            let then = Some(match Access::of(sql) {
+            let then = Some(match access {
                 _ if !request.executes() || request.stores_nothing => Ending::Rollback,
                 _ if sql.is_lone_set => Ending::CommitRead,
                 Access::ReadOnly => Access::Mixed.ending(terms, is_marked),
@@ -121,9 +125,18 @@ impl Borrower {
         }
     }
 
+    /// Of a transaction that begins with `sql`.
+    fn access_of(&self, sql: Sql) -> Access {
+        match sql.turns_read_only {
+            true => Access::ReadOnly,
+            false if self.defaults_to_read_only && !sql.needs_write => Access::Mixed,
+            false => Access::ReadWrite,
+        }
+    }
+
     fn control(&mut self, sql: Sql, terms: &Terms, is_marked: bool, at: Progress) -> Admission {
         match (sql.control, self.stage) {
-            (Control::Begin, Stage::Idle) => (self.begin, self.access) = (sql, Access::of(sql)),
+            (Control::Begin, Stage::Idle) => (self.begin, self.access) = (sql, self.access_of(sql)),
             (Control::Begin, _) => self.access = self.access.after(sql),
             (Control::Commit, Stage::Begun | Stage::Open) if !sql.is_two_phase => {
                 // Whether it has failed is not known yet, and a settling could not bring back a reply.
@@ -157,14 +170,6 @@ impl Borrower {
 }
 
 impl Access {
-    /// Of a transaction that begins with `sql`.
-    fn of(sql: Sql) -> Self {
-        match sql.turns_read_only {
-            true => Self::ReadOnly,
-            false => Self::ReadWrite,
-        }
-    }
-
     fn after(self, sql: Sql) -> Self {
         match self {
             Self::ReadWrite if sql.turns_read_only => Self::Mixed,

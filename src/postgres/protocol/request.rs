@@ -286,6 +286,7 @@ impl Request {
             Control::None if in_block || self.is_enclosed || lacks_data => CommitRisk::Nothing,
             Control::None if self.sql.looks_like_read => CommitRisk::Read,
             Control::None | Control::Unclear => CommitRisk::Write,
+            Control::Commit if self.is_rolled_back => CommitRisk::Nothing,
             Control::Commit => CommitRisk::Commit,
         }
     }

@@ -263,6 +263,11 @@ async fn a_transaction_that_cannot_be_marked_goes_as_without(route: &Route) {
             result => result.unwrap(),
         }
     }
+    let by_default = "SET SESSION CHARACTERISTICS AS TRANSACTION READ ONLY";
+    if !route.is_pooled() {
+        client.batch_execute(by_default).await.unwrap();
+        client.batch_execute("TABLE numbers").await.unwrap();
+    }
     let tx = client
         .build_transaction()
         .read_only(true)

@@ -205,7 +205,7 @@ impl Machine {
                 self.send_request(request, bytes, due, begins, then)
             }
             Admission::Control => {
-                request.gate = Gate::Shut;
+                (request.gate, request.is_rolled_back) = (Gate::Shut, !request.sql.is_two_phase);
                 self.send_request(request, bytes, due, false, None);
             }
             Admission::End { begins, ending } => {
@@ -251,7 +251,7 @@ impl Machine {
         } else {
             self.put_frames(&mut request, bytes, due);
         }
-        request.is_rolled_back = then.is_some_and(|ending| !ending.stores());
+        request.is_rolled_back |= then.is_some_and(|ending| !ending.stores());
         request.recorded = self.recording.is_some().then(|| bytes.into());
         (request.is_enclosed, request.has_sequel) = (begins, then.is_some());
         // The server takes nothing but data during a COPY. And a prefix protects only its own

@@ -97,6 +97,8 @@ pub(crate) struct Sql {
     pub(super) takes_no_snapshot: bool,
     pub(super) is_lone_set: bool,
     pub(super) turns_read_only: bool,
+    /// It does that to the session's later transactions.
+    pub(super) defaults_to_read_only: bool,
     /// A read-only transaction allows it, and a rollback would undo it with no error.
     pub(super) needs_write: bool,
     pub(super) ddl: Ddl,
@@ -179,8 +181,9 @@ impl Sql {
         let sets_access = is(&["set", "reset"]) && rest.contains(&["transaction_read_only"]);
         let (sets, control) = (Sets::of_statement(sql), control(sql));
         let names_modes = sets_transaction || control == Control::Begin;
-        let turns_read_only = names_modes && rest.contains_phrase(&["read", "only"])
-            || sets_access && rest.clone().any(|value| value.spells(&["on", "true"]));
+        let is_on = || rest.clone().any(|value| value.spells(&["on", "true"]));
+        let names_read_only = || rest.contains_phrase(&["read", "only"]);
+        let turns_read_only = names_modes && names_read_only() || sets_access && is_on();
         let ends = !matches!(control, Control::None | Control::Begin);
         // A new table can hide another of the same name.
         let sets = match ddl != Ddl::None || makes_temporary {
@@ -215,6 +218,9 @@ impl Sql {
             takes_no_snapshot: is(&["set", "savepoint"]),
             is_lone_set: is(&["set"]),
             turns_read_only,
+            defaults_to_read_only: is(&["set"])
+                && (rest.contains(&["characteristics"]) && names_read_only()
+                    || rest.contains(&["default_transaction_read_only"]) && is_on()),
             needs_write: names_modes && rest.contains_phrase(&["read", "write"])
                 || sets_access && !turns_read_only
                 || mentions(sql, &["notify", "pg_notify"]) && notifies(sql),
@@ -246,6 +252,7 @@ impl Sql {
             is_lone_set: false,
             is_two_phase: false,
             turns_read_only: self.turns_read_only || next.turns_read_only,
+            defaults_to_read_only: self.defaults_to_read_only || next.defaults_to_read_only,
             needs_write: self.needs_write || next.needs_write,
             ddl: self.ddl.max(next.ddl),
             makes_temporary: self.makes_temporary || next.makes_temporary,
