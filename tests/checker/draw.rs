@@ -16,6 +16,10 @@ const WAYS: &[Way] = &[
     Way::PoolTransaction,
     Way::Get,
     Way::Run,
+    Way::ScopeGet,
+    Way::ScopeGet,
+    Way::ScopeRun,
+    Way::ScopeRun,
 ];
 const OWN_METHODS: &[Method] = &[
     Method::Execute,
@@ -216,8 +220,9 @@ impl Draw {
             terms.push(Term::Set((*name).into(), one(&mut self.rng, values).into()));
         }
         terms.retain(|term| match way {
-            Way::Statement | Way::ScopeTransaction => self.rng.u8(..3) > 0,
+            Way::Statement | Way::ScopeTransaction | Way::ScopeRun => self.rng.u8(..3) > 0,
             Way::PoolTransaction | Way::Run => *term == Term::Idempotent,
+            Way::ScopeGet => *term != Term::Idempotent && self.rng.u8(..3) > 0,
             Way::Get => false,
         });
         terms.dedup();

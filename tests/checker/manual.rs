@@ -49,7 +49,7 @@ pub fn call_may_fail(seen: &Observation, error: &Error) -> bool {
     let call = &seen.call;
     let by_fault = match seen.fault {
         None => false,
-        Some(_) if call.way == Way::Get || call.has(Term::MaxAttempts(1)) => true,
+        Some(_) if call.way.is_get() || call.has(Term::MaxAttempts(1)) => true,
         Some(Fault::Cancel) => true,
         Some(_) if has_copy(call) && !call.has(Term::Idempotent) => true,
         // It would be refused again.
@@ -70,7 +70,8 @@ fn has_copy(call: &Call) -> bool {
 }
 
 fn commits_by_itself(call: &Call) -> bool {
-    matches!(call.way, Way::Get | Way::Run | Way::Statement) && !call.has(Term::ExactlyOnce)
+    !matches!(call.way, Way::ScopeTransaction | Way::PoolTransaction)
+        && !call.has(Term::ExactlyOnce)
 }
 
 /// A write that has raced a migration may store what a fresh one would not, if it says so, or
@@ -88,14 +89,15 @@ fn may_be_refused(seen: &Observation, code: Option<&str>, statements: &[Sql]) ->
     let call = &seen.call;
     let is_migrated = seen.is_after("ALTER");
     let may_be_repeated = match call.way {
-        Way::Get => false,
+        Way::Get | Way::ScopeGet => false,
         _ if has_copy(call) && !call.has(Term::Idempotent) => false,
-        Way::Run => !has_run_several(seen),
+        _ if call.way.is_run() && has_run_several(seen) => false,
         _ => !call.has(Term::MaxAttempts(1)),
     };
     let may_be_ignored = call.has_step(|step| matches!(step, Step::Ignore(_)));
     let has_neighbours = seen.program.rounds[seen.round].callers.len() > 1;
     call.is_enclosed() && call.has_sql(Sql::is_transaction_boundary)
+        || call.encloses_each() && call.has_step(|step| leaves_terms(call, step))
         // A standby refuses these, and the rules would not have them dropped in silence elsewhere.
         || call.is_read_only() && statements.iter().any(Sql::needs_primary)
         || match code {
@@ -103,7 +105,7 @@ fn may_be_refused(seen: &Observation, code: Option<&str>, statements: &[Sql]) ->
                 true
             }
             // The closure of `run` decides what an error in its own transaction means.
-            Some("0A000") => is_migrated && (!may_be_repeated || call.way == Way::Run && may_be_ignored),
+            Some("0A000") => is_migrated && (!may_be_repeated || call.way.is_run() && may_be_ignored),
             Some("08007") => is_migrated && commits_by_itself(call) && statements.iter().any(Sql::is_write),
             Some("40001") => {
                 has_neighbours && call.has(Term::Serializable) && (!may_be_repeated || may_be_ignored)
@@ -112,9 +114,22 @@ fn may_be_refused(seen: &Observation, code: Option<&str>, statements: &[Sql]) ->
         }
 }
 
+fn leaves_terms(call: &Call, step: &Step) -> bool {
+    step.sql().iter().any(|sql| {
+        sql.is_transaction_boundary()
+            && (step.sql().len() > 1
+                || sql.0.ends_with("CHAIN")
+                || sql.0.ends_with("READ WRITE") && call.is_read_only())
+    })
+}
+
 /// For an error that `?` makes, which knows of nothing but its own statement.
 pub fn step_may_be_unknown(seen: &Observation, error: &Error) -> bool {
     let db_error = error.as_db_error();
+    let is_cut = matches!(seen.fault, Some(Fault::CutRequest | Fault::CutReply));
+    if is_cut && code(error) == Some("08007") && is_settled(&seen.call) {
+        return false;
+    }
     db_error.is_none_or(|error| error.where_().is_some())
         || code(error) == Some("08007")
         || seen.fault.is_some()
@@ -130,14 +145,11 @@ pub fn call_may_be_unknown(seen: &Observation, error: &Error) -> bool {
         _ if call.is_read_only() => false,
         _ if error.kind() == ErrorKind::TimedOut => true,
         None | Some(Fault::Conflict) => false,
-        // A transaction that has turned read-only cannot be marked.
-        Some(_) => {
-            !call.has(Term::ExactlyOnce) || call.has_sql(|sql| sql.0 == "SET TRANSACTION READ ONLY")
-        }
+        Some(_) => !is_settled(call),
     };
     let may_commit_midway = |sql: &Sql| sql.is_transaction_boundary() || sql.is_procedure();
     let has_committed_a_part = !call.is_enclosed() && call.has_sql(may_commit_midway)
-        || call.way == Way::Run && has_run_several(seen);
+        || call.way.is_run() && has_run_several(seen);
     let is_behind_proxy_error = seen.fault == Some(Fault::ProxyError) && sends_behind_errors(call);
     may_have_sent_commit && is_reply_in_doubt
         || is_behind_proxy_error
@@ -145,6 +157,13 @@ pub fn call_may_be_unknown(seen: &Observation, error: &Error) -> bool {
         // A timeout, like a cancel, may hit a commit.
         || call.has_tight_timeout()
         || code(error) == Some("08007") && call.has_step(|step| may_be_refused(seen, code(error), step.sql()))
+}
+
+/// A transaction that has turned read-only cannot be marked.
+fn is_settled(call: &Call) -> bool {
+    let turns_read_only =
+        |sql: &Sql| sql.0.ends_with("READ ONLY") || sql.0.ends_with("read_only = on");
+    call.has(Term::ExactlyOnce) && !call.has_sql(turns_read_only)
 }
 
 /// Whether the caller can send a statement behind a request that fails. The driver does not wait

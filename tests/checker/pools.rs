@@ -47,10 +47,10 @@ impl Pools {
         match &result {
             None if is_rolled_back => transcript.tell(all, Outcome::NotApplied),
             // A borrower keeps what it has heard, unless that was in a transaction.
-            None if call.way == Way::Get && !call.has_step(Step::is_atomic) => {}
+            None if call.way.is_get() && !call.has_step(Step::is_atomic) => {}
             None => transcript.tell(all, Outcome::Unknown),
             // A borrower's error speaks only of its own step.
-            Some(Err(error)) if call.way != Way::Get => transcript.tell(all, error.outcome()),
+            Some(Err(error)) if !call.way.is_get() => transcript.tell(all, error.outcome()),
             Some(_) => {}
         }
         transcript.result = result;
@@ -94,10 +94,19 @@ impl Pools {
                     false => pool.transaction(async |tx| driver(tx).await).await,
                 }
             }
-            Way::Get => {
-                let mut client = pool.get().await?;
+            Way::Get | Way::ScopeGet => {
+                let mut client = match call.way {
+                    Way::Get => pool.get().await?,
+                    _ => self.scope(&call.terms).await?.get().await?,
+                };
                 let done = caller.work(Handle::Connection(&mut client)).await;
                 done.map_err(|failed| caller.act_on(failed))
+            }
+            Way::ScopeRun => {
+                let scope = self.scope(&call.terms).await?;
+                scope
+                    .run(async |client| Ok(work(Handle::Connection(client)).await?))
+                    .await
             }
             Way::Run if is_idempotent => pool.idempotent().run("checker", lent).await,
             Way::Run => pool.run("checker", lent).await,

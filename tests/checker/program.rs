@@ -98,6 +98,18 @@ pub enum Way {
     PoolTransaction,
     Get,
     Run,
+    ScopeGet,
+    ScopeRun,
+}
+
+impl Way {
+    pub fn is_get(self) -> bool {
+        matches!(self, Self::Get | Self::ScopeGet)
+    }
+
+    pub fn is_run(self) -> bool {
+        matches!(self, Self::Run | Self::ScopeRun)
+    }
 }
 
 /// A method of `Scope`.
@@ -208,9 +220,18 @@ impl Call {
 
     /// Whether the pool puts a transaction around the steps.
     pub fn is_enclosed(&self) -> bool {
-        use Term::{Idempotent, MaxAttempts, TimeoutMillis};
         matches!(self.way, Way::ScopeTransaction | Way::PoolTransaction)
-            || self.has_term(|term| !matches!(term, Idempotent | TimeoutMillis(_) | MaxAttempts(_)))
+            || self.way == Way::Statement && self.needs_transaction()
+    }
+
+    /// Whether it puts one around each request that the borrower makes outside its own.
+    pub fn encloses_each(&self) -> bool {
+        matches!(self.way, Way::ScopeGet | Way::ScopeRun) && self.needs_transaction()
+    }
+
+    fn needs_transaction(&self) -> bool {
+        use Term::{Idempotent, MaxAttempts, TimeoutMillis};
+        self.has_term(|term| !matches!(term, Idempotent | TimeoutMillis(_) | MaxAttempts(_)))
     }
 }
 

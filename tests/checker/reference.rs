@@ -5,7 +5,8 @@ use mendpool::deadpool_postgres::ClientWrapper;
 use tokio_postgres::{Client, NoTls, SimpleQueryMessage};
 
 use crate::handle::Handle;
-use crate::program::{Call, Program, Term, Way};
+use crate::program::{Call, Program, Step, Term};
+use crate::sql::Sql;
 use crate::steps::Caller;
 use crate::transcript::{Transcript, not_stored};
 
@@ -24,7 +25,7 @@ pub async fn run(url: &str, program: &Program, call: &Call, first: i64) -> Trans
     let is_left_open = status(&client).await != Status::Idle;
     let mut transcript = caller.transcript.into_inner();
     transcript.result = Some(match result {
-        Ok(()) if is_left_open && call.way != Way::Get => Err(not_stored()),
+        Ok(()) if is_left_open && !call.way.is_get() => Err(not_stored()),
         result => result,
     });
     transcript
@@ -73,6 +74,28 @@ async fn work(caller: &Caller<'_>, client: &mut ClientWrapper) -> Result<(), Err
         return Err(not_stored());
     }
     Ok(transaction.commit().await?)
+}
+
+/// Does by hand what the manual says of a borrower's `request` under a scope.
+pub async fn enclose<T, E: From<tokio_postgres::Error>>(
+    client: &Client,
+    call: &Call,
+    step: &Step,
+    request: impl Future<Output = Result<T, E>>,
+) -> Result<T, E> {
+    let access = if call.is_read_only() { "READ ONLY" } else { "" };
+    let is_idle = status(client).await == Status::Idle;
+    if !is_idle || step.sql().iter().any(Sql::is_transaction_boundary) {
+        let result = request.await;
+        if is_idle && call.is_read_only() && status(client).await == Status::Open {
+            client.batch_execute("SET TRANSACTION READ ONLY").await?;
+        }
+        return result;
+    }
+    client.batch_execute(&format!("BEGIN {access}")).await?;
+    let result = request.await;
+    client.batch_execute("COMMIT").await?;
+    result
 }
 
 /// The driver does not say, so this asks the server.

@@ -76,6 +76,8 @@ fn compare_replies(seen: &Observation) -> Verdict<bool> {
     // SQL can release a savepoint that is not its own, and the pool names those in another way.
     let has_savepoints = seen.call.has_step(Step::is_atomic);
     if seen.call.has_tight_timeout()
+        // The scope's terms come back in each transaction, and the reference's are the session's.
+        || seen.call.encloses_each() && seen.call.has_sql(Sql::changes_settings)
         || has_savepoints && seen.call.has_sql(Sql::is_savepoint_control)
     {
         return Ok(false);
@@ -124,7 +126,7 @@ fn check_unknowns(seen: &Observation) -> Verdict {
             return needless(Some(step), error);
         }
     }
-    match seen.error().filter(|_| seen.call.way != Way::Get) {
+    match seen.error().filter(|_| !seen.call.way.is_get()) {
         Some(error) if is_unknown(error) && !manual::call_may_be_unknown(seen, error) => {
             needless(None, error)
         }

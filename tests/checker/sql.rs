@@ -204,6 +204,12 @@ impl Sql {
         SESSION_STATE.contains(&&*self.0)
     }
 
+    /// For the session, and among those that a scope may have.
+    pub fn changes_settings(&self) -> bool {
+        self.is_session_state()
+            && self.starts_with(&["SET", "SELECT set_config", "RESET", "DISCARD"])
+    }
+
     /// Whether it changes what later statements do.
     pub fn is_state(&self) -> bool {
         self.is_session_state() || TRANSACTION_STATE.contains(&&*self.0)

@@ -14,7 +14,7 @@ use tokio_postgres::Client;
 
 use crate::handle::Handle;
 use crate::program::{Call, Method, Step, Style, Term, Way};
-use crate::reference::{Status, status};
+use crate::reference::{Status, enclose, status};
 use crate::sql::Sql;
 use crate::transcript::{Reply, Transcript, Write, describe, not_stored, numbered};
 
@@ -86,7 +86,9 @@ impl<'a> Caller<'a> {
         if let Some((step, numbers)) = failed.source {
             let mut transcript = self.transcript.borrow_mut();
             transcript.tell(numbers, error.outcome());
-            transcript.errors.push((step, error.clone()));
+            // A closure's error would later speak of the whole closure.
+            let as_told = error.clone().with_outcome(error.outcome());
+            transcript.errors.push((step, as_told));
         }
         error
     }
@@ -112,30 +114,39 @@ impl<'a> Caller<'a> {
         let first = numbers.start;
         let inside = first..numbers.end - 1;
         let rows = async move {
-            match (step, &*handle) {
-                (Step::Own(..) | Step::Batch(_), Handle::Tx(tx)) => {
-                    return self.own(*tx, step, first).await;
-                }
-                (Step::Own(method, sql) | Step::Driver(method, sql), _) => {
-                    let is_fresh = self.is_reference && *method == Method::PrepareCached;
-                    let method = if is_fresh { Method::Query } else { *method };
-                    return Ok(handle.call_driver(method, sql, first, self.style).await?);
-                }
-                (Step::Batch(statements), _) => {
-                    let text = self.batch(statements, first);
-                    handle.driver().0.batch_execute(&text).await?;
-                }
-                (Step::Copy(table), _) => return self.copy(handle.driver().0, table, first).await,
-                (Step::Atomic(steps), _) => self.atomic(handle, steps, inside).await?,
-                (Step::Join(steps), _) => self.join(handle, steps, first).await?,
-                (Step::Ignore(step), _) => {
+            match step {
+                Step::Atomic(steps) => self.atomic(handle, steps, inside).await?,
+                Step::Join(steps) => self.join(handle, steps, first).await?,
+                Step::Ignore(step) => {
                     let result = self.step(handle, step, inside).await;
                     let _ = result.map_err(|failed| self.act_on(failed));
                 }
+                _ if self.is_reference && self.call.encloses_each() => {
+                    let request = self.request(handle, step, first);
+                    return enclose(handle.driver().0, self.call, step, request).await;
+                }
+                _ => return self.request(handle, step, first).await,
             }
             Ok(Vec::new())
         };
         self.record(step, numbers, rows).boxed_local()
+    }
+
+    async fn request(&self, handle: &Handle<'_, '_>, step: &Step, n: i64) -> Rows {
+        match (step, handle) {
+            (Step::Own(..) | Step::Batch(_), Handle::Tx(tx)) => self.own(*tx, step, n).await,
+            (Step::Own(method, sql) | Step::Driver(method, sql), _) => {
+                let is_fresh = self.is_reference && *method == Method::PrepareCached;
+                let method = if is_fresh { Method::Query } else { *method };
+                Ok(handle.call_driver(method, sql, n, self.style).await?)
+            }
+            (Step::Copy(table), _) => self.copy(handle.driver().0, table, n).await,
+            _ => {
+                let text = self.batch(step.sql(), n);
+                handle.driver().0.batch_execute(&text).await?;
+                Ok(Vec::new())
+            }
+        }
     }
 
     async fn record(
@@ -231,6 +242,9 @@ impl<'a> Caller<'a> {
         let undoes =
             matches!(handle, Handle::Connection(_)) || self.call.way == Way::ScopeTransaction;
         let mut transaction = match handle {
+            Handle::Connection(client) if self.is_reference && self.call.is_read_only() => {
+                client.build_transaction().read_only(true).start().await?
+            }
             Handle::Connection(client) => client.transaction().await?,
             Handle::Transaction(outer) => outer.transaction().await?,
             Handle::Tx(tx) => {
