@@ -1,4 +1,4 @@
-//! Fails a throwaway database over under three apps, and shows what each of them notices.
+//! Fails a throwaway database over under four apps, and shows what each of them notices.
 //!
 //! Metrics are served on 127.0.0.1:9464, or at the address given as the first argument. With
 //! `--stay` after it, they are served until the input is closed.
@@ -13,7 +13,7 @@ use mendpool::deadpool_postgres::{self, Manager};
 use mendpool::postgres::Scope;
 use mendpool::tokio_postgres::NoTls;
 use mendpool::{PgPool, PoolConfig};
-use testkit::{CREATE_TABLE, Cluster, Proxy, Shutdown, Writers, free_port, numbers_where};
+use testkit::{CREATE_TABLE, Cluster, Proxy, Shutdown, Told, Writers, free_port, numbers_where};
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
@@ -39,14 +39,17 @@ async fn main() -> Result<(), Box<dyn Error>> {
     let deadpool = deadpool.max_size(CONNECTIONS).build()?;
     let config = PoolConfig::default().max_size(CONNECTIONS);
     let plain = PgPool::new(&address.url(), config.clone().name("plain"))?;
-    let pool = PgPool::new(&address.url(), config.name("exactly-once"))?;
+    let pool = PgPool::new(&address.url(), config.clone().name("exactly-once"))?;
+    let lender = PgPool::new(&address.url(), config.name("borrowed"))?;
     pool.create_commit_table().await?;
     let exactly_once = pool.scope().exactly_once();
+    let borrowed = lender.scope().exactly_once();
     let mut writers = Writers::default();
     let apps = [
         ("deadpool-postgres", Database::Deadpool(deadpool)),
         ("mendpool", Database::Mendpool(plain.scope())),
         ("exactly_once()", Database::Mendpool(exactly_once.clone())),
+        ("exactly_once().get()", Database::Borrowed(borrowed)),
     ];
     let apps = apps.map(|(name, database)| App::start(name, database, &mut writers));
     let promoted = CancellationToken::new();
@@ -101,7 +104,7 @@ async fn span_the_failover(db: Scope, promoted: CancellationToken) -> Result<(),
     .await
 }
 
-async fn print_timeline(apps: &[App; 3]) {
+async fn print_timeline(apps: &[App; 4]) {
     let columns = |cell: &dyn Fn(&App) -> String| {
         let cells = apps.each_ref().map(|app| format!("{:>22}", cell(app)));
         cells.concat()
@@ -125,18 +128,24 @@ async fn print_timeline(apps: &[App; 3]) {
 }
 
 /// Holds what each app was told against the table.
-async fn print_results(apps: &[App; 3], server: &Cluster) -> Result<(), Box<dyn Error>> {
-    println!("\n                   acknowledged  errors  stored despite an error  lost  doubled");
+async fn print_results(apps: &[App; 4], server: &Cluster) -> Result<(), Box<dyn Error>> {
+    println!(
+        "\n{:20} acknowledged  errors  unknown  stored despite an error  lost  doubled",
+        ""
+    );
     let mut mismatches = Vec::new();
     for app in apps {
         let stored = numbers_where(&server.client().await, &format!("app = '{}'", app.name)).await;
         let audit = app.ledger.audit(&stored);
+        let stored_despite_an_error =
+            audit.applied + audit.unknown_stored + audit.misreported.len();
         println!(
-            "{:<18}{:>13}{:>8}{:>25}{:>6}{:>9}",
+            "{:<20}{:>13}{:>8}{:>9}{:>25}{:>6}{:>9}",
             app.name,
             audit.acknowledged,
+            audit.not_applied + audit.applied + audit.unknown,
             audit.unknown,
-            audit.unknown_stored,
+            stored_despite_an_error,
             audit.lost.len(),
             audit.doubled.len(),
         );
@@ -148,8 +157,10 @@ async fn print_results(apps: &[App; 3], server: &Cluster) -> Result<(), Box<dyn 
             println!("The first error of {}: {error}", app.name);
         }
     }
-    let [.., exactly_once] = apps;
+    let [.., exactly_once, borrowed] = apps;
     mismatches.extend(exactly_once.first_error());
+    // A borrower's work is never run again, so it may fail, but only as not applied.
+    mismatches.extend(borrowed.an_error_other_than(Told::NotApplied));
     match mismatches.is_empty() {
         true => Ok(()),
         false => Err(mismatches.join("; ").into()),
