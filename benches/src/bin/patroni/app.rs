@@ -44,7 +44,7 @@ impl App {
     pub async fn new(route: Route, style: Style, url: &str) -> Result<Self> {
         let name = format!("{route}, {style}");
         let peer = style.kind().build(url, CONNECTIONS)?;
-        if let (Style::ExactlyOnce, Peer::Mendpool(pool)) = (style, &peer) {
+        if let (Style::ExactlyOnce | Style::BorrowedOnce, Peer::Mendpool(pool)) = (style, &peer) {
             pool.create_commit_table().await?;
         }
         // It sleeps, so that the fault also finds writes that have not reached their commit.

@@ -98,6 +98,10 @@ impl Figures {
         if self.style == Style::ExactlyOnce && !self.errors.is_empty() {
             misses.push("callers got errors".into());
         }
+        // A borrower's work is never run again, so it may fail, but only as not applied.
+        if self.style == Style::BorrowedOnce && self.audit.unknown + self.audit.applied > 0 {
+            misses.push("callers got errors other than not applied".into());
+        }
         if self.resumed.is_none() {
             misses.push("writes did not resume".into());
         }

@@ -21,7 +21,8 @@ use style::Style;
 use way::TIMEOUT;
 
 /// Puts pools through the failovers of a Patroni cluster. Fails if mendpool loses, doubles or
-/// misreports a write, hangs, or does not write again, or if an exactly-once writer gets any error.
+/// misreports a write, hangs, or does not write again, if an exactly-once writer gets any error, or
+/// if a borrowed-once writer gets one that does not say "not applied".
 #[derive(Parser)]
 struct Options {
     /// Runs only the cases with these words in their name, such as `kill`, `host-list` or
@@ -108,6 +109,7 @@ Pools of {CONNECTIONS}. {WRITERS} writers each start a write of a new number eve
 A borrowed connection uses a cached statement, or `execute_typed` behind PgBouncer.
 
 - exactly-once: mendpool with default settings. The writers use `execute` and `transaction` on a scope with `exactly_once()` and a timeout of {TIMEOUT:?}.
+- borrowed-once: the function of deadpool-tuned's writers, on a connection from `get()` of such a scope. Its error goes through `?`.
 - mendpool: default settings, and no `target_session_attrs`. The writers are shared out among `execute`, `transaction`, and a borrowed connection whose error goes through `?`.
 - deadpool-tuned: deadpool-postgres with mendpool's timeouts, `target_session_attrs=read-write`, a check for read-only at checkout, and the hosts in random order, so that a frozen one cannot block the list. All writers borrow.
   It reports no outcome, so a failed `get` or an ERROR from the server counts as not applied, and any other error as unknown.

@@ -10,6 +10,7 @@ use crate::way::Way;
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Style {
     ExactlyOnce,
+    BorrowedOnce,
     Mendpool,
     DeadpoolTuned,
 }
@@ -17,7 +18,7 @@ pub enum Style {
 impl Style {
     pub fn kind(self) -> Kind {
         match self {
-            Self::ExactlyOnce | Self::Mendpool => Kind::Mendpool,
+            Self::ExactlyOnce | Self::BorrowedOnce | Self::Mendpool => Kind::Mendpool,
             Self::DeadpoolTuned => Kind::DeadpoolTuned,
         }
     }
@@ -25,6 +26,7 @@ impl Style {
     pub fn ways(self) -> &'static [Way] {
         match self {
             Self::ExactlyOnce => &[Way::ExecuteOnce, Way::TransactionOnce],
+            Self::BorrowedOnce => &[Way::BorrowedOnce],
             Self::Mendpool => &[Way::Execute, Way::Transaction, Way::Borrowed],
             Self::DeadpoolTuned => &[Way::Borrowed],
         }

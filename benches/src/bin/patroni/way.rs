@@ -15,6 +15,7 @@ pub enum Way {
     Borrowed,
     ExecuteOnce,
     TransactionOnce,
+    BorrowedOnce,
 }
 
 /// For exactly-once writers: longer than any outage here, and shorter than a hang.
@@ -62,6 +63,10 @@ impl Way {
             Self::Transaction => {
                 pool.transaction(async |tx| Ok(tx.execute(sql, &[&n]).await?))
                     .await
+            }
+            Self::BorrowedOnce => {
+                let client = once.get().await?;
+                Ok(insert.run(&client, n).await?)
             }
             Self::Borrowed => {
                 let client = pool.get().await?;
