@@ -3,6 +3,7 @@
 mod calls;
 mod growth;
 mod load;
+mod notes;
 mod scopes;
 mod transfers;
 
@@ -85,6 +86,10 @@ const ROWS: &[(&str, &[Kind], Work)] = &[
     ("scope-write-loopback", PAIR, Work::Scopes(Job::TenantWrite, Link::Loopback)),
     ("scope-transaction-delayed", PAIR, Work::Scopes(Job::Transaction, Link::Delayed)),
     ("scope-transaction-loopback", PAIR, Work::Scopes(Job::Transaction, Link::Loopback)),
+    ("borrowed-read-delayed", PAIR, Work::Scopes(Job::GeneratedRead, Link::Delayed)),
+    ("borrowed-read-loopback", PAIR, Work::Scopes(Job::GeneratedRead, Link::Loopback)),
+    ("borrowed-transaction-delayed", PAIR, Work::Scopes(Job::BorrowedTransaction, Link::Delayed)),
+    ("borrowed-transaction-loopback", PAIR, Work::Scopes(Job::BorrowedTransaction, Link::Loopback)),
     ("shared-delayed", PAIR, Work::Scopes(Job::SharedRead, Link::Delayed)),
     ("shared-loopback", PAIR, Work::Scopes(Job::SharedRead, Link::Loopback)),
     ("bulk-rows", PAIR, Work::Transfer(Bulk::Rows)),

@@ -3,13 +3,14 @@
 use anyhow::{Result, bail, ensure};
 use bench::peer::{ECHO, Kind, Peer};
 use bench::report::{Samples, millis, table};
+use deadpool_postgres::{Client, Transaction};
 use mendpool::PgPool;
 use mendpool::postgres::Scope;
 use testkit::Proxy;
 
 use crate::calls::{CONNECTIONS, Link};
 use crate::load::turn;
-use crate::{Bench, plain};
+use crate::{Bench, notes, plain};
 
 const TASKS: usize = 64;
 const SET_TENANT: &str = "SELECT set_config('app.tenant', $1, true)";
@@ -23,21 +24,30 @@ pub enum Job {
     /// Ours is exactly once, and deadpool's plain.
     Transaction,
     SharedRead,
+    /// A tenant's read through generated code, on a borrowed connection.
+    GeneratedRead,
+    /// The same code on an exactly-once loan, and on a plain one.
+    BorrowedTransaction,
 }
 
 #[derive(Clone)]
 enum Pool {
     Ours(&'static str, PgPool),
     Deadpool(deadpool_postgres::Pool),
+    /// Ours, without a scope.
+    Plain(PgPool),
 }
 
 pub async fn compare(bench: &Bench<'_>, job: Job, link: Link) -> Result<()> {
     let relay = Proxy::start(bench.cluster.addr()).await;
-    let (url, over) = link.through(&relay, bench.cluster.url(), bench.options.delay);
+    let (mut url, over) = link.through(&relay, bench.cluster.url(), bench.options.delay);
     println!(
         "{}, {TASKS} at a time on {CONNECTIONS} connections, {over}.\n",
         job.about()
     );
+    if matches!(job, Job::GeneratedRead) {
+        url = notes::set_up(bench.cluster, TASKS, &url).await;
+    }
     let build = |kind: Kind| kind.build(&plain(url.clone()), CONNECTIONS);
     let (Peer::Mendpool(ours), Peer::Mendpool(uncleaned), Peer::Deadpool(deadpool)) = (
         build(Kind::Mendpool)?,
@@ -46,14 +56,20 @@ pub async fn compare(bench: &Bench<'_>, job: Job, link: Link) -> Result<()> {
     ) else {
         bail!("the pools are of the wrong kind");
     };
-    ours.create_commit_table().await?;
+    bench.cluster.sql(&ours.commit_table_sql()).await;
     let table_sql = "CREATE TABLE IF NOT EXISTS numbers (n int8)";
-    ours.execute(table_sql, &[]).await?;
-    let pools = [
-        Pool::Ours("a scope", ours),
+    bench.cluster.sql(table_sql).await;
+    let mut pools = vec![
+        Pool::Ours("a scope", ours.clone()),
         Pool::Ours("a scope, cleaning off", uncleaned),
         Pool::Deadpool(deadpool),
     ];
+    // The last way is what the others are divided by.
+    let mut ratio = "÷ deadpool";
+    if matches!(job, Job::BorrowedTransaction) {
+        pools.push(Pool::Plain(ours));
+        ratio = "÷ plain get()";
+    }
 
     let measure = async |pool: &Pool| {
         let pool = pool.clone();
@@ -71,17 +87,15 @@ pub async fn compare(bench: &Bench<'_>, job: Job, link: Link) -> Result<()> {
             match pool {
                 Pool::Ours(name, _) => name.to_string(),
                 Pool::Deadpool(_) => "deadpool, by hand".to_owned(),
+                Pool::Plain(_) => "a plain get()".to_owned(),
             },
             Samples::of(turns, |t| t.per_second).show(0),
             format!("{:.3}", Samples::of(turns, |t| millis(t.p50)).median()),
             format!("{:.3}", Samples::of(turns, |t| millis(t.p99)).median()),
-            Samples::ratio(turns, &results[2], |t| t.per_second).show(2),
+            Samples::ratio(turns, &results[pools.len() - 1], |t| t.per_second).show(2),
         ]
     });
-    table(
-        &["Way", "Calls/s", "p50, ms", "p99, ms", "÷ deadpool"],
-        rows,
-    );
+    table(&["Way", "Calls/s", "p50, ms", "p99, ms", ratio], rows);
     Ok(())
 }
 
@@ -94,13 +108,20 @@ impl Job {
                 "A transaction of three INSERTs, which the scope makes exactly once"
             }
             Self::SharedRead => "A read, which the scope shares",
+            Self::GeneratedRead => {
+                "A tenant's read under row-level security, by generated code on a borrowed connection"
+            }
+            Self::BorrowedTransaction => {
+                "A borrower's transaction of three INSERTs, which the scope makes exactly once"
+            }
         }
     }
 
     async fn call(self, pool: Pool, n: i64) -> Result<()> {
         match pool {
             Pool::Ours(_, pool) => self.on_scope(pool.scope(), n).await,
-            Pool::Deadpool(pool) => self.by_hand(pool.get().await?, n).await,
+            Pool::Deadpool(pool) => self.by_hand(&mut pool.get().await?, n).await,
+            Pool::Plain(pool) => self.by_hand(&mut *pool.get().await?, n).await,
         }
     }
 
@@ -126,15 +147,25 @@ impl Job {
                 });
                 work.await
             }
+            Self::GeneratedRead => notes::read(&*db.set("app.tenant", n).get().await?, n).await,
+            Self::BorrowedTransaction => {
+                self.by_hand(&mut *db.exactly_once().get().await?, n).await
+            }
         }
     }
 
     /// With cached statements.
-    async fn by_hand(self, mut client: deadpool_postgres::Client, n: i64) -> Result<()> {
+    async fn by_hand(self, client: &mut Client, n: i64) -> Result<()> {
         let (sql, runs) = match self {
             Self::SharedRead | Self::TenantRead => (ECHO, 1),
             Self::TenantWrite => (INSERT, 1),
-            Self::Transaction => (INSERT, WRITES_PER_TRANSACTION),
+            Self::Transaction | Self::BorrowedTransaction => (INSERT, WRITES_PER_TRANSACTION),
+            Self::GeneratedRead => {
+                let tx = client.transaction().await?;
+                set_tenant(&tx, n).await?;
+                notes::read(&tx, n).await?;
+                return Ok(tx.commit().await?);
+            }
         };
         let statement = client.prepare_cached(sql).await?;
         if matches!(self, Self::SharedRead) {
@@ -142,13 +173,18 @@ impl Job {
             return Ok(());
         }
         let tx = client.transaction().await?;
-        if !matches!(self, Self::Transaction) {
-            let set = tx.prepare_cached(SET_TENANT).await?;
-            tx.execute(&set, &[&n.to_string()]).await?;
+        if matches!(self, Self::TenantRead | Self::TenantWrite) {
+            set_tenant(&tx, n).await?;
         }
         for _ in 0..runs {
             tx.query(&statement, &[&n]).await?;
         }
         Ok(tx.commit().await?)
     }
+}
+
+async fn set_tenant(tx: &Transaction<'_>, tenant: i64) -> Result<()> {
+    let set = tx.prepare_cached(SET_TENANT).await?;
+    tx.execute(&set, &[&tenant.to_string()]).await?;
+    Ok(())
 }
