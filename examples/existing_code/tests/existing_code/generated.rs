@@ -1,5 +1,7 @@
 //! The code that clorinde generated from `queries/`.
 
+use std::cell::Cell;
+
 use futures_util::future::join_all;
 use generated_queries::client::GenericClient;
 use generated_queries::queries::notes::{self, List};
@@ -86,12 +88,12 @@ async fn a_generated_write_cut_before_its_commit_is_not_applied(route: &Route) {
 async fn run_repeats_a_generated_write_cut_before_its_commit(route: &Route) {
     route.migrate().await;
     route.link.drop_reply_to(b"milk");
-    let mut runs = 0;
+    let runs = Cell::new(0);
     let work = async |client: &mut PgConnection| {
-        runs += 1;
+        runs.set(runs.get() + 1);
         Ok::<_, mendpool::Error>(add(&**client, "milk").await?)
     };
     let id = route.tenant("ann").run(work).await.unwrap();
-    assert_eq!(runs, 2);
+    assert_eq!(runs.get(), 2);
     assert_eq!(route.stored().await, [note(id, "ann", "milk")]);
 }
