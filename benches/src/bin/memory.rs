@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use bench::bulk::Bulk;
 use bench::in_memory::InMemory;
-use bench::peer::{ECHO, Kind};
+use bench::peer::{ECHO, Kind, Peer};
 use bench::report::table;
 use clap::{Parser, ValueEnum};
 use peak_alloc::PeakAlloc;
@@ -75,16 +75,31 @@ async fn bulk(options: &Options) -> Result<()> {
         for work in Bulk::ALL {
             let peer = kind.build(&options.url, 1)?;
             peer.warm(1, ECHO).await?;
-            let before = settled().await;
-            HEAP.reset_peak_usage();
-            work.run(peer.get().await?.client()?).await?;
-            let kib = |bytes: f64| format!("{:.0}", (bytes - before) / 1024.0);
-            let (peak, kept) = (kib(HEAP.peak_usage() as f64), kib(settled().await));
-            rows.push(vec![kind.to_string(), format!("{work:?}"), peak, kept]);
+            let plain = async { work.run(peer.get().await?.client()?).await };
+            rows.push(growth(kind, work, plain).await?);
+            if let Peer::Mendpool(pool) = &peer {
+                pool.create_commit_table().await?;
+                let db = pool.scope().set("app.tenant", 1).exactly_once();
+                let scoped = async { work.run(&*db.get().await?).await };
+                rows.push(growth(format!("{kind}, a scope"), work, scoped).await?);
+            }
         }
     }
     table(&["Pool", "Work", "Peak, KiB", "Kept, KiB"], rows);
     Ok(())
+}
+
+async fn growth(
+    name: impl ToString,
+    work: Bulk,
+    transfer: impl Future<Output = Result<()>>,
+) -> Result<Vec<String>> {
+    let before = settled().await;
+    HEAP.reset_peak_usage();
+    transfer.await?;
+    let kib = |bytes: f64| format!("{:.0}", (bytes - before) / 1024.0);
+    let (peak, kept) = (kib(HEAP.peak_usage() as f64), kib(settled().await));
+    Ok(vec![name.to_string(), format!("{work:?}"), peak, kept])
 }
 
 async fn waiters() -> Result<()> {
