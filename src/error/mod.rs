@@ -73,12 +73,12 @@ pub struct Error {
     /// The cause, as far as it may be printed.
     source: Option<Source>,
     /// For an error from inside a closure. Once that has ended, its outcome holds.
-    conclusion: Option<Conclusion>,
+    final_outcome: Option<FinalOutcome>,
     pub(crate) is_no_rows: bool,
 }
 
 /// What has become of a closure's work, once that is known.
-pub(crate) type Conclusion = Arc<OnceLock<Outcome>>;
+pub(crate) type FinalOutcome = Arc<OnceLock<Outcome>>;
 
 impl Error {
     /// What went wrong.
@@ -93,7 +93,7 @@ impl Error {
     /// nothing by itself is `Unknown` until the pool has rolled back, and then `NotApplied`. One
     /// that a scope's `run` returns speaks of the whole closure.
     pub fn outcome(&self) -> Outcome {
-        *(self.conclusion.as_deref().and_then(OnceLock::get)).unwrap_or(&self.outcome)
+        *(self.final_outcome.as_deref().and_then(OnceLock::get)).unwrap_or(&self.outcome)
     }
 
     /// The last real error, unchanged. Printing it can show the server's DETAIL.
@@ -114,12 +114,12 @@ impl Error {
     /// ```
     #[must_use]
     pub fn with_outcome(mut self, outcome: Outcome) -> Self {
-        (self.outcome, self.conclusion) = (outcome, None);
+        (self.outcome, self.final_outcome) = (outcome, None);
         self
     }
 
-    pub(crate) fn until(mut self, conclusion: Option<Conclusion>) -> Self {
-        self.conclusion = conclusion;
+    pub(crate) fn until(mut self, final_outcome: Option<FinalOutcome>) -> Self {
+        self.final_outcome = final_outcome;
         self
     }
 
@@ -133,7 +133,7 @@ impl Error {
             message: message.into(),
             cause: None,
             source: None,
-            conclusion: None,
+            final_outcome: None,
             is_no_rows: false,
         }
     }

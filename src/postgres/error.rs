@@ -5,7 +5,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_postgres::error::{DbError, SqlState};
 use tokio_postgres::{Config, NoTls};
 
-use crate::error::{Conclusion, Error, ErrorKind, chain};
+use crate::error::{Error, ErrorKind, FinalOutcome, chain};
 use crate::postgres::protocol::{
     Decision, Facts, IN_DOUBT, Outcomes, Report, RequestOutcome, ServerError, WireError, Work,
     decide,
@@ -38,7 +38,7 @@ impl Error {
 tokio::task_local! {
     /// That of the innermost closure that the pool is running. The closure's error
     /// can be of any type, so the pool could not reach one of its own inside it any other way.
-    pub(crate) static CONCLUSION: Conclusion;
+    pub(crate) static FINAL_OUTCOME: FinalOutcome;
 }
 
 /// Says only what the driver's error proves. A closed connection, a FATAL and a proxy's own error
@@ -61,9 +61,8 @@ impl From<tokio_postgres::Error> for Error {
         match decision.verdict.effect {
             Effect::Unknown => error.into_unknown(),
             _ if note == Some(IN_DOUBT) => error,
-            _ => {
-                (error.with_outcome(decision.outcome)).until(CONCLUSION.try_with(Clone::clone).ok())
-            }
+            _ => (error.with_outcome(decision.outcome))
+                .until(FINAL_OUTCOME.try_with(Clone::clone).ok()),
         }
     }
 }

@@ -103,9 +103,9 @@ async fn the_demo_passes_promtool_and_fills_every_panel() {
             page.contains("_closed_total") && page.contains("mendpool_call_seconds")
         })
         .await;
-        eventually("Prometheus has both pools", || async {
+        eventually("Prometheus has all three pools", || async {
             let pools = prometheus.ask("label/pool/values?match[]=", "mendpool_size");
-            list(&pools.await).count() == 2
+            list(&pools.await).count() == 3
         })
         .await;
         let mut promtool = Command::new(testkit::program("promtool"));

@@ -148,6 +148,17 @@ async fn a_borrower_cannot_go_on_writing_to_a_replaced_primary() {
 }
 
 #[tokio::test]
+async fn an_exactly_once_borrower_writes_nothing_to_a_replaced_primary() {
+    let brain = SplitBrain::start(config("once_loan"), 1).await;
+    brain.old.sql(&brain.pool.commit_table_sql()).await;
+    let client = brain.pool.scope().exactly_once().get().await.unwrap();
+    assert!(brain.is_on_new().await);
+    let error = Error::from(client.execute(INSERT, &[&1_i64]).await.unwrap_err());
+    assert_eq!(error.outcome(), mendpool::Outcome::NotApplied, "{error}");
+    assert_eq!(count_numbers(&brain.old).await, 0);
+}
+
+#[tokio::test]
 async fn a_pooler_that_goes_back_to_the_old_primary_is_refused() {
     let brain = SplitBrain::start(config("unused"), 0).await;
     let bouncer = PgBouncer::in_front_of(brain.address.addr(), "").await;

@@ -6,10 +6,10 @@ use futures_util::TryFutureExt;
 
 use super::attempt::Attempt;
 use super::context::Context;
-use crate::error::{Conclusion, Error, ErrorKind, Outcome};
+use crate::error::{Error, ErrorKind, FinalOutcome, Outcome};
 use crate::pool::{Failure, Pooled};
 use crate::postgres::backend::PgBackend;
-use crate::postgres::error::{CONCLUSION, failed_own_step};
+use crate::postgres::error::{FINAL_OUTCOME, failed_own_step};
 use crate::postgres::protocol::Work;
 use crate::verdict::Effect;
 
@@ -28,25 +28,26 @@ pub(crate) async fn run<B: PgBackend, T, E>(
     work: impl AsyncFnOnce(&mut Pooled<B>) -> Result<T, E>,
 ) -> Result<T, Failure<E>> {
     lend(context, connection, true).await?;
-    let (session, conclusion) = (connection.pg().session.clone(), Conclusion::default());
-    let own = match CONCLUSION.scope(conclusion.clone(), work(connection)).await {
+    let (session, final_outcome) = (connection.pg().session.clone(), FinalOutcome::default());
+    let own = match FINAL_OUTCOME
+        .scope(final_outcome.clone(), work(connection))
+        .await
+    {
         Ok(output) => return Ok(output),
         Err(own) => own,
     };
     let report = Box::pin(session.report(Work::Several)).await;
-    let _ = conclusion.set(report.outcome);
+    let _ = final_outcome.set(report.outcome);
     let wire = session.wire_report();
-    // The caller gets the pool's error where the closure's could hide the cause, or invite a retry.
-    let why = match failed_own_step(&wire) {
-        _ if wire.outcomes.commits > 0 && report.is_transient && !context.terms.read_only => {
-            Some("the closure has committed a part of its work, so it is not run again")
-        }
-        None if report.verdict.effect == Effect::NotRun => Some("the closure failed"),
-        step => step.filter(|_| report.outcome == Outcome::NotApplied),
+    let why = match wire.outcomes.commits > 0 && report.is_transient && !context.terms.read_only {
+        true => Some("the closure has committed a part of its work, so it is not run again"),
+        false => failed_own_step(&wire).filter(|_| report.outcome == Outcome::NotApplied),
     };
+    // The caller gets the pool's error where the closure's could hide the cause, or invite a retry.
+    let tells_all = why.is_none() && report.verdict.effect != Effect::NotRun;
     let error = report.explain(why.unwrap_or("the closure failed"));
     Err(Failure {
-        own: why.is_none().then_some(own),
+        own: tells_all.then_some(own),
         ..Failure::reported(report, error)
     })
 }
@@ -57,6 +58,7 @@ async fn lend<B: PgBackend, E>(
     may_repeat: bool,
 ) -> Result<(), Failure<E>> {
     let session = &connection.pg().session.clone();
+    session.use_names(context.terms.settings.namespace());
     // The borrower must not get a server that will not do.
     if let Some(mut attempt) = Attempt::of_check(context, session) {
         let nothing = B::select_one(connection)

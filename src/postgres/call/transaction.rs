@@ -3,11 +3,11 @@
 use super::attempt::Attempt;
 use super::context::Context;
 use super::tx::Tx;
-use crate::error::{Conclusion, Error, ErrorKind, Outcome};
+use crate::error::{Error, ErrorKind, FinalOutcome, Outcome};
 use crate::pool::Failure;
 use crate::postgres::backend::{PgConnection, PgObserver};
 use crate::postgres::connection::Session;
-use crate::postgres::error::{CONCLUSION, failed_own_step};
+use crate::postgres::error::{FINAL_OUTCOME, failed_own_step};
 use crate::postgres::protocol::{Span, Work};
 use crate::verdict::Effect;
 
@@ -30,13 +30,13 @@ pub(crate) async fn transaction<T, E>(
     if let Err(error) = attempt.check_first(tx.client()).await {
         return Err(attempt.fail(Work::Several, error).await);
     }
-    let conclusion = Conclusion::default();
-    let output = match CONCLUSION.scope(conclusion.clone(), work(&tx)).await {
+    let final_outcome = FinalOutcome::default();
+    let output = match FINAL_OUTCOME.scope(final_outcome.clone(), work(&tx)).await {
         Ok(output) => output,
         Err(own) => {
             let failure = fail_work(session, "transaction failed", Some(own)).await;
             if failure.error.outcome() == Outcome::NotApplied {
-                let _ = conclusion.set(Outcome::NotApplied);
+                let _ = final_outcome.set(Outcome::NotApplied);
             }
             return Err(failure);
         }

@@ -4,9 +4,9 @@ use std::fmt;
 use std::future::poll_fn;
 use std::ops::Deref;
 use std::pin::{Pin, pin};
+use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, OnceLock};
 
 use deadpool_postgres::Transaction;
 use parking_lot::Mutex;
@@ -16,10 +16,10 @@ use tokio_postgres::Statement;
 use tokio_postgres::types::Type;
 
 use super::runner::{Output, Params, Runner};
-use crate::error::{Error, ErrorKind, Outcome};
+use crate::error::{Error, ErrorKind, FinalOutcome, Outcome};
 use crate::pool::{CallSpan, Conclusion};
 use crate::postgres::connection::Session;
-use crate::postgres::error::{CONCLUSION, is_wrong_row_count};
+use crate::postgres::error::{FINAL_OUTCOME, is_wrong_row_count};
 use crate::postgres::protocol::Marker;
 
 /// Markers wait behind a COPY or a long reply, and each poll would add two.
@@ -94,8 +94,8 @@ impl<'a> Tx<'a> {
         self.announce(Marker::SavepointBegins);
         let begun = self.send::<()>("SAVEPOINT mendpool", &[], || ()).await;
         begun.inspect_err(|_| end())?;
-        let rolled_back = Arc::<OnceLock<_>>::default();
-        let error = match CONCLUSION.scope(rolled_back.clone(), work(self)).await {
+        let rolled_back = FinalOutcome::default();
+        let error = match FINAL_OUTCOME.scope(rolled_back.clone(), work(self)).await {
             Ok(output) => match self.send("RELEASE mendpool", &[], || ()).await {
                 Ok(()) => {
                     end();
@@ -188,7 +188,7 @@ impl<'a> Tx<'a> {
     ) -> Result<T, Error> {
         let result = self.runner().run(sql, params, once_sent).await;
         result.map_err(|error| match is_wrong_row_count(&error) {
-            true => error.until(CONCLUSION.try_with(Clone::clone).ok()),
+            true => error.until(FINAL_OUTCOME.try_with(Clone::clone).ok()),
             false => self.with_outcome(error),
         })
     }

@@ -71,7 +71,7 @@ impl Session {
 
     /// For a borrower, who caches by text alone. Under another `search_path` or role, the same text
     /// can have other types.
-    pub(super) fn use_names(&self, namespace: Option<u64>) {
+    pub fn use_names(&self, namespace: Option<u64>) {
         self.loan_names.store(namespace.unwrap_or(0), Relaxed);
     }
 

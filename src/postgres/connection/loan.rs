@@ -15,8 +15,12 @@ use crate::postgres::queries::commit_table::Writer;
 
 /// The pool's side of an exactly-once loan. Both methods have a deadline.
 pub(crate) trait Settler: Send + Sync {
-    /// Makes the connection a new row.
-    fn register<'a>(&'a self, session: &'a Session) -> BoxFuture<'a, Result<(), Error>>;
+    /// Makes the connection a new row. In mid-loan that takes the place of a `spent` one.
+    fn register<'a>(
+        &'a self,
+        session: &'a Session,
+        spent: Option<&'a Writer>,
+    ) -> BoxFuture<'a, Result<(), Error>>;
 
     /// Whether the writer's last attempt was committed. If not, it never will be.
     fn settle(&self, writer: Writer) -> BoxFuture<'_, Result<bool, Error>>;
@@ -58,6 +62,10 @@ impl Session {
         state.services.settler = Some(settler);
     }
 
+    pub fn is_exactly_once(&self) -> bool {
+        self.state.lock().services.settler.is_some()
+    }
+
     pub fn needs_writer(&self) -> bool {
         (self.state.lock().machine.writer()).is_none_or(Writer::is_spent)
     }
@@ -72,7 +80,6 @@ impl Session {
 
     /// Puts a borrower under `terms`. The client must be at rest.
     pub fn lend_under(&self, terms: &Terms, may_repeat: bool, check: Option<Arc<dyn LoanCheck>>) {
-        self.use_names(terms.settings.namespace());
         let question = check.as_ref().map(|_| Check {
             id: 0,
             question: Some(PROGRESS),
@@ -92,8 +99,8 @@ impl Session {
         };
         self.runtime.spawn(async move {
             match (need, settler, check) {
-                (Need::Writer, Some(settler), _) => {
-                    if let Err(error) = settler.register(&session).await {
+                (Need::Writer(spent), Some(settler), _) => {
+                    if let Err(error) = settler.register(&session, Some(&spent)).await {
                         session.abort(&error.to_string());
                     }
                 }

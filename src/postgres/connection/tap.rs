@@ -48,9 +48,9 @@ impl Tap {
                     cx.waker().wake_by_ref();
                 }
                 // A driver that lingers must not keep the backend waiting.
-                let is_over = machine.lingers();
+                let lingers = machine.lingers();
                 drop(state);
-                if is_over {
+                if lingers {
                     self.stream = Stream::Closed;
                 }
                 return Poll::Ready(Ok(()));

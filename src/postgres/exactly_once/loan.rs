@@ -37,7 +37,7 @@ pub(crate) async fn begin<B: PgBackend, E>(
     });
     if !context.terms.read_only
         && session.needs_writer()
-        && let Err(error) = settler.register(session).await
+        && let Err(error) = settler.register(session, None).await
     {
         let report = Box::pin(session.report_now(Work::Harmless)).await;
         return Err(Failure::reported(report, error));
@@ -56,11 +56,15 @@ impl<B: PgBackend> ExactlyOnce<B> {
 }
 
 impl<B: PgBackend> Settler for ExactlyOnce<B> {
-    fn register<'a>(&'a self, session: &'a Session) -> BoxFuture<'a, Result<(), Error>> {
-        Box::pin(async {
+    fn register<'a>(
+        &'a self,
+        session: &'a Session,
+        spent: Option<&'a Writer>,
+    ) -> BoxFuture<'a, Result<(), Error>> {
+        Box::pin(async move {
             let table = &self.pool.backend().postgres().commit_table;
             let manner = self.manner(session.server().cluster);
-            let registered = timeout(self.limit, register(table, session, &manner)).await;
+            let registered = timeout(self.limit, register(table, session, spent, &manner)).await;
             registered.unwrap_or_else(|_| {
                 let message = format!("{CANNOT_REGISTER}: there was no answer in time");
                 Err(Error::new(ErrorKind::Statement, message))

@@ -29,6 +29,7 @@ impl Drop for Row {
 pub(super) async fn register(
     commit_table: &Arc<CommitTable>,
     session: &Session,
+    spent: Option<&Writer>,
     manner: &Manner<'_>,
 ) -> Result<(), Error> {
     // The id is made here, so that the row can be pruned even if the reply is never read.
@@ -38,7 +39,7 @@ pub(super) async fn register(
         id: id.clone(),
     });
     let retired = commit_table.retired();
-    let sql = commit_table.register_sql(&id, &retired, session.has_writer(), manner);
+    let sql = commit_table.register_sql(&id, &retired, session.has_writer(), spent, manner);
     let reply = session.query_row(&sql).await.map_err(|error| {
         let cure = cure(&commit_table.name(), &error);
         Error::caused(ErrorKind::Statement, &cure, error)
@@ -51,10 +52,11 @@ pub(super) async fn register(
     session.set_writer(Writer {
         id,
         table: commit_table.name_in(schema),
-        user,
+        user: spent.map_or(user, |spent| spent.user.clone()),
         role,
         cluster: reply.parse(3),
         number: 0,
+        is_lost: false,
     });
     Ok(())
 }

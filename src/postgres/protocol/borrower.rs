@@ -64,6 +64,11 @@ impl Borrower {
         self.stage != Stage::Idle
     }
 
+    /// Whether a transaction of the pool's own could write on its session now.
+    pub(super) fn lets_pool_write(&self) -> bool {
+        !self.is_in_transaction() && !self.defaults_to_read_only
+    }
+
     /// The `BEGIN` of the open transaction.
     pub(super) fn begun_by(&self) -> Option<Sql> {
         self.is_in_transaction().then_some(self.begin)
@@ -103,11 +108,14 @@ impl Borrower {
             return self.control(sql, terms, is_marked, progress);
         }
         let access = self.access_of(sql);
-        self.defaults_to_read_only |= request.executes() && sql.defaults_to_read_only;
+        if let Some(is_on) = sql.defaults_to_read_only.filter(|_| request.executes()) {
+            self.defaults_to_read_only = is_on;
+        }
         if self.stage == Stage::Idle {
             let then = Some(match access {
                 _ if !request.executes() || request.stores_nothing => Ending::Rollback,
                 _ if sql.is_lone_set => Ending::CommitRead,
+                // A batch may write before it turns read-only.
                 Access::ReadOnly => Access::Mixed.ending(terms, is_marked),
                 access => access.ending(terms, is_marked),
             });
@@ -139,7 +147,7 @@ impl Borrower {
             (Control::Begin, Stage::Idle) => (self.begin, self.access) = (sql, self.access_of(sql)),
             (Control::Begin, _) => self.access = self.access.after(sql),
             (Control::Commit, Stage::Begun | Stage::Open) if !sql.is_two_phase => {
-                // Whether it has failed is not known yet, and a settling could not bring back a reply.
+                // The transaction may yet fail. And were those replies lost, no settling could restore them.
                 if at.has_work_outstanding {
                     return Admission::Wait;
                 }

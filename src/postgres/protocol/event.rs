@@ -45,7 +45,7 @@ pub(crate) enum Event {
 #[derive(Debug, PartialEq)]
 pub(crate) enum Need {
     /// A new row in the commit table.
-    Writer,
+    Writer(Box<Writer>),
     /// Whether the writer's last attempt was committed.
     Settling(Box<Writer>),
     /// Whether the server will do, given this answer to the check of a borrower's transaction.

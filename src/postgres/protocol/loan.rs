@@ -16,6 +16,7 @@ pub(crate) const MARKER_TEXT: &str = "/* mendpool: marker */";
 const ENDS_TRANSACTION: &str = "mendpool refuses SQL that begins or ends a transaction, since the \
     pool does that for this call. To undo a part of the work, use a savepoint";
 const NEEDS_WRITE: &str = "mendpool refuses NOTIFY and READ WRITE in a read-only scope";
+const WEAKENS: &str = "mendpool refuses an isolation level below the scope's";
 const HAS_ENDED: &str = "the transaction has already ended";
 
 /// What a marker announces.
@@ -167,7 +168,7 @@ impl Loan {
         has_standard_strings: bool,
         progress: Progress,
     ) -> Admission {
-        let is_marked = self.is_marked();
+        let (is_marked, is_in_transaction) = (self.is_marked(), self.is_in_transaction());
         let Some((terms, _)) = self.terms.as_ref().filter(|_| request.works()) else {
             return PASS;
         };
@@ -177,11 +178,18 @@ impl Loan {
         let controls =
             (sql.begins || sql.may_end_transaction()) && !(sql.is_ambiguous && is_standard);
         let refuse = |code, message| Admission::Refuse(Refusal { code, message });
+        // In the pool's own calls, such SQL is refused below for a plainer reason.
+        if self.borrower.is_some() || !controls {
+            if terms.read_only && sql.needs_write {
+                return refuse("0A000", NEEDS_WRITE);
+            }
+            // The terms follow a first `BEGIN`, and raise its level.
+            if terms.is_weakened_by(sql) && (!sql.begins || is_in_transaction) {
+                return refuse("0A000", WEAKENS);
+            }
+        }
         if let Some(borrower) = &mut self.borrower {
-            return match terms.read_only && sql.needs_write {
-                true => refuse("0A000", NEEDS_WRITE),
-                false => borrower.admit(request, controls, terms, is_marked, progress),
-            };
+            return borrower.admit(request, controls, terms, is_marked, progress);
         }
         let lone = (request.kind == Kind::Query).then_some(sql.control);
         let may_store = request.executes() && !request.stores_nothing;
@@ -204,7 +212,6 @@ impl Loan {
                 return refuse("25P02", HAS_ENDED);
             }
             _ if controls => return refuse("0A000", ENDS_TRANSACTION),
-            _ if terms.read_only && sql.needs_write => return refuse("0A000", NEEDS_WRITE),
             (Stage::EachRequest, _) => {
                 let then = Some(if may_store { ending } else { Ending::Rollback });
                 (Admission::Send { begins: true, then }, Stage::EachRequest)

@@ -47,6 +47,8 @@ pub(super) struct Request {
     pub(super) acknowledgement: Vec<u8>,
     /// Its statement is followed by the question whether it took a transaction id.
     pub(super) asks_for_xid: bool,
+    /// It is the end behind a query that took no transaction id.
+    pub(super) ends_read: bool,
     pub(super) edit: Edit,
     pub(super) validation: Option<Box<Validation>>,
     /// An earlier run has shown its statement to be stale.
@@ -211,6 +213,12 @@ impl Request {
     /// The prefix's statement that the server is at.
     pub(super) fn step(&self, reply: &Reply) -> Option<&Step> {
         self.prefix.get(reply.steps)
+    }
+
+    /// Whether that outcome counts for the caller's work.
+    pub(super) fn reports(&self, outcome: RequestOutcome) -> bool {
+        self.audience != Audience::Nobody
+            && !(self.ends_read && outcome == RequestOutcome::Committed)
     }
 
     /// Whether the server is past its statement, and at the question behind that.

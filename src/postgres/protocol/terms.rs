@@ -94,7 +94,7 @@ impl Terms {
         sql: Sql,
         out: &mut Vec<u8>,
     ) -> Vec<Step> {
-        let isolation = (self.isolation()).max(begun.map_or(Isolation::Unnamed, |it| it.isolation));
+        let isolation = (self.isolation()).max(begun.and_then(|it| it.isolation));
         let (modes, mut steps) = (self.modes(isolation), Vec::new());
         if begun.is_none() || !modes.is_empty() {
             let verb = begun.map_or("BEGIN", |_| "SET TRANSACTION");
@@ -111,7 +111,7 @@ impl Terms {
             out.extend_from_slice(FLUSH);
         }
         // `set_config` takes the snapshot, but keeps its value out of the SQL text.
-        let has_one_snapshot = isolation >= Isolation::RepeatableRead;
+        let has_one_snapshot = isolation >= Some(Isolation::RepeatableRead);
         let spares_snapshot = sql.precedes_snapshot || sql.takes_no_snapshot && has_one_snapshot;
         let mut is_parsed = false;
         for (name, value) in &self.settings.list {
@@ -127,23 +127,29 @@ impl Terms {
         steps
     }
 
-    fn isolation(&self) -> Isolation {
-        match self.isolation_level {
-            None => Isolation::Unnamed,
-            Some(IsolationLevel::ReadUncommitted) => Isolation::ReadUncommitted,
-            Some(IsolationLevel::ReadCommitted) => Isolation::ReadCommitted,
-            Some(IsolationLevel::RepeatableRead) => Isolation::RepeatableRead,
-            Some(_) => Isolation::Serializable,
-        }
+    /// Whether `sql` would lower the isolation level of a transaction that has begun.
+    pub(super) fn is_weakened_by(&self, sql: Sql) -> bool {
+        // PostgreSQL runs READ UNCOMMITTED as READ COMMITTED.
+        (sql.isolation)
+            .is_some_and(|level| Some(level.max(Isolation::ReadCommitted)) < self.isolation())
     }
 
-    fn modes(&self, isolation: Isolation) -> String {
+    fn isolation(&self) -> Option<Isolation> {
+        self.isolation_level.map(|level| match level {
+            IsolationLevel::ReadUncommitted => Isolation::ReadUncommitted,
+            IsolationLevel::ReadCommitted => Isolation::ReadCommitted,
+            IsolationLevel::RepeatableRead => Isolation::RepeatableRead,
+            _ => Isolation::Serializable,
+        })
+    }
+
+    fn modes(&self, isolation: Option<Isolation>) -> String {
         let level = match isolation {
-            Isolation::Unnamed => "",
-            Isolation::ReadUncommitted => " ISOLATION LEVEL READ UNCOMMITTED",
-            Isolation::ReadCommitted => " ISOLATION LEVEL READ COMMITTED",
-            Isolation::RepeatableRead => " ISOLATION LEVEL REPEATABLE READ",
-            Isolation::Serializable => " ISOLATION LEVEL SERIALIZABLE",
+            None => "",
+            Some(Isolation::ReadUncommitted) => " ISOLATION LEVEL READ UNCOMMITTED",
+            Some(Isolation::ReadCommitted) => " ISOLATION LEVEL READ COMMITTED",
+            Some(Isolation::RepeatableRead) => " ISOLATION LEVEL REPEATABLE READ",
+            Some(Isolation::Serializable) => " ISOLATION LEVEL SERIALIZABLE",
         };
         let access = if self.read_only { " READ ONLY" } else { "" };
         [level, access].concat()

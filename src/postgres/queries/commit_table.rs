@@ -68,16 +68,23 @@ impl CommitTable {
 
     /// Prunes, and adds a writer. It needs each grant that marking and fencing will.
     ///
+    /// A borrower may have changed the session, so in mid-loan the `spent` writer's table and role hold.
+    ///
     /// Returns the table's quoted schema, the connection's user and role, and the cluster.
     pub fn register_sql(
         &self,
         writer: &str,
         retired: &[String],
         is_renewal: bool,
+        spent: Option<&Writer>,
         manner: &Manner<'_>,
     ) -> String {
-        let (name, retired) = (self.name(), retired.join(","));
-        let (preamble, cluster) = (manner.preamble(), manner.cluster());
+        let name = spent.map_or_else(|| self.name(), |spent| spent.table.clone());
+        let (mut preamble, cluster, retired) =
+            (manner.preamble(), manner.cluster(), retired.join(","));
+        if let Some(spent) = spent {
+            preamble += &format!(" SET LOCAL role = {};", escape_literal(&spent.role));
+        }
         // Looking for old rows reads the whole table, so it is done once for each connection.
         let is_old = match is_renewal {
             true => "",
@@ -138,7 +145,7 @@ impl Manner<'_> {
 }
 
 /// A connection's row.
-#[derive(Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Writer {
     pub id: String,
     /// With the schema in which the row was made, whatever a scope's `search_path` says.
@@ -149,11 +156,13 @@ pub(crate) struct Writer {
     pub cluster: Option<i64>,
     /// That of the last attempt.
     pub number: i64,
+    /// A mark has found the row fenced or gone.
+    pub is_lost: bool,
 }
 
 impl Writer {
     pub fn is_spent(&self) -> bool {
-        self.number >= MARKS_PER_ROW
+        self.is_lost || self.number >= MARKS_PER_ROW
     }
 
     /// Stores the next number, or fails if the row is fenced or gone.

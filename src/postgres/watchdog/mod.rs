@@ -112,7 +112,7 @@ impl Watchdog {
                 session.link().report(Action::Reset, reason::ROLE_CHANGE);
             }
             // Its commit would be lost. The task ends the other loans, if they last.
-            if session.is_in_transaction() {
+            if session.is_in_transaction() || session.is_exactly_once() {
                 abort_superseded(&session);
             }
         }

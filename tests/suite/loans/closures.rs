@@ -1,7 +1,9 @@
 //! When `run` repeats its closure.
 
+use std::pin::pin;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
+use futures_util::TryStreamExt;
 use mendpool::postgres::Scope;
 use mendpool::{Error, Outcome, PgConnection, tokio_postgres};
 
@@ -15,6 +17,7 @@ on_both_routes![
     the_apps_own_error_comes_back,
     a_settled_commit_is_not_repeated,
     a_transaction_left_open_is_an_error,
+    a_lone_statement_leaves_no_transaction_open,
 ];
 
 const CONFLICT: &str = "DO $$BEGIN RAISE serialization_failure; END$$";
@@ -71,12 +74,16 @@ fn scopes(route: &Route) -> [Scope; 3] {
 
 async fn it_is_repeated_while_nothing_was_committed(route: &Route) {
     for db in scopes(route) {
-        for (first, is_cut) in [("TABLE numbers", true), ("SET TIME ZONE 'UTC'", false)] {
+        for (first, is_cut) in [
+            ("TABLE numbers", true),
+            ("SELECT abs(1)", true),
+            ("SET TIME ZONE 'UTC'", false),
+        ] {
             let (result, runs) = fail_once(route, &db, first, is_cut).await;
             assert_eq!((result.unwrap(), runs), ((), 2), "{db:?}");
         }
     }
-    assert_eq!(route.numbers().await, [NEEDLE; 6]);
+    assert_eq!(route.numbers().await, [NEEDLE; 9]);
 }
 
 async fn it_is_not_repeated_after_a_commit(route: &Route) {
@@ -148,4 +155,28 @@ async fn a_transaction_left_open_is_an_error(route: &Route) {
         assert_eq!(open.await.unwrap_err().outcome(), Outcome::NotApplied);
     }
     assert!(route.numbers().await.is_empty());
+}
+
+async fn a_lone_statement_leaves_no_transaction_open(route: &Route) {
+    for db in scopes(route) {
+        let first_row = db.run(async |client| {
+            let sql = "SELECT generate_series(1, 300000)";
+            let mut rows = pin!(client.query_raw(sql, [0; 0]).await?);
+            Ok::<_, Error>(rows.try_next().await?)
+        });
+        assert_eq!(ends(first_row).await.unwrap().unwrap().get::<_, i32>(0), 1);
+
+        // The error arrives ahead of the status.
+        let fail = async |client: &mut PgConnection| {
+            Ok::<_, Error>(client.execute("UPDATE numbers SET n = 1 / 0", &[]).await?)
+        };
+        db.execute("SELECT 1", &[]).await.unwrap();
+        let dials = route.link.attempts();
+        for _ in 0..50 {
+            let handled = db.run(async |client| Ok::<_, Error>(fail(client).await.is_err()));
+            assert!(handled.await.unwrap());
+            db.run(fail).await.unwrap_err();
+        }
+        assert_eq!(route.link.attempts(), dials);
+    }
 }

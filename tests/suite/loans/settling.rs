@@ -26,10 +26,13 @@ on_both_routes![
     a_settling_that_runs_out_of_time_is_unknown,
     a_transaction_that_cannot_be_marked_goes_as_without,
     a_lone_read_writes_no_mark,
+    a_function_that_only_notifies_is_settled,
     a_long_loan_takes_new_rows,
+    a_new_row_does_not_depend_on_the_borrowers_session,
     a_borrower_may_leave_at_any_await,
 ];
 
+const MARKS: &str = "SELECT sum(attempt)::int8 FROM mendpool_commits";
 const ADD: &str = "INSERT INTO numbers VALUES ($1) RETURNING n + 1";
 
 async fn a_lone_write_whose_reply_is_lost_returns_its_rows(route: &Route) {
@@ -59,9 +62,8 @@ async fn a_commit_whose_reply_is_lost_succeeds(route: &Route) {
     let db = route.pool(1).scope().exactly_once();
     let mut client = db.get().await.unwrap();
     let tx = client.transaction().await.unwrap();
-    // The proxy would take the reply to a statement's Close for that of the commit.
-    let insert = tx.prepare_cached(INSERT).await.unwrap();
-    tx.execute(&insert, &[&1_i64]).await.unwrap();
+    // The driver closes this statement just ahead of the commit, and that reply is lost too.
+    tx.execute(INSERT, &[&1_i64]).await.unwrap();
     route.link.drop_reply_to(COMMIT);
     ends(tx.commit()).await.unwrap();
     assert!(
@@ -267,6 +269,12 @@ async fn a_transaction_that_cannot_be_marked_goes_as_without(route: &Route) {
     if !route.is_pooled() {
         client.batch_execute(by_default).await.unwrap();
         client.batch_execute("TABLE numbers").await.unwrap();
+        let undo = "SET default_transaction_read_only = off";
+        client.batch_execute(undo).await.unwrap();
+        let marks = route.cluster.value::<i64>(MARKS).await;
+        let no_change = "UPDATE numbers SET n = n";
+        client.batch_execute(no_change).await.unwrap();
+        assert_eq!(route.cluster.value::<i64>(MARKS).await, marks + 1);
     }
     let tx = client
         .build_transaction()
@@ -281,7 +289,6 @@ async fn a_transaction_that_cannot_be_marked_goes_as_without(route: &Route) {
 }
 
 async fn a_lone_read_writes_no_mark(route: &Route) {
-    const MARKS: &str = "SELECT sum(attempt)::int8 FROM mendpool_commits";
     let add = "CREATE FUNCTION add() RETURNS int8 LANGUAGE sql AS 'INSERT INTO numbers VALUES (1) RETURNING n'";
     route.cluster.sql(add).await;
     let client = exactly_once(route).await;
@@ -293,6 +300,16 @@ async fn a_lone_read_writes_no_mark(route: &Route) {
         (route.numbers().await, route.settlings()),
         (vec![1], [1, 0, 0])
     );
+}
+
+async fn a_function_that_only_notifies_is_settled(route: &Route) {
+    let ring = "CREATE FUNCTION ring() RETURNS void LANGUAGE sql AS 'NOTIFY bell'";
+    route.cluster.sql(ring).await;
+    let client = exactly_once(route).await;
+    let ring = client.prepare("SELECT ring()").await.unwrap();
+    route.link.drop_reply_to(b"COMMIT");
+    ends(client.execute(&ring, &[])).await.unwrap();
+    assert_eq!(route.settlings(), [1, 0, 0]);
 }
 
 async fn a_long_loan_takes_new_rows(route: &Route) {
@@ -312,6 +329,23 @@ async fn a_long_loan_takes_new_rows(route: &Route) {
     let error = mendpool::Error::from(client.execute(&insert, &[&-1_i64]).await.unwrap_err());
     assert!(error.to_string().contains("create_commit_table"), "{error}");
     assert_eq!(route.numbers().await, Vec::from_iter(0..=260));
+}
+
+async fn a_new_row_does_not_depend_on_the_borrowers_session(route: &Route) {
+    let client = exactly_once(route).await;
+    let insert = "INSERT INTO public.numbers VALUES (1)";
+    let clerk = "CREATE ROLE clerk; GRANT ALL ON numbers TO clerk";
+    route.cluster.sql(clerk).await;
+    for set in ["SET ROLE clerk", "SET search_path = ''"] {
+        // A pooler has no session to keep it in.
+        assert_eq!(client.batch_execute(set).await.is_err(), route.is_pooled());
+    }
+    for _ in 0..260 {
+        client.batch_execute(insert).await.unwrap();
+    }
+    route.link.drop_reply_to(COMMIT);
+    ends(client.batch_execute(insert)).await.unwrap();
+    assert_eq!(route.numbers().await.len(), 261);
 }
 
 async fn a_borrower_may_leave_at_any_await(route: &Route) {

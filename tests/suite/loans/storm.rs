@@ -14,9 +14,15 @@ async fn add(client: &mut Client, n: i64) -> Result<i64, tokio_postgres::Error> 
         return Ok(client.query_one(ADD, &[&n]).await?.get(0));
     }
     let tx = client.transaction().await?;
-    let row = tx.query_one(&tx.prepare_cached(ADD).await?, &[&n]).await?;
+    let sum = match n % 4 {
+        1 => tx.query_one(ADD, &[&n]).await?.get(0),
+        _ => tx
+            .query_one(&tx.prepare_cached(ADD).await?, &[&n])
+            .await?
+            .get(0),
+    };
     tx.commit().await?;
-    Ok(row.get(0))
+    Ok(sum)
 }
 
 async fn each_error_is_not_applied(route: &Route) {

@@ -42,6 +42,16 @@ async fn the_stricter_isolation_level_holds(route: &Route) {
             .unwrap();
         assert_eq!(setting(tx.client(), LEVEL).await, expected);
     }
+    for weaker in [
+        "SET TRANSACTION ISOLATION LEVEL READ COMMITTED",
+        "SET LOCAL transaction_isolation = 'read uncommitted'",
+        "BEGIN ISOLATION LEVEL READ COMMITTED",
+    ] {
+        let tx = client.transaction().await.unwrap();
+        assert_eq!(code(tx.batch_execute(weaker).await), "0A000", "{weaker}");
+    }
+    let batch = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SELECT 1";
+    assert_eq!(code(client.batch_execute(batch).await), "0A000");
     drop(client);
 
     let mut client = db.get().await.unwrap();

@@ -75,13 +75,14 @@ impl Machine {
             return;
         };
         cut.stage = Stage::Untold;
-        if cut.is_committed == Some(true) {
-            self.outbox.committed();
-        }
-        let is_last_part = |it: &&Request| !it.has_sequel || it.then.is_some();
-        for request in self.sent.iter().filter(is_last_part) {
+        for request in &self.sent {
+            if request.is_marked() && cut.is_committed == Some(true) {
+                self.outbox.committed();
+            }
             match (request.audience, request.kind) {
                 (Audience::Nobody, _) => continue,
+                // Its sequel carries the answer.
+                _ if request.has_sequel && request.then.is_none() => continue,
                 _ if self.outbox.has_failed() => {}
                 _ if self.outbox.is_committed() => cut.stage = Stage::Told,
                 (_, Kind::Close) => {}
@@ -106,7 +107,7 @@ impl Machine {
         }
     }
 
-    /// Requests that wait together were made at the same `stage`, and get the same answer.
+    /// `stage` is that at which the driver made them. None of their callers knew what the first hears.
     fn answer_waiting(&mut self, stage: Stage) {
         let Some(cut) = &mut self.cut else {
             return;

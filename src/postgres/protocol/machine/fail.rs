@@ -14,7 +14,7 @@ use crate::postgres::protocol::server_error::{
     IN_DOUBT, REFUSED, ServerError, amended, farewell, is_of, made_up, row_lost, stale,
 };
 use crate::postgres::protocol::sql::Control;
-use crate::postgres::protocol::terms::{GUARD, Step};
+use crate::postgres::protocol::terms::{Ending, GUARD, Step};
 use crate::postgres::queries::commit_table::FENCED;
 
 impl Machine {
@@ -99,7 +99,9 @@ impl Machine {
         {
             self.outbox.fail(&frame);
         }
-        self.writer.take_if(|_| is_row_lost);
+        if let Some(writer) = self.writer.as_mut().filter(|_| is_row_lost) {
+            writer.is_lost = true;
+        }
         if error.is_stale(rebinding) {
             let (request, naming) = (&self.sent[0], &self.statements.naming);
             let is_current = |it: &Validation| naming.is_current(&it.description);
@@ -143,6 +145,7 @@ impl Machine {
     }
 
     pub(super) fn request_failed(&mut self, failure: Failure, is_proof: bool) {
+        self.sent[0].then = self.sent[0].then.map(|_| Ending::Rollback);
         let request = &self.sent[0];
         self.reply.failure = Some(failure);
         if let Some(name) = (request.parses.as_deref()).filter(|name| !name.is_empty())

@@ -5,6 +5,7 @@
 
 mod copy;
 mod cut;
+mod enclose;
 mod fail;
 mod needs;
 mod receive;

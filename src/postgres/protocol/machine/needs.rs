@@ -4,6 +4,7 @@
 use tokio::time::Instant;
 
 use super::state::Machine;
+use crate::postgres::protocol::borrower::Borrower;
 use crate::postgres::protocol::event::{Event, Need, WireError};
 use crate::postgres::protocol::frames::{HEADER, query};
 use crate::postgres::protocol::loan::Span;
@@ -13,7 +14,7 @@ use crate::postgres::protocol::terms::{Check, Terms};
 use crate::postgres::queries::commit_table::Writer;
 
 impl Machine {
-    /// No work of the driver's may be queued. Otherwise it takes a marker.
+    /// If requests may be queued in the driver, announce a `Marker::Terms` instead.
     pub fn set_terms(&mut self, terms: Terms, span: Span, check: Option<Check>) {
         self.loan.set_terms(terms, span, check);
     }
@@ -45,14 +46,16 @@ impl Machine {
 
     /// A row is made in a transaction of its own, so between two of the borrower's.
     pub(super) fn must_await_writer(&mut self, bytes: &[u8]) -> bool {
-        let is_due = self.loan.is_marked()
-            && self.writer().is_none_or(Writer::is_spent)
-            && (self.loan.borrower.as_ref()).is_some_and(|it| !it.is_in_transaction())
+        let is_time = self.loan.is_marked()
+            && (self.loan.borrower.as_ref()).is_some_and(Borrower::lets_pool_write)
             && !matches!(bytes[0], b'C' | b'S');
-        if is_due && !std::mem::replace(&mut self.is_registering, true) {
-            self.effects.tell(Event::Needs(Need::Writer));
+        let Some(spent) = self.writer.as_ref().filter(|it| is_time && it.is_spent()) else {
+            return false;
+        };
+        if !std::mem::replace(&mut self.is_registering, true) {
+            self.effects.tell(Event::Needs(Need::Writer(spent.clone())));
         }
-        is_due
+        true
     }
 
     /// Nothing more is read until `judge` is called.

@@ -162,8 +162,11 @@ impl Machine {
     fn took_no_xid(&mut self) {
         self.reply.took_no_xid = true;
         if self.loan.spares_reads() {
-            self.sent[0].then = self.sent[0].then.map(|_| Ending::CommitRead);
-            self.sent[0].stores_nothing = true;
+            let request = &mut self.sent[0];
+            if !request.sql.calls_function {
+                request.then = request.then.map(|_| Ending::CommitRead);
+            }
+            request.stores_nothing = true;
             self.sequels_store_nothing();
         }
     }
@@ -304,7 +307,8 @@ impl Machine {
             recording.add(bytes, has_failed, status == b'E');
         }
         if let Some(ending) = request.then {
-            self.end_transaction(if has_failed { Ending::Rollback } else { ending });
+            self.end_transaction(ending);
+            self.sent[0].ends_read = reply.took_no_xid;
         } else if !request.has_sequel && request.audience != Audience::Nobody {
             self.outbox.finish(&request.acknowledgement, status);
             self.outbox.put_now(&request.followed_by);
@@ -326,7 +330,7 @@ impl Machine {
             }
             _ => {}
         }
-        if let Some(outcome) = outcome.filter(|_| self.sent[0].audience != Audience::Nobody) {
+        if let Some(outcome) = outcome.filter(|it| self.sent[0].reports(*it)) {
             self.report.outcomes = self.report.outcomes.and(outcome);
         }
         true

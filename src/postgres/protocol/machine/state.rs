@@ -19,6 +19,7 @@ use crate::postgres::protocol::recording::Recording;
 use crate::postgres::protocol::request::{Audience, CopyIn, Reply, Request};
 use crate::postgres::protocol::session_settings::SessionSettings;
 use crate::postgres::protocol::statements::Statements;
+use crate::postgres::protocol::terms::Ending;
 use crate::postgres::queries::commit_table::Writer;
 
 /// The length of a ReadyForQuery, and so of the shortest reply.
@@ -200,7 +201,7 @@ impl Machine {
 
     /// Whether something that could commit is still to be sent.
     pub fn may_yet_send_commit(&self) -> bool {
-        let ends_later = self.sent.back().is_some_and(|last| last.then.is_some());
+        let ends_later = self.due_ending().is_some_and(Ending::stores);
         let is_waiting = self
             .waiting_work()
             .any(|bytes| !is_query(bytes, "ROLLBACK"));
@@ -284,7 +285,9 @@ impl Machine {
         if let Some(cut) = &self.cut {
             return cut.is_in_transaction;
         }
-        if (self.waiting_work().last()).is_some_and(|last| is_query(last, "ROLLBACK")) {
+        let rolls_back =
+            (self.waiting_work().last()).is_some_and(|last| is_query(last, "ROLLBACK"));
+        if rolls_back || self.due_ending().is_some() {
             return false;
         }
         let last_word = (self.sent.iter().rev()).find_map(Request::leaves_transaction_open);
@@ -314,6 +317,11 @@ impl Machine {
         self.effects.tell(Event::Failed(error));
     }
 
+    /// The pool's end of a lone request's transaction, while it waits for that request's reply.
+    fn due_ending(&self) -> Option<Ending> {
+        self.sent.back().and_then(|last| last.then)
+    }
+
     fn has_met_stale(&self) -> bool {
         self.attempt.as_ref().is_some_and(|it| it.has_met_stale)
     }
@@ -338,7 +346,9 @@ impl Machine {
             match (place, is_committed) {
                 _ if request.audience == Audience::Nobody => None,
                 (0, _) if request.is_marked() && self.reply.has_committed => None,
-                (_, Some(true)) if request.is_marked() => Some(RequestOutcome::Committed),
+                (_, Some(true)) if request.is_marked() => {
+                    Some(RequestOutcome::Committed).filter(|it| request.reports(*it))
+                }
                 (_, Some(false)) if request.is_marked() => Some(RequestOutcome::RolledBack),
                 (0, _) => request.outcome_if_cut(&self.reply, in_block),
                 _ => request.outcome_if_cut(&Reply::default(), in_block),

@@ -208,7 +208,7 @@ impl Machine {
             ..Request::default()
         };
         let mut request = part(Kind::Prepare);
-        // A look-up takes the snapshot of a transaction that the borrower has begun.
+        // A look-up takes the snapshot of a borrower's transaction, so the terms must go first.
         if is_enclosed
             || self
                 .loan

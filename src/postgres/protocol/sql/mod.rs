@@ -58,14 +58,25 @@ pub(super) enum Ddl {
 }
 
 /// From the weakest up.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Isolation {
-    #[default]
-    Unnamed,
     ReadUncommitted,
     ReadCommitted,
     RepeatableRead,
     Serializable,
+}
+
+impl Isolation {
+    /// As keywords, or in a string.
+    fn named_in(sql: &Lexer<'_>) -> Option<Self> {
+        let levels = [
+            ("uncommitted", Self::ReadUncommitted),
+            ("committed", Self::ReadCommitted),
+            ("repeatable", Self::RepeatableRead),
+            ("serializable", Self::Serializable),
+        ];
+        (levels.into_iter()).find_map(|(word, level)| mentions(sql, &[word]).then_some(level))
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -75,8 +86,8 @@ pub(crate) struct Sql {
     pub(super) control: Control,
     /// One of its statements is a `BEGIN`.
     pub(super) begins: bool,
-    /// The level that its `BEGIN` names, if that is above `READ COMMITTED`.
-    pub(super) isolation: Isolation,
+    /// The weakest level that it names for its transaction.
+    pub(super) isolation: Option<Isolation>,
     pub(super) starts_with_commit: bool,
     /// It ends in `AND CHAIN`.
     pub(super) chains: bool,
@@ -88,6 +99,8 @@ pub(crate) struct Sql {
     pub(super) commits_midway: bool,
     /// A guess, since a `SELECT` can call a function that writes. No proof rests on it.
     pub(crate) looks_like_read: bool,
+    /// One that may notify, which takes no transaction id before the commit.
+    pub(super) calls_function: bool,
     /// It is sure to store nothing, as when a driver looks up a type.
     pub(super) reads_catalog: bool,
     pub(super) copies_in: bool,
@@ -97,8 +110,8 @@ pub(crate) struct Sql {
     pub(super) takes_no_snapshot: bool,
     pub(super) is_lone_set: bool,
     pub(super) turns_read_only: bool,
-    /// It does that to the session's later transactions.
-    pub(super) defaults_to_read_only: bool,
+    /// It turns that on or off for the session's later transactions.
+    pub(super) defaults_to_read_only: Option<bool>,
     /// A read-only transaction allows it, and a rollback would undo it with no error.
     pub(super) needs_write: bool,
     pub(super) ddl: Ddl,
@@ -185,6 +198,7 @@ impl Sql {
         let names_read_only = || rest.contains_phrase(&["read", "only"]);
         let turns_read_only = names_modes && names_read_only() || sets_access && is_on();
         let ends = !matches!(control, Control::None | Control::Begin);
+        let calls_function = catalog::calls_function(rest.clone());
         // A new table can hide another of the same name.
         let sets = match ddl != Ddl::None || makes_temporary {
             true => Sets::Names,
@@ -192,10 +206,11 @@ impl Sql {
         };
         let outlasts = sets != Sets::Nothing && plain_statements(sql).any(outlasts_transaction);
         Self {
-            isolation: match control {
-                Control::Begin if rest.contains(&["serializable"]) => Isolation::Serializable,
-                Control::Begin if rest.contains(&["repeatable"]) => Isolation::RepeatableRead,
-                _ => Isolation::Unnamed,
+            isolation: match names_modes
+                || is(&["set"]) && rest.contains(&["transaction_isolation"])
+            {
+                true => Isolation::named_in(&rest),
+                false => None,
             },
             chains: ends && rest.contains_phrase(&["and", "chain"]),
             is_two_phase: ends && (is(&["prepare"]) || rest.starts_with(&["prepared"])),
@@ -211,16 +226,22 @@ impl Sql {
                 || (is_ddl || is(&["reindex"])) && rest.contains(&["concurrently"]),
             looks_like_read: is(&["select", "table", "values", "show", "begin", "start", "("])
                 || is(&["with"]) && !rest.contains(&["insert", "update", "delete", "merge"]),
-            reads_catalog: is(&["select"]) && catalog::is_all_that_is_read(rest.clone()),
+            calls_function,
+            reads_catalog: is(&["select"])
+                && !calls_function
+                && catalog::is_all_that_is_read(rest.clone()),
             copies_in: is(&["copy"])
                 && (["stdin", "stdout"].iter()).any(|end| rest.contains_phrase(&["from", end])),
             precedes_snapshot: sets_transaction || is(&["lock"]),
             takes_no_snapshot: is(&["set", "savepoint"]),
             is_lone_set: is(&["set"]),
             turns_read_only,
-            defaults_to_read_only: is(&["set"])
-                && (rest.contains(&["characteristics"]) && names_read_only()
-                    || rest.contains(&["default_transaction_read_only"]) && is_on()),
+            defaults_to_read_only: (is(&["set", "reset"])
+                && !rest.starts_with(&["local"])
+                && (rest.contains(&["characteristics"])
+                    && (names_read_only() || rest.contains(&["write"]))
+                    || rest.contains(&["default_transaction_read_only"])))
+            .then(|| names_read_only() || is_on()),
             needs_write: names_modes && rest.contains_phrase(&["read", "write"])
                 || sets_access && !turns_read_only
                 || mentions(sql, &["notify", "pg_notify"]) && notifies(sql),
@@ -243,8 +264,10 @@ impl Sql {
                 Control::None
             },
             begins: self.begins || next.begins,
+            isolation: self.isolation.into_iter().chain(next.isolation).min(),
             commits_midway: self.commits_midway || next.commits_midway,
             looks_like_read: self.looks_like_read && next.looks_like_read,
+            calls_function: self.calls_function || next.calls_function,
             reads_catalog: false,
             copies_in: self.copies_in || next.copies_in,
             precedes_snapshot: self.precedes_snapshot
@@ -252,7 +275,7 @@ impl Sql {
             is_lone_set: false,
             is_two_phase: false,
             turns_read_only: self.turns_read_only || next.turns_read_only,
-            defaults_to_read_only: self.defaults_to_read_only || next.defaults_to_read_only,
+            defaults_to_read_only: next.defaults_to_read_only.or(self.defaults_to_read_only),
             needs_write: self.needs_write || next.needs_write,
             ddl: self.ddl.max(next.ddl),
             makes_temporary: self.makes_temporary || next.makes_temporary,

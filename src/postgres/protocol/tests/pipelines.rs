@@ -104,8 +104,18 @@ impl Wire {
     fn request(&mut self) {
         let sql = self.statement();
         let name = format!("s{}", self.writes);
-        match self.rng.u8(..10) {
+        let close = [&frame(b'C', &[b"Sgone\0"]), SYNC].concat();
+        match self.rng.u8(..12) {
             0 => self.send("", SYNC),
+            10 => self.send("", &close),
+            // The driver does not wait when it closes a statement that it has prepared from text.
+            11 => {
+                self.send("BEGIN", &query("BEGIN"));
+                self.send(&sql, &query(&sql));
+                self.deliver_all();
+                self.send("", &close);
+                self.send("COMMIT", &query("COMMIT"));
+            }
             1 => {
                 let end = ["", " bad"][self.rng.usize(..2)];
                 let sql = format!("COPY {} FROM STDIN{end}", self.writes);
@@ -209,7 +219,17 @@ fn each_play(check: impl Fn(&mut Wire, Option<Span>, &str)) {
 }
 
 fn assert_replies_are_true(wire: &Wire, span: Option<Span>, context: &str) {
+    let mut uncommitted = Vec::new();
     for (sql, reply) in wire.requests.iter().zip(wire.replies()) {
+        match &reply {
+            _ if sql.is_empty() || span.is_none() => {}
+            Ok(false) => uncommitted.push(sql),
+            Err(error) if error.code().code() == "40001" => {
+                let is_stored = uncommitted.drain(..).any(|it| wire.has_stored_any_of(it));
+                assert!(!is_stored, "{sql}, {context}");
+            }
+            _ => uncommitted.clear(),
+        }
         let is_one_write = sql.starts_with(['I', 'C']) && !sql.contains([';', 'M']);
         match reply {
             Ok(_) if sql == "COMMIT" && span == Some(Span::Transaction) => {
