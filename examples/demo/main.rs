@@ -40,7 +40,7 @@ async fn main() -> Result<(), Box<dyn Error>> {
     let config = PoolConfig::default().max_size(CONNECTIONS);
     let plain = PgPool::new(&address.url(), config.clone().name("plain"))?;
     let pool = PgPool::new(&address.url(), config.clone().name("exactly-once"))?;
-    let lender = PgPool::new(&address.url(), config.name("borrowed"))?;
+    let lender = PgPool::new(&address.url(), config.name("scope-get"))?;
     pool.create_commit_table().await?;
     let exactly_once = pool.scope().exactly_once();
     let borrowed = lender.scope().exactly_once();

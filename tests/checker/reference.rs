@@ -85,7 +85,8 @@ pub async fn enclose<T, E: From<tokio_postgres::Error>>(
 ) -> Result<T, E> {
     let access = if call.is_read_only() { "READ ONLY" } else { "" };
     let is_idle = status(client).await == Status::Idle;
-    if !is_idle || step.sql().iter().any(Sql::is_transaction_boundary) {
+    let is_savepoint = matches!(step.sql(), [sql] if sql.is_savepoint_control());
+    if !is_idle || is_savepoint || step.sql().iter().any(Sql::is_transaction_boundary) {
         let result = request.await;
         if is_idle && call.is_read_only() && status(client).await == Status::Open {
             client.batch_execute("SET TRANSACTION READ ONLY").await?;

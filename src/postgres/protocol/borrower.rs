@@ -14,6 +14,11 @@ const TWO_PHASE: Refusal = Refusal {
     code: "0A000",
     message: "mendpool refuses two-phase commit in a scope that is exactly-once or read-only",
 };
+/// As the server would say, if the pool did not enclose it.
+const LONE_SAVEPOINT: Refusal = Refusal {
+    code: "25P01",
+    message: "a savepoint can only be used in transaction blocks",
+};
 
 #[derive(Default)]
 pub(super) struct Borrower {
@@ -112,6 +117,9 @@ impl Borrower {
             self.defaults_to_read_only = is_on;
         }
         if self.stage == Stage::Idle {
+            if sql.controls_transaction && !controls && sql.statements == 1 && request.executes() {
+                return Admission::Refuse(LONE_SAVEPOINT);
+            }
             let then = Some(match access {
                 _ if !request.executes() || request.stores_nothing => Ending::Rollback,
                 _ if sql.is_lone_set => Ending::CommitRead,
