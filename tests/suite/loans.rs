@@ -2,6 +2,7 @@
 
 mod closures;
 mod driver;
+mod marks;
 mod settling;
 mod storm;
 mod tenants;

@@ -30,6 +30,8 @@ pub(super) struct Borrower {
     access: Access,
     /// It may have made that the session's default.
     defaults_to_read_only: bool,
+    /// It has sent a lone `query_typed`, whose custom types the driver looks up only afterwards.
+    pub(super) may_look_up_after_commit: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -117,9 +119,10 @@ impl Borrower {
             self.defaults_to_read_only = is_on;
         }
         if self.stage == Stage::Idle {
-            if sql.controls_transaction && !controls && sql.statements == 1 && request.executes() {
+            if request.is_of_savepoint() && sql.statements == 1 && request.executes() {
                 return Admission::Refuse(LONE_SAVEPOINT);
             }
+            self.may_look_up_after_commit |= request.executes() && request.parses.is_some();
             let then = Some(match access {
                 _ if !request.executes() || request.stores_nothing => Ending::Rollback,
                 _ if sql.is_lone_set => Ending::CommitRead,

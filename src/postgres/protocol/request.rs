@@ -228,9 +228,13 @@ impl Request {
 
     pub(super) fn most_held(&self, reply: &Reply, in_block: bool) -> usize {
         let commits = self.has_sequel || self.commit_risk(in_block) > CommitRisk::Nothing;
-        match commits && !self.sql.looks_like_read && !reply.is_copying_out {
+        let is_marked = self.then == Some(Ending::MarkAndCommit);
+        let may_write = !self.sql.looks_like_read || is_marked && self.sql.calls_function;
+        match commits && may_write && !reply.is_copying_out {
             // Rows that stream are not looked at.
             _ if self.lookup.is_some() => usize::MAX,
+            // It has been gathered whole, and Diesel's `get_result` reads no further.
+            _ if is_marked && !reply.has_rows => usize::MAX,
             true => HELD_OF_A_WRITE,
             false => HELD_OF_A_READ,
         }

@@ -159,13 +159,6 @@ async fn a_transaction_left_open_is_an_error(route: &Route) {
 
 async fn a_lone_statement_leaves_no_transaction_open(route: &Route) {
     for db in scopes(route) {
-        let first_row = db.run(async |client| {
-            let sql = "SELECT generate_series(1, 300000)";
-            let mut rows = pin!(client.query_raw(sql, [0; 0]).await?);
-            Ok::<_, Error>(rows.try_next().await?)
-        });
-        assert_eq!(ends(first_row).await.unwrap().unwrap().get::<_, i32>(0), 1);
-
         // The error arrives ahead of the status.
         let fail = async |client: &mut PgConnection| {
             Ok::<_, Error>(client.execute("UPDATE numbers SET n = 1 / 0", &[]).await?)
@@ -178,5 +171,14 @@ async fn a_lone_statement_leaves_no_transaction_open(route: &Route) {
             db.run(fail).await.unwrap_err();
         }
         assert_eq!(route.link.attempts(), dials);
+    }
+    // An unread stream may be cancelled, which costs its connection.
+    for db in scopes(route) {
+        let first_row = db.run(async |client| {
+            let sql = "SELECT generate_series(1, 300000)";
+            let mut rows = pin!(client.query_raw(sql, [0; 0]).await?);
+            Ok::<_, Error>(rows.try_next().await?)
+        });
+        assert_eq!(ends(first_row).await.unwrap().unwrap().get::<_, i32>(0), 1);
     }
 }

@@ -21,19 +21,21 @@ on_both_routes![
     a_cut_before_any_commit_is_rolled_back,
     a_copy_is_settled_or_rolled_back,
     a_stream_that_is_cut_is_rolled_back,
+    a_cut_look_up_does_not_deny_the_commit_before_it,
+    a_dropped_savepoint_leaves_the_error_to_a_caller,
+    a_first_row_waits_for_its_commit,
     a_proxys_own_error_is_settled,
     every_connection_settles_while_others_wait,
     a_settling_that_runs_out_of_time_is_unknown,
-    a_transaction_that_cannot_be_marked_goes_as_without,
-    a_lone_read_writes_no_mark,
-    a_function_that_only_notifies_is_settled,
-    a_long_loan_takes_new_rows,
-    a_new_row_does_not_depend_on_the_borrowers_session,
     a_borrower_may_leave_at_any_await,
 ];
 
-const MARKS: &str = "SELECT sum(attempt)::int8 FROM mendpool_commits";
 const ADD: &str = "INSERT INTO numbers VALUES ($1) RETURNING n + 1";
+
+async fn assert_closed(client: &mendpool::PgConnection) {
+    let later = client.execute(INSERT, &[&-1_i64]).await;
+    assert!(later.unwrap_err().is_closed());
+}
 
 async fn a_lone_write_whose_reply_is_lost_returns_its_rows(route: &Route) {
     let client = exactly_once(route).await;
@@ -45,13 +47,7 @@ async fn a_lone_write_whose_reply_is_lost_returns_its_rows(route: &Route) {
     .await;
     assert_eq!(first.unwrap().get::<_, i64>(0), 2);
     assert_rolled_back(behind);
-    assert!(
-        client
-            .execute(ADD, &[&3_i64])
-            .await
-            .unwrap_err()
-            .is_closed()
-    );
+    assert_closed(&client).await;
     assert_eq!(
         (route.numbers().await, route.settlings()),
         (vec![1], [1, 0, 0])
@@ -66,13 +62,7 @@ async fn a_commit_whose_reply_is_lost_succeeds(route: &Route) {
     tx.execute(INSERT, &[&1_i64]).await.unwrap();
     route.link.drop_reply_to(COMMIT);
     ends(tx.commit()).await.unwrap();
-    assert!(
-        client
-            .execute(INSERT, &[&2_i64])
-            .await
-            .unwrap_err()
-            .is_closed()
-    );
+    assert_closed(&client).await;
     drop(client);
 
     let client = db.get().await.unwrap();
@@ -94,13 +84,7 @@ async fn a_commit_that_never_arrives_is_rolled_back(route: &Route) {
         .link
         .withhold_request(COMMIT, Withheld::WholePiece, None);
     assert_rolled_back(ends(tx.commit()).await);
-    assert!(
-        client
-            .execute(INSERT, &[&2_i64])
-            .await
-            .unwrap_err()
-            .is_closed()
-    );
+    assert_closed(&client).await;
     assert_eq!(
         (route.numbers().await, route.settlings()),
         (vec![], [0, 1, 0])
@@ -177,6 +161,41 @@ async fn a_stream_that_is_cut_is_rolled_back(route: &Route) {
     assert_rolled_back(ends(rows.try_for_each(async |_| Ok(()))).await);
 }
 
+async fn a_cut_look_up_does_not_deny_the_commit_before_it(route: &Route) {
+    route.cluster.sql("CREATE TYPE mood AS ENUM ('sad')").await;
+    let client = exactly_once(route).await;
+    route.link.drop_reply_to(b"pg_enum");
+    let add = "INSERT INTO numbers VALUES (1) RETURNING 'sad'::mood";
+    let error = ends(client.query_typed(add, &[])).await.unwrap_err();
+    assert_eq!(mendpool::Error::from(error).outcome(), Outcome::Unknown);
+    assert_eq!(route.numbers().await, [1]);
+}
+
+async fn a_dropped_savepoint_leaves_the_error_to_a_caller(route: &Route) {
+    let mut client = exactly_once(route).await;
+    let mut tx = client.transaction().await.unwrap();
+    route.link.drop_reply_to(b"ROLLBACK TO");
+    drop(tx.transaction().await.unwrap());
+    route.cluster.wait_for_backends(0).await;
+    assert_rolled_back(tx.commit().await);
+}
+
+/// Diesel's `get_result` reads no further.
+async fn a_first_row_waits_for_its_commit(route: &Route) {
+    let add = "CREATE TABLE once (n int UNIQUE DEFERRABLE INITIALLY DEFERRED); \
+        CREATE FUNCTION add(size int) RETURNS text LANGUAGE sql \
+        AS 'INSERT INTO once VALUES (1), (1); SELECT repeat(''x'', size)'";
+    route.cluster.sql(add).await;
+    let client = exactly_once(route).await;
+    for (sql, size) in [
+        ("SELECT add($1)", 3_000_000),
+        ("SELECT * FROM add($1), generate_series(1, 10)", 1_000),
+    ] {
+        let first = async { pin!(client.query_raw(sql, [size]).await?).try_next().await };
+        assert_eq!(code(first.await), "23505", "{sql}");
+    }
+}
+
 async fn a_proxys_own_error_is_settled(route: &Route) {
     let db = route.pool(1).scope().exactly_once();
     route.link.replace_reply_to(COMMIT, "58000");
@@ -236,116 +255,6 @@ async fn a_settling_that_runs_out_of_time_is_unknown(route: &Route) {
         (route.numbers().await, route.settlings()),
         (vec![1], [0, 0, 1])
     );
-}
-
-async fn a_transaction_that_cannot_be_marked_goes_as_without(route: &Route) {
-    route
-        .cluster
-        .sql("CREATE ROLE clerk; GRANT ALL ON numbers TO clerk")
-        .await;
-    let mut client = exactly_once(route).await;
-    let tx = client
-        .build_transaction()
-        .read_only(true)
-        .start()
-        .await
-        .unwrap();
-    tx.batch_execute("TABLE numbers").await.unwrap();
-    tx.commit().await.unwrap();
-    for (n, sql, fails) in [
-        (1_i64, "SET TRANSACTION READ ONLY", false),
-        (2, "SET LOCAL ROLE clerk", false),
-        (3, "SELECT 1 / 0", true),
-    ] {
-        let tx = client.transaction().await.unwrap();
-        tx.execute(INSERT, &[&n]).await.unwrap();
-        assert_eq!(tx.batch_execute(sql).await.is_err(), fails);
-        match tx.commit().await {
-            result if fails => assert_eq!(code(result), "25P02"),
-            result => result.unwrap(),
-        }
-    }
-    let by_default = "SET SESSION CHARACTERISTICS AS TRANSACTION READ ONLY";
-    if !route.is_pooled() {
-        client.batch_execute(by_default).await.unwrap();
-        client.batch_execute("TABLE numbers").await.unwrap();
-        let undo = "SET default_transaction_read_only = off";
-        client.batch_execute(undo).await.unwrap();
-        let marks = route.cluster.value::<i64>(MARKS).await;
-        let no_change = "UPDATE numbers SET n = n";
-        client.batch_execute(no_change).await.unwrap();
-        assert_eq!(route.cluster.value::<i64>(MARKS).await, marks + 1);
-    }
-    let tx = client
-        .build_transaction()
-        .read_only(true)
-        .start()
-        .await
-        .unwrap();
-    tx.batch_execute("TABLE numbers").await.unwrap();
-    route.link.drop_reply_to(b"COMMIT");
-    assert_rolled_back(tx.commit().await);
-    assert_eq!(route.numbers().await, [1, 2]);
-}
-
-async fn a_lone_read_writes_no_mark(route: &Route) {
-    let add = "CREATE FUNCTION add() RETURNS int8 LANGUAGE sql AS 'INSERT INTO numbers VALUES (1) RETURNING n'";
-    route.cluster.sql(add).await;
-    let client = exactly_once(route).await;
-    client.query("TABLE numbers", &[]).await.unwrap();
-    assert_eq!(route.cluster.value::<i64>(MARKS).await, 0);
-    route.link.drop_reply_to(COMMIT);
-    ends(client.query_one("SELECT add()", &[])).await.unwrap();
-    assert_eq!(
-        (route.numbers().await, route.settlings()),
-        (vec![1], [1, 0, 0])
-    );
-}
-
-async fn a_function_that_only_notifies_is_settled(route: &Route) {
-    let ring = "CREATE FUNCTION ring() RETURNS void LANGUAGE sql AS 'NOTIFY bell'";
-    route.cluster.sql(ring).await;
-    let client = exactly_once(route).await;
-    let ring = client.prepare("SELECT ring()").await.unwrap();
-    route.link.drop_reply_to(b"COMMIT");
-    ends(client.execute(&ring, &[])).await.unwrap();
-    assert_eq!(route.settlings(), [1, 0, 0]);
-}
-
-async fn a_long_loan_takes_new_rows(route: &Route) {
-    const ROWS: &str = "SELECT array_agg(attempt) FROM mendpool_commits";
-    let client = exactly_once(route).await;
-    let insert = client.prepare(INSERT).await.unwrap();
-    for n in 0..260_i64 {
-        client.execute(&insert, &[&n]).await.unwrap();
-    }
-    assert_eq!(route.cluster.value::<Vec<i64>>(ROWS).await, [10]);
-    route.cluster.sql("DELETE FROM mendpool_commits").await;
-    assert_rolled_back(client.execute(&insert, &[&-1_i64]).await);
-    client.execute(&insert, &[&260_i64]).await.unwrap();
-
-    route.cluster.sql("DROP TABLE mendpool_commits").await;
-    assert_rolled_back(client.execute(&insert, &[&-1_i64]).await);
-    let error = mendpool::Error::from(client.execute(&insert, &[&-1_i64]).await.unwrap_err());
-    assert!(error.to_string().contains("create_commit_table"), "{error}");
-    assert_eq!(route.numbers().await, Vec::from_iter(0..=260));
-}
-
-async fn a_new_row_does_not_depend_on_the_borrowers_session(route: &Route) {
-    let client = exactly_once(route).await;
-    let insert = "INSERT INTO public.numbers VALUES (1)";
-    let clerk = "CREATE ROLE clerk; GRANT ALL ON numbers TO clerk";
-    route.cluster.sql(clerk).await;
-    for set in ["SET ROLE clerk", "SET search_path = ''"] {
-        // A pooler has no session to keep it in.
-        assert_eq!(client.batch_execute(set).await.is_err(), route.is_pooled());
-    }
-    for _ in 0..260 {
-        client.batch_execute(insert).await.unwrap();
-    }
-    route.link.drop_reply_to(COMMIT);
-    ends(client.batch_execute(insert)).await.unwrap();
-    assert_eq!(route.numbers().await.len(), 261);
 }
 
 async fn a_borrower_may_leave_at_any_await(route: &Route) {

@@ -15,6 +15,7 @@ on_both_routes![
     a_read_only_loan_writes_nothing,
     sql_that_would_leave_the_terms_is_refused,
     a_transaction_may_be_begun_and_ended_by_any_method,
+    a_string_that_looks_like_a_commit_is_none,
     a_bad_setting_fails_each_request_and_stores_nothing,
     the_timeout_limits_the_wait_and_not_the_loan,
     the_terms_cost_no_round_trip,
@@ -134,6 +135,24 @@ async fn a_transaction_may_be_begun_and_ended_by_any_method(route: &Route) {
     );
     pipelined.unwrap();
     assert_eq!(route.numbers().await, [0, 1, 2, 3, 4]);
+}
+
+async fn a_string_that_looks_like_a_commit_is_none(route: &Route) {
+    let db = route.pool(1).scope().set("app.tenant", 1);
+    let mut client = db.get().await.unwrap();
+    let odd = client.prepare(r"SELECT 'C:\', '; commit'").await.unwrap();
+    client.execute(&odd, &[]).await.unwrap();
+
+    // After a second, a write outside a transaction would be validated in one of its own.
+    let insert = client.prepare(INSERT).await.unwrap();
+    let tx = client.transaction().await.unwrap();
+    tx.execute("INSERT INTO numbers VALUES (1)", &[])
+        .await
+        .unwrap();
+    tokio::time::sleep(Duration::from_millis(1100)).await;
+    tokio::try_join!(biased; tx.execute(&odd, &[]), tx.execute(&insert, &[&2_i64])).unwrap();
+    tx.commit().await.unwrap();
+    assert_eq!(route.numbers().await, [1, 2]);
 }
 
 async fn a_bad_setting_fails_each_request_and_stores_nothing(route: &Route) {

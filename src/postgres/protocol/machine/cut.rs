@@ -20,6 +20,8 @@ pub(super) struct Cut {
     pub(super) is_in_transaction: bool,
     /// The driver reads a COPY's error only once it has written all the data.
     is_copying: bool,
+    /// The failure of a type's look-up could pass for that of a statement that has committed.
+    may_look_up_after_commit: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -59,6 +61,8 @@ impl Machine {
             stage: Stage::Settling,
             is_committed: None,
             is_in_transaction: self.loan.is_in_transaction(),
+            may_look_up_after_commit: (self.loan.borrower.as_ref())
+                .is_some_and(|it| it.may_look_up_after_commit),
             is_copying: self.is_driver_copying
                 || self.sent.iter().any(|it| it.copy == CopyIn::Open),
         }));
@@ -75,7 +79,9 @@ impl Machine {
             return;
         };
         cut.stage = Stage::Untold;
+        let mut is_lookup = false;
         for request in &self.sent {
+            is_lookup |= request.sql.reads_catalog;
             if request.is_marked() && cut.is_committed == Some(true) {
                 self.outbox.committed();
             }
@@ -91,10 +97,11 @@ impl Machine {
                     cut.stage = Stage::Told;
                 }
                 (Audience::Driver, _) if request.is_rollback() => cut.is_in_transaction = false,
-                _ => self.outbox.fail(&cut.tell(request)),
+                _ => self.outbox.fail(&cut.tell(request, is_lookup)),
             }
             self.outbox.finish(&request.acknowledgement, b'I');
             self.outbox.put_now(&request.followed_by);
+            is_lookup = false;
         }
         self.answer_waiting(Stage::Untold);
     }
@@ -126,7 +133,8 @@ impl Machine {
                     cut.is_in_transaction = false;
                 }
                 _ if stage == Stage::Untold || request.is_of_savepoint() => {
-                    self.outbox.fail(&cut.tell(&request));
+                    self.outbox
+                        .fail(&cut.tell(&request, request.sql.reads_catalog));
                 }
                 _ => cut.stage = Stage::Closed,
             }
@@ -142,8 +150,14 @@ impl Machine {
 
 impl Cut {
     /// The error for a request that has taken no effect.
-    fn tell(&mut self, request: &Request) -> Vec<u8> {
-        self.stage = Stage::Told;
+    fn tell(&mut self, request: &Request, is_lookup: bool) -> Vec<u8> {
+        // Nobody waits for the rollback of a savepoint that was dropped.
+        if !request.is_of_savepoint() {
+            self.stage = Stage::Told;
+        }
+        if self.may_look_up_after_commit && is_lookup && !self.is_in_transaction {
+            return farewell(&self.cause);
+        }
         self.is_in_transaction &= !request.executes() || request.sql.control != Control::Commit;
         let message = format!("the transaction was rolled back: {}", self.cause);
         made_up("ERROR", "40001", REFUSED, &message)

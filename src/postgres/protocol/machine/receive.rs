@@ -81,8 +81,8 @@ impl Machine {
             _ if self.reply.staleness == Staleness::Wrong => {}
             (None, Edit::Holds) => self.statements.hold(row),
             (None, _) => {
-                self.reply.has_rows = true;
                 let most = request.most_held(&self.reply, self.block == Block::Open);
+                self.reply.has_rows = true;
                 self.outbox.put_row(row, most);
                 if let Some(lookup) = &mut request.lookup {
                     lookup.rows.extend_from_slice(row);

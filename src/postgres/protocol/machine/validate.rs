@@ -151,7 +151,7 @@ impl Machine {
 
     /// These four are about the driver's next request.
     fn runs_in_transaction(&self) -> bool {
-        self.loan.is_transaction() || self.will_be_in_transaction()
+        self.loan.is_transaction() || self.loan.is_in_transaction() || self.will_be_in_transaction()
     }
 
     fn is_undoable(&self) -> bool {

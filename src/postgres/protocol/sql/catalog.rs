@@ -11,10 +11,10 @@ const OF_TYPES: [&str; 5] = [
 ];
 /// Common words before a bracket that call nothing of the app's.
 #[rustfmt::skip]
-const HARMLESS: [&str; 27] = [
-    "and", "any", "array", "as", "avg", "cast", "coalesce", "count", "exists", "from", "in", "join",
-    "lower", "max", "min", "not", "now", "on", "operator", "or", "over", "quote_ident", "select",
-    "sum", "using", "values", "where",
+const HARMLESS: [&str; 29] = [
+    "and", "any", "array", "as", "avg", "cast", "coalesce", "count", "exists", "from",
+    "generate_series", "in", "join", "lower", "max", "min", "not", "now", "on", "operator", "or",
+    "over", "quote_ident", "select", "sum", "unnest", "using", "values", "where",
 ];
 
 pub(super) fn calls_function(mut sql: Lexer<'_>) -> bool {
