@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use futures_util::TryStreamExt;
 use mendpool::postgres::Scope;
-use mendpool::{Error, Outcome, PgConnection, tokio_postgres};
+use mendpool::{Error, Outcome, PgConnection, PgPool, tokio_postgres};
 
 use crate::route::{Route, on_both_routes};
 use crate::settling::COMMIT;
@@ -63,8 +63,8 @@ async fn fail_once(
     (ends(work).await, runs.into_inner())
 }
 
-fn scopes(route: &Route) -> [Scope; 3] {
-    let plain = route.pool(1).scope();
+fn scopes(pool: &PgPool) -> [Scope; 3] {
+    let plain = pool.scope();
     [
         plain.clone().set("app.tenant", 1),
         plain.clone().exactly_once(),
@@ -73,7 +73,7 @@ fn scopes(route: &Route) -> [Scope; 3] {
 }
 
 async fn it_is_repeated_while_nothing_was_committed(route: &Route) {
-    for db in scopes(route) {
+    for db in scopes(&route.pool(1)) {
         for (first, is_cut) in [
             ("TABLE numbers", true),
             ("SELECT abs(1)", true),
@@ -89,7 +89,7 @@ async fn it_is_repeated_while_nothing_was_committed(route: &Route) {
 async fn it_is_not_repeated_after_a_commit(route: &Route) {
     let add = "CREATE FUNCTION add() RETURNS void LANGUAGE sql AS 'INSERT INTO numbers VALUES (1)'";
     route.cluster.sql(add).await;
-    for db in scopes(route) {
+    for db in scopes(&route.pool(1)) {
         for (first, is_cut) in [
             ("SELECT add()", true),
             ("INSERT INTO numbers VALUES (1)", false),
@@ -108,7 +108,7 @@ async fn it_is_not_repeated_after_a_commit(route: &Route) {
 }
 
 async fn the_apps_own_error_comes_back(route: &Route) {
-    for db in scopes(route) {
+    for db in scopes(&route.pool(1)) {
         let sold_out = db.run(async |client| {
             client.execute(INSERT, &[&1_i64]).await?;
             Err::<(), _>(AppError::SoldOut)
@@ -147,7 +147,7 @@ async fn a_settled_commit_is_not_repeated(route: &Route) {
 }
 
 async fn a_transaction_left_open_is_an_error(route: &Route) {
-    for db in scopes(route) {
+    for db in scopes(&route.pool(1)) {
         let open = db.run(async |client| {
             client.batch_execute("BEGIN").await?;
             Ok::<_, Error>(client.execute(INSERT, &[&1_i64]).await?)
@@ -158,22 +158,21 @@ async fn a_transaction_left_open_is_an_error(route: &Route) {
 }
 
 async fn a_lone_statement_leaves_no_transaction_open(route: &Route) {
-    for db in scopes(route) {
+    let pool = route.pool(1);
+    for db in scopes(&pool) {
         // The error arrives ahead of the status.
         let fail = async |client: &mut PgConnection| {
             Ok::<_, Error>(client.execute("UPDATE numbers SET n = 1 / 0", &[]).await?)
         };
-        db.execute("SELECT 1", &[]).await.unwrap();
-        let dials = route.link.attempts();
         for _ in 0..50 {
             let handled = db.run(async |client| Ok::<_, Error>(fail(client).await.is_err()));
             assert!(handled.await.unwrap());
             db.run(fail).await.unwrap_err();
         }
-        assert_eq!(route.link.attempts(), dials);
+        assert_eq!(pool.status().opened, 1);
     }
     // An unread stream may be cancelled, which costs its connection.
-    for db in scopes(route) {
+    for db in scopes(&pool) {
         let first_row = db.run(async |client| {
             let sql = "SELECT generate_series(1, 300000)";
             let mut rows = pin!(client.query_raw(sql, [0; 0]).await?);
