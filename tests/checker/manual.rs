@@ -95,6 +95,7 @@ fn may_be_refused(seen: &Observation, code: Option<&str>, statements: &[Sql]) ->
         _ => !call.has(Term::MaxAttempts(1)),
     };
     let may_be_ignored = call.has_step(|step| matches!(step, Step::Ignore(_)));
+    let has_join = call.has_step(|step| matches!(step, Step::Join(_)));
     let has_neighbours = seen.program.rounds[seen.round].callers.len() > 1;
     call.is_enclosed() && call.has_sql(Sql::is_transaction_boundary)
         || call.encloses_each() && call.has_step(|step| leaves_terms(call, step))
@@ -104,8 +105,8 @@ fn may_be_refused(seen: &Observation, code: Option<&str>, statements: &[Sql]) ->
             Some("0A000") if seen.is_pooled() && statements.iter().any(Sql::is_session_state) => {
                 true
             }
-            // The closure of `run` decides what an error in its own transaction means.
-            Some("0A000") => is_migrated && (!may_be_repeated || call.way.is_run() && may_be_ignored),
+            // The closure of `run` decides what an error means, and the last that failed is the cause.
+            Some("0A000") => is_migrated && (!may_be_repeated || call.way.is_run() && (may_be_ignored || has_join)),
             Some("08007") => is_migrated && commits_by_itself(call) && statements.iter().any(Sql::is_write),
             Some("40001") => {
                 has_neighbours && call.has(Term::Serializable) && (!may_be_repeated || may_be_ignored)
@@ -128,7 +129,9 @@ pub fn step_may_be_unknown(seen: &Observation, error: &Error) -> bool {
     let db_error = error.as_db_error();
     let is_cut = matches!(seen.fault, Some(Fault::CutRequest | Fault::CutReply));
     if is_cut && code(error) == Some("08007") && is_settled(&seen.call) {
-        return false;
+        // The settling may run out of time, and a type may be looked up after the commit.
+        let is_typed = |step: &Step| matches!(step, Step::Driver(Method::QueryTyped, _));
+        return seen.call.has_tight_timeout() || seen.call.has_step(is_typed);
     }
     db_error.is_none_or(|error| error.where_().is_some())
         || code(error) == Some("08007")

@@ -30,7 +30,7 @@ pub(super) struct Borrower {
     access: Access,
     /// It may have made that the session's default.
     defaults_to_read_only: bool,
-    /// It has sent a lone `query_typed`, whose custom types the driver looks up only afterwards.
+    /// It has sent a lone write with `query_typed`, whose custom types the driver looks up only afterwards.
     pub(super) may_look_up_after_commit: bool,
 }
 
@@ -122,7 +122,8 @@ impl Borrower {
             if request.is_of_savepoint() && sql.statements == 1 && request.executes() {
                 return Admission::Refuse(LONE_SAVEPOINT);
             }
-            self.may_look_up_after_commit |= request.executes() && request.parses.is_some();
+            let may_write = request.executes() && (!sql.looks_like_read || sql.calls_function);
+            self.may_look_up_after_commit |= may_write && request.parses.is_some();
             let then = Some(match access {
                 _ if !request.executes() || request.stores_nothing => Ending::Rollback,
                 _ if sql.is_lone_set => Ending::CommitRead,
