@@ -75,11 +75,14 @@ fn commits_by_itself(call: &Call) -> bool {
 }
 
 /// A write that has raced a migration may store what a fresh one would not, if it says so, or
-/// if a fault has taken its reply.
+/// if a fault or a timeout has taken its reply.
 pub fn has_run_stale(seen: &Observation, write: &Step) -> bool {
     let of_step = (seen.got.errors.iter()).filter(|(step, _)| step == write);
     let mut errors = of_step.map(|(_, error)| error).chain(seen.error());
-    let is_unheard = |error: &Error| seen.fault.is_some() && error.outcome() == Outcome::Unknown;
+    let is_unheard = |error: &Error| {
+        (seen.fault.is_some() || error.kind() == ErrorKind::TimedOut)
+            && error.outcome() == Outcome::Unknown
+    };
     errors.any(|error| error.to_string().contains("the statement ran") || is_unheard(error))
         && may_be_refused(seen, Some("08007"), write.sql())
 }
