@@ -65,6 +65,10 @@ pub fn call_may_fail(seen: &Observation, error: &Error) -> bool {
         || call.has_step(|step| may_be_refused(seen, code(error), step.sql()))
 }
 
+fn may_time_out(call: &Call) -> bool {
+    call.has_term(|term| matches!(term, Term::TimeoutMillis(_)))
+}
+
 fn has_copy(call: &Call) -> bool {
     call.has_step(|step| matches!(step, Step::Copy(_) | Step::Driver(Method::CopyOut, _)))
 }
@@ -95,7 +99,7 @@ fn may_be_refused(seen: &Observation, code: Option<&str>, statements: &[Sql]) ->
         Way::Get | Way::ScopeGet => false,
         _ if has_copy(call) && !call.has(Term::Idempotent) => false,
         _ if call.way.is_run() && has_run_several(seen) => false,
-        _ => !call.has(Term::MaxAttempts(1)),
+        _ => !call.has(Term::MaxAttempts(1)) && !may_time_out(call),
     };
     let may_be_ignored = call.has_step(|step| matches!(step, Step::Ignore(_)));
     let has_join = call.has_step(|step| matches!(step, Step::Join(_)));
@@ -118,7 +122,7 @@ fn may_be_refused(seen: &Observation, code: Option<&str>, statements: &[Sql]) ->
         }
 }
 
-fn leaves_terms(call: &Call, step: &Step) -> bool {
+pub fn leaves_terms(call: &Call, step: &Step) -> bool {
     step.sql().iter().any(|sql| {
         sql.is_transaction_boundary()
             && (step.sql().len() > 1
@@ -134,7 +138,7 @@ pub fn step_may_be_unknown(seen: &Observation, error: &Error) -> bool {
     if is_cut && code(error) == Some("08007") && is_settled(&seen.call) {
         // The settling may run out of time, and a type may be looked up after the commit.
         let is_typed = |step: &Step| matches!(step, Step::Driver(Method::QueryTyped, _));
-        return seen.call.has_tight_timeout() || seen.call.has_step(is_typed);
+        return may_time_out(&seen.call) || seen.call.has_step(is_typed);
     }
     db_error.is_none_or(|error| error.where_().is_some())
         || code(error) == Some("08007")

@@ -104,6 +104,10 @@ fn compare_replies(seen: &Observation) -> Verdict<bool> {
         } else if !got.matches(expected) {
             return differ(Some(step), got, expected);
         }
+        // A refusal may have the code of the reference's error, but nothing of it has run.
+        if seen.call.encloses_each() && manual::leaves_terms(&seen.call, step) && got.is_err() {
+            return Ok(false);
+        }
         // The driver can mix up the replies that follow.
         if matches!(step, Step::Copy(_)) && got.is_err() {
             return Ok(false);
