@@ -100,7 +100,7 @@ impl<B: PgBackend> Scope<B> {
     /// place of `acquire_timeout`.
     ///
     /// When it runs out, the work is dropped and its statement cancelled. The call fails with
-    /// [`TimedOut`](crate::ErrorKind::TimedOut), and [`Error::outcome`] is `NotApplied` unless
+    /// [`TimedOut`](crate::ErrorKind::TimedOut), and [`outcome`](crate::Error::outcome) is `NotApplied` unless
     /// something that commits had been sent.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.limits.timeout = Some(timeout);
