@@ -38,7 +38,6 @@ pub(crate) struct Call<'a> {
     pub(super) caller: Caller,
     pub(super) database: Option<&'a dyn Database>,
     pub(super) sql: Option<&'a str>,
-    pub(super) is_background: bool,
     mistake: Option<&'static str>,
 }
 
@@ -51,7 +50,6 @@ impl<'a> Call<'a> {
             caller: std::panic::Location::caller(),
             database: None,
             sql: None,
-            is_background: false,
             mistake: None,
         }
     }
@@ -59,12 +57,6 @@ impl<'a> Call<'a> {
     /// Gives its span something to say.
     pub(crate) fn on(mut self, database: &'a dyn Database, sql: Option<&'a str>) -> Self {
         (self.database, self.sql) = (Some(database), sql);
-        self
-    }
-
-    /// The app did not make this call, so it gets no span and no warning.
-    pub(crate) fn in_background(mut self) -> Self {
-        self.is_background = true;
         self
     }
 
@@ -120,7 +112,7 @@ impl<E> Failure<E> {
 /// connection gets `acquire_timeout`, the first failure as much again, and
 /// attempts have no limit.
 pub(super) struct Clock {
-    timeout: Option<Duration>,
+    pub(super) timeout: Option<Duration>,
     acquire_timeout: Duration,
     deadline: Option<Instant>,
 }
@@ -133,10 +125,6 @@ impl Clock {
             acquire_timeout,
             deadline: timeout.map(|timeout| started + timeout),
         }
-    }
-
-    pub(super) fn has_timeout(&self) -> bool {
-        self.timeout.is_some()
     }
 
     pub(super) fn note_failure(&mut self) {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::runtime::Handle;
+use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::link::Needs;
@@ -85,6 +86,11 @@ impl<B: Backend> Dedicated<B> {
         own.wait_until(|state| state.generation() != generation)
             .await;
         own.state.lock().generation()
+    }
+
+    /// That of the app's pool.
+    pub(crate) fn last_reset(&self) -> Option<Instant> {
+        self.parent.state.lock().last_reset
     }
 
     pub(crate) fn backend(&self) -> &B {

@@ -26,6 +26,8 @@ pub(super) struct Entry<C> {
     pub(super) exercised_at: Instant,
     /// The pool's count of suspicions when this was last checked.
     pub(super) cleared_of: u64,
+    /// Its latest borrower is a read that was meant for a replica.
+    pub(super) serves_fallback: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -58,6 +60,7 @@ impl<C: 'static> Entry<C> {
             idle_since: now,
             exercised_at: now,
             cleared_of: suspicions,
+            serves_fallback: false,
         }
     }
 

@@ -53,7 +53,7 @@ impl<B: Backend> Pooled<B> {
     pub fn detach(mut self) -> B::Connection {
         let entry = self.entry.take().expect(OWNED);
         self.shared
-            .update(|state| state.detach(&entry.link, Instant::now()));
+            .update(|state| state.detach(&entry, Instant::now()));
         entry.connection
     }
 
@@ -90,6 +90,10 @@ impl<B: Backend> Pooled<B> {
             entry: self.entry.take(),
             lent_at: self.lent_at,
         }
+    }
+
+    pub(super) fn lent_at(&self) -> Instant {
+        self.lent_at
     }
 
     pub(crate) fn link(&self) -> &Arc<Link> {

@@ -21,7 +21,7 @@ pub(super) trait Sink: Send + Sync {
 }
 
 /// What a dedicated connection asks of its server, in place of the pool's choice.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Needs {
     Nothing,
     /// The server that takes the writes, even if this login may not make any.

@@ -3,6 +3,7 @@
 pub(crate) mod backoff;
 mod call;
 mod check;
+mod checkout;
 mod close;
 mod context;
 mod dedicated;
@@ -20,6 +21,8 @@ mod reaper;
 mod retry;
 mod run;
 mod shared;
+#[cfg(feature = "postgres")]
+mod single_flight;
 mod state;
 mod trace;
 mod writes;
@@ -30,6 +33,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use futures_util::future::Either;
 use scopeguard::ScopeGuard;
 use tokio::runtime::Handle;
 use tokio::time::Instant;
@@ -40,7 +44,6 @@ use crate::error::Error;
 use crate::status::Status;
 use crate::telemetry::{Count, Telemetry};
 use crate::verdict::reason;
-pub(crate) use call::Call;
 pub(crate) use dedicated::Dedicated;
 pub use handle::Pooled;
 pub(crate) use link::Needs;
@@ -49,12 +52,14 @@ pub use run::Idempotent;
 use shared::Shared;
 #[cfg(feature = "postgres")]
 pub(crate) use {
-    call::{Failure, Limits},
+    call::{Call, Failure, Limits},
+    checkout::Checkout,
     context::Dial,
     link::{Caller, Link},
     observer::{AttemptReport, Condition, Observer},
     patience::patiently,
     retry::Underway,
+    single_flight::SingleFlight,
     state::Supply,
     trace::{CallSpan, Conclusion, Database, Trace},
     writes::Writes,
@@ -99,6 +104,7 @@ impl<B: Backend> Pool<B> {
     /// [`Busy`](crate::ErrorKind::Busy) or [`Unreachable`](crate::ErrorKind::Unreachable) at the
     /// deadline; [`LoginRefused`](crate::ErrorKind::LoginRefused) or
     /// [`Closed`](crate::ErrorKind::Closed) at once, and so is `Busy` past `max_waiters`.
+    /// In overload, `Busy` also comes shortly before a timeout that the app has put round the call.
     #[track_caller]
     pub fn get(&self) -> impl Future<Output = Result<Pooled<B>, Error>> + Send {
         self.get_timeout(self.config().acquire_timeout)
@@ -182,20 +188,23 @@ impl<B: Backend> Pool<B> {
         self.shared().until_closed(future).await
     }
 
-    /// Borrows a connection for a shortcut of `call`, which may be another pool's.
-    pub(crate) async fn get_for(
+    /// Borrows a connection for a call's shortcut, unless the call is served `elsewhere` first.
+    pub(crate) async fn get_unless<T>(
         &self,
-        call: Call<'_>,
+        checkout: checkout::Checkout,
         limit: Duration,
-    ) -> Result<Pooled<B>, Error> {
-        self.shared().get(limit, call.caller).await
+        elsewhere: impl Future<Output = T>,
+    ) -> Result<Either<Pooled<B>, T>, Error> {
+        self.shared().enter(checkout, limit, elsewhere).await
     }
 
-    /// Notes that `primary` reads from this pool, which is then not expected to take writes.
-    pub(crate) fn note_replicas_of(&self, primary: &Self) {
-        if !Arc::ptr_eq(&self.0, &primary.0) {
-            self.shared().note(writes::Writes::NotExpected);
-        }
+    pub(crate) fn is_same_as(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    /// Notes that this is a pool of replicas, which is not expected to take writes.
+    pub(crate) fn expect_no_writes(&self) {
+        self.shared().note(writes::Writes::NotExpected);
     }
 
     pub(crate) fn supply(&self) -> state::Supply {

@@ -10,7 +10,7 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::link::{Link, Needs, Sink};
-use super::state::{Event, Job, Queue, State};
+use super::state::{Event, Job, State};
 use super::writes::Writes;
 use super::{check, dial, disconnect, reaper};
 use crate::backend::Backend;
@@ -25,7 +25,6 @@ pub(super) struct Shared<B: Backend> {
     pub(super) config: Arc<PoolConfig>,
     /// Never held across an await, or while calling the backend. Change it through `update`.
     pub(super) state: Mutex<State<B::Connection>>,
-    pub(super) queue: Queue<B::Connection>,
     pub(super) woken: Notify,
     /// Cancelled once `close()` has cut off the borrowers that were left.
     pub(super) evicted: CancellationToken,
@@ -52,7 +51,6 @@ impl<B: Backend> Shared<B> {
         Arc::new(Self {
             backend,
             config,
-            queue: state.queue(),
             state: Mutex::new(state),
             woken: Notify::new(),
             evicted: CancellationToken::new(),
@@ -107,6 +105,7 @@ impl<B: Backend> Shared<B> {
                 }
                 self.spawn(reaper::task(self));
             }
+            Job::Ring(bell) => bell.notify_one(),
             Job::Wake => self.woken.notify_waiters(),
             Job::Announce(event) => self.announce(event),
         }

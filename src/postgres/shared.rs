@@ -10,13 +10,13 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use futures_util::future::try_join;
+use futures_util::future::{Either, try_join};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use crate::error::{Error, Outcome};
-use crate::pool::{Call, Failure, Supply, patiently};
+use crate::pool::{Checkout, Failure, Supply, patiently};
 use crate::postgres::backend::PgConnection;
 use crate::postgres::call::{Attempt, Context, Output, Params, Runner};
 use crate::postgres::error::verdict_on_read;
@@ -27,14 +27,20 @@ use crate::verdict::{Effect, Verdict};
 /// Other callers get their turn when its reads have ended.
 const JOIN_WINDOW: Duration = Duration::from_millis(20);
 const DEPTH: usize = 16;
-/// A read leaves if none of those ahead of it has ended for this long.
-const STALL: Duration = Duration::from_millis(500);
+/// How long a read waits for those ahead of it before it looks for something better. Between these,
+/// it is twice what a read usually takes.
+const SHORTEST_WAIT: Duration = Duration::from_millis(20);
+const LONGEST_WAIT: Duration = Duration::from_millis(250);
+/// It leaves after this many waits in which no read has ended, even if it then has to queue.
+const WAITS_TO_A_STALL: u32 = 3;
 
 #[derive(Default)]
 struct SharedConnections {
     /// With the time at which each takes no more reads.
     open: Mutex<Vec<(Weak<SharedConnection>, Instant)>>,
     vacancy: Notify,
+    /// A moving average of the reads that had none ahead of them.
+    usual: Mutex<Option<Duration>>,
 }
 
 /// The connection goes back when the last read has left.
@@ -48,7 +54,7 @@ struct SharedConnection {
 /// `Ok(None)` if the statement is to run on a connection of its own.
 pub(crate) async fn attempt<T: Output>(
     context: &Context<'_>,
-    call: Call<'_>,
+    checkout: Checkout,
     sql: &str,
     params: Params<'_>,
 ) -> Result<Option<T>, Failure<Error>> {
@@ -63,24 +69,22 @@ pub(crate) async fn attempt<T: Output>(
         Supply::AllInUse => all.least_busy(),
     };
     if let Some(shared) = joined {
-        return shared.read(context, sql, params).await;
+        return shared.read(&all, context, sql, params).await;
     }
-    let limit = (context.limits.timeout).unwrap_or(pool.config().acquire_timeout);
     let waiting = context.trace.waiting();
-    let shared = tokio::select! {
-        biased;
-        own = pool.get_for(call, limit) => {
-            all.open(own.map_err(|error| Failure::new(Verdict::failed(), error))?)
-        }
-        shared = all.join() => shared,
+    let found = (pool.get_unless(checkout, pool.config().acquire_timeout, all.join())).await;
+    let shared = match found.map_err(|error| Failure::new(Verdict::failed(), error))? {
+        Either::Left(own) => all.open(own),
+        Either::Right(shared) => shared,
     };
     drop(waiting);
-    shared.read(context, sql, params).await
+    shared.read(&all, context, sql, params).await
 }
 
 impl SharedConnection {
     async fn read<T: Output>(
         &self,
+        all: &SharedConnections,
         context: &Context<'_>,
         sql: &str,
         params: Params<'_>,
@@ -89,7 +93,10 @@ impl SharedConnection {
         let (client, session) = (runner.client, runner.session);
         let turn = match self.turn.try_lock() {
             Ok(turn) => Some(turn),
-            Err(_) => self.unless_stalled(pin!(self.turn.lock())).await,
+            Err(_) => {
+                self.unless_held_up(all, context, pin!(self.turn.lock()))
+                    .await
+            }
         };
         let goes_alone = context.check.is_some_and(|check| check.goes_first(session));
         let Some(mut turn) = turn.filter(|_| !goes_alone) else {
@@ -97,9 +104,13 @@ impl SharedConnection {
         };
         context.trace.attempt_begins(self.connection.observer());
         let ahead = std::mem::replace(&mut *turn, true).then(|| session.replies_so_far(client));
+        let first_since = ahead.is_none().then(Instant::now);
         let ahead = async {
             match ahead {
-                Some(ahead) => self.unless_stalled(pin!(ahead)).await.ok_or(()),
+                Some(ahead) => self
+                    .unless_held_up(all, context, pin!(ahead))
+                    .await
+                    .ok_or(()),
                 None => Ok(()),
             }
         };
@@ -112,6 +123,9 @@ impl SharedConnection {
             return Ok(None);
         };
         self.reads_ended.fetch_add(1, Relaxed);
+        if let Some(since) = first_since {
+            all.note_read(since.elapsed());
+        }
         let error = match result {
             Ok(output) => return Ok(Some(output)),
             Err(error) => error.with_outcome(Outcome::NotApplied),
@@ -125,12 +139,29 @@ impl SharedConnection {
         }
     }
 
-    /// A read ahead may be slow, or have lost its caller. It is cancelled only once all have left.
-    async fn unless_stalled<F: Future>(&self, mut wait: Pin<&mut F>) -> Option<F::Output> {
+    /// `None` if the read would be better off alone. It then has the place in the pool's queue that it
+    /// would have had. A read ahead that has lost its caller is cancelled only once all have left.
+    async fn unless_held_up<F: Future>(
+        &self,
+        all: &SharedConnections,
+        context: &Context<'_>,
+        mut turn: Pin<&mut F>,
+    ) -> Option<F::Output> {
+        let usual = all.usual.lock().unwrap_or(SHORTEST_WAIT);
+        let share_of_timeout = (context.limits.timeout).map_or(LONGEST_WAIT, |all| all / 16);
+        let wait = (usual * 2)
+            .min(share_of_timeout)
+            .clamp(SHORTEST_WAIT, LONGEST_WAIT);
+        let mut stalled = 0;
         loop {
             let ended = self.reads_ended.load(Relaxed);
-            let output = patiently(STALL, &mut wait).await;
-            if output.is_some() || self.reads_ended.load(Relaxed) == ended {
+            let output = patiently(wait, &mut turn).await;
+            let has_moved = self.reads_ended.load(Relaxed) != ended;
+            stalled = if has_moved { 0 } else { stalled + 1 };
+            if output.is_some()
+                || stalled == WAITS_TO_A_STALL
+                || !matches!(context.pool.supply(), Supply::AllInUse)
+            {
                 return output;
             }
         }
@@ -157,6 +188,11 @@ impl SharedConnections {
             (1..DEPTH).for_each(|_| self.vacancy.notify_one());
         }
         shared
+    }
+
+    fn note_read(&self, took: Duration) {
+        let (took, mut usual) = (took.min(LONGEST_WAIT), self.usual.lock());
+        *usual = Some(usual.map_or(took, |usual| (usual * 7 + took) / 8));
     }
 
     /// The caller sets the deadline.

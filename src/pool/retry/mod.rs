@@ -4,13 +4,18 @@ mod failures;
 #[cfg(test)]
 mod tests;
 
+use std::convert::Infallible;
+use std::future::pending;
 use std::pin::{Pin, pin};
 use std::time::Duration;
 
+use futures_util::FutureExt;
+use futures_util::future::Either::{self, Left, Right};
+use scopeguard::ScopeGuard;
 use tokio::time::{Instant, sleep};
 
 use super::call::{Call, Clock, Failure};
-use super::state::Entrance;
+use super::checkout::Checkout;
 use super::trace::Trace;
 use super::{Pool, Pooled};
 use crate::backend::Backend;
@@ -31,6 +36,7 @@ pub(crate) struct Underway<'a, B: Backend> {
     started: Instant,
     clock: Clock,
     failures: Failures,
+    is_fallback: bool,
 }
 
 impl<B: Backend> Pool<B> {
@@ -44,6 +50,7 @@ impl<B: Backend> Pool<B> {
             started,
             clock: Clock::new(call.limits, self.config().acquire_timeout, started),
             failures: Failures::default(),
+            is_fallback: false,
         })
     }
 
@@ -56,13 +63,30 @@ impl<B: Backend> Pool<B> {
     {
         let mut underway = self.begin(call)?;
         let trace = underway.trace();
-        trace.around(pin!(underway.retry(attempt))).await
+        let never = pin!(pending::<Infallible>());
+        let attempts = underway.retry(attempt, never).map(|Left(result)| result);
+        trace.around(pin!(attempts)).await
     }
 }
 
 impl<B: Backend> Underway<'_, B> {
     pub(crate) fn trace(&self) -> Trace {
         self.trace.clone()
+    }
+
+    /// From now on it is a read that was meant for a replica, and gives way to the pool's own callers.
+    pub(crate) fn fall_back(&mut self) {
+        self.is_fallback = true;
+    }
+
+    pub(crate) fn checkout(&self) -> Checkout {
+        Checkout {
+            caller: self.call.caller,
+            since: self.started,
+            timeout: self.clock.timeout,
+            is_retry: self.failures.retries > 0,
+            is_fallback: self.is_fallback,
+        }
     }
 
     /// Gives the next attempt to `shortcut`, which finds a connection of its own, and must store
@@ -86,28 +110,52 @@ impl<B: Backend> Underway<'_, B> {
         None
     }
 
-    pub(crate) async fn retry<T, E, F>(&mut self, attempt: F) -> Result<T, E>
+    /// Makes attempts until the call ends, or `elsewhere` resolves while it waits for a connection.
+    pub(crate) async fn retry<T, E, F, W>(
+        &mut self,
+        attempt: F,
+        mut elsewhere: Pin<&mut impl Future<Output = W>>,
+    ) -> Either<Result<T, E>, W>
     where
         F: AsyncFnOnce(&mut Pooled<B>) -> Result<T, Failure<E>> + Clone,
         E: From<Error>,
     {
-        let (shared, caller) = (self.pool.shared(), self.call.caller);
-        let (entrance, waiting) = (Entrance::after(self.failures.retries), self.trace.waiting());
-        let mut connection = match shared.enter(self.clock.left(), caller, entrance).await {
-            Ok(connection) => connection,
-            Err(error) => return Err(self.give_up(Failure::<E>::new(Verdict::failed(), error))),
-        };
-        drop(waiting);
+        let (shared, mut last_failure) = (self.pool.shared(), None);
         let failure = loop {
+            let (checkout, waiting) = (self.checkout(), self.trace.waiting());
+            let entered = shared.enter(checkout, self.clock.left(), &mut elsewhere);
+            let mut connection = match entered.await {
+                Ok(Left(connection)) => connection,
+                Ok(Right(output)) => {
+                    self.clock.note_failure();
+                    return Right(output);
+                }
+                Err(error) => {
+                    // An error with no source says less than the one that started the retries.
+                    let says_less = error.kind() != ErrorKind::Closed && error.get_ref().is_none();
+                    let earlier = last_failure.filter(|_| says_less);
+                    break earlier.unwrap_or_else(|| Failure::new(Verdict::failed(), error));
+                }
+            };
+            drop(waiting);
             self.trace.attempt_begins(connection.observer());
             if let Some(observer) = connection.observer() {
                 // Other calls may have filled the cache since, with statements as stale for this one.
                 observer.begin_attempt(self.failures.stale > 0);
             }
+            let lent_at = connection.lent_at();
+            let if_abandoned = scopeguard::guard((), |()| self.note_abandoned(lent_at));
             let result = (self.clock.limit(pin!(attempt.clone()(&mut connection)))).await;
+            match result {
+                Some(_) => ScopeGuard::into_inner(if_abandoned),
+                None => drop(if_abandoned),
+            }
+            if checkout.timeout.is_some() {
+                (shared.state.lock()).note_attempt(&checkout, lent_at.elapsed());
+            }
             let failure = match result {
                 Some(Ok(output)) => match connection.end_attempt().await {
-                    Ok(()) => return Ok(output),
+                    Ok(()) => return Left(Ok(output)),
                     Err(failure) => failure,
                 },
                 Some(Err(failure)) => failure,
@@ -127,26 +175,28 @@ impl<B: Backend> Underway<'_, B> {
                 break failure;
             };
             if delay >= self.clock.left() {
-                if self.clock.has_timeout() {
+                if self.clock.timeout.is_some() {
                     shared.until_closed(sleep(self.clock.left())).await;
                 }
                 break failure;
             }
             self.announce_retry(&failure, delay);
 
-            shared.until_closed(sleep(delay)).await;
-            let _waiting = self.trace.waiting();
-            let again = shared.enter(self.clock.left(), caller, Entrance::Again);
-            connection = match again.await {
-                Ok(connection) => connection,
-                // An error with no source says less than the one that started the retries.
-                Err(error) if error.kind() != ErrorKind::Closed && error.get_ref().is_none() => {
-                    break failure;
-                }
-                Err(error) => break Failure::new(Verdict::failed(), error),
-            };
+            tokio::select! {
+                biased;
+                _ = shared.until_closed(sleep(delay)) => last_failure = Some(failure),
+                output = &mut elsewhere => return Right(output),
+            }
         };
-        Err(self.give_up(failure))
+        Left(Err(self.give_up(failure)))
+    }
+
+    /// Work that was abandoned after a short wait says nothing about the queue.
+    fn note_abandoned(&self, lent_at: Instant) {
+        let now = Instant::now();
+        if lent_at - self.started > (now - self.started) / 4 {
+            (self.pool.shared().state.lock()).note_abandoned(&self.checkout(), now);
+        }
     }
 
     /// What the caller is told of the last failure.
@@ -158,7 +208,15 @@ impl<B: Backend> Underway<'_, B> {
             }
             false => (failure.error, failure.own),
         };
-        let (error, own) = match self.clock.timed_out(&error) {
+        // If others were served meanwhile, nothing is slow or stuck: there are too many callers.
+        let is_overload = error.kind() == ErrorKind::Busy
+            && self
+                .pool
+                .shared()
+                .state
+                .lock()
+                .has_served_since(self.started);
+        let (error, own) = match self.clock.timed_out(&error).filter(|_| !is_overload) {
             Some(timed_out) => (timed_out, None),
             None => (error, own),
         };

@@ -1,5 +1,7 @@
 //! A call's limits, on the paused clock.
 
+mod overload;
+
 use std::cell::Cell;
 use std::future::pending;
 use std::io;

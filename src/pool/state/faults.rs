@@ -41,6 +41,7 @@ impl<C: 'static> State<C> {
             return;
         }
         self.generation += 1;
+        self.last_reset = Some(now);
         std::mem::take(&mut self.generation_over).cancel();
         self.announce(Event::Reset(why));
         self.sweep(now);

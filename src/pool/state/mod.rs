@@ -3,16 +3,17 @@
 
 mod faults;
 mod opening;
+mod overload;
+mod queue;
 mod readiness;
 mod upkeep;
 mod waiters;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
-use deadpool::unmanaged;
-use tokio::sync::oneshot;
+use tokio::sync::{Notify, oneshot};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
@@ -22,13 +23,12 @@ use super::observer::Observer;
 use super::pacer::Pacer;
 use super::writes::WriteLog;
 use crate::backend::ConnectError;
-use crate::config::{MAX_SIZE, PoolConfig};
+use crate::config::PoolConfig;
 pub(super) use opening::Ticket;
+pub(super) use queue::Waiter;
+use queue::{Place, Queue};
+pub(super) use waiters::Arrival;
 pub(crate) use waiters::Supply;
-pub(super) use waiters::{Arrival, Entrance};
-
-/// Hands connections to waiters in order of arrival, and passes one on if its waiter is cancelled.
-pub(super) type Queue<C> = unmanaged::Pool<Box<Entry<C>>>;
 
 pub(super) enum Job<C> {
     Dial(Ticket),
@@ -39,6 +39,8 @@ pub(super) enum Job<C> {
     },
     Disconnect(Box<Entry<C>>),
     StartReaper,
+    /// Wakes one waiter.
+    Ring(Arc<Notify>),
     /// Wakes everyone who waits for something other than a connection.
     Wake,
     Announce(Event),
@@ -80,11 +82,12 @@ pub(super) struct State<C> {
 
     /// By time of return, newest last.
     idle: Vec<Box<Entry<C>>>,
-    queue: Queue<C>,
+    queue: Queue,
+    /// These have left the queue for a waiter, who has not yet taken them.
+    handed: BTreeMap<Place, Box<Entry<C>>>,
     borrowed: usize,
-    waiting: usize,
-    /// Entries put in the queue and not yet claimed. Never above `waiting`.
-    handed: usize,
+    /// How many of the handed and the borrowed ones serve fallback reads.
+    fallbacks: usize,
     /// Checks in progress that are not yet overdue.
     promised: usize,
     /// Refused logins with no working connection. Each fails the callers who were waiting then.
@@ -94,6 +97,7 @@ pub(super) struct State<C> {
     generation: u64,
     /// Ends the dials of this generation.
     generation_over: CancellationToken,
+    pub(super) last_reset: Option<Instant>,
     last_automatic_reset: Option<Instant>,
     /// Grows when every connection must be checked before its next use.
     suspicions: u64,
@@ -113,29 +117,26 @@ impl<C: 'static> State<C> {
             down: None,
             writes: WriteLog::default(),
             idle: Vec::new(),
-            // deadpool's own limit cannot be changed, so it is the largest that `resize` allows.
-            queue: Queue::new(MAX_SIZE),
+            queue: Queue::default(),
+            handed: BTreeMap::new(),
             borrowed: 0,
-            waiting: 0,
-            handed: 0,
+            fallbacks: 0,
             promised: 0,
             refusals: 0,
             awaiting_ready: Vec::new(),
             generation: 0,
             generation_over: CancellationToken::new(),
+            last_reset: None,
             last_automatic_reset: None,
             suspicions: 0,
             config,
         }
     }
 
-    pub(super) fn queue(&self) -> Queue<C> {
-        self.queue.clone()
-    }
-
     /// Takes a connection back from its borrower. Unless it is ready, it is checked first.
     pub(super) fn take_back(&mut self, mut entry: Box<Entry<C>>, returned: Returned, now: Instant) {
         self.borrowed -= 1;
+        self.release(&entry);
         self.set_borrower(&entry, None);
         entry.idle_since = now;
         entry.exercised_at = now;
@@ -147,9 +148,10 @@ impl<C: 'static> State<C> {
     }
 
     /// Frees the slot of a connection that its borrower keeps.
-    pub(super) fn detach(&mut self, link: &Link, now: Instant) {
+    pub(super) fn detach(&mut self, entry: &Entry<C>, now: Instant) {
         self.borrowed -= 1;
-        self.forget(link, "detached");
+        self.release(entry);
+        self.forget(&entry.link, "detached");
         self.dispatch(now);
     }
 
@@ -184,7 +186,7 @@ impl<C: 'static> State<C> {
 
     /// Serves the waiters from the idle connections, newest first, and dials for the rest.
     pub(super) fn dispatch(&mut self, now: Instant) {
-        while self.waiting > self.handed
+        while self.demand() > 0
             && let Some(entry) = self.idle.pop()
         {
             if self.fitness(&entry, now) != Fitness::CheckBeforeUse {
@@ -196,6 +198,7 @@ impl<C: 'static> State<C> {
                 break;
             }
         }
+        self.shed(now);
         let below_floor = self.config.min_idle.saturating_sub(self.open.len());
         let below_ready = self.answer_readiness();
         self.dial(self.shortfall().max(below_floor).max(below_ready), now);
@@ -203,24 +206,24 @@ impl<C: 'static> State<C> {
 
     /// Waiters with no connection on its way to them, dials aside.
     fn shortfall(&self) -> usize {
-        self.waiting.saturating_sub(self.handed + self.promised)
+        self.demand().saturating_sub(self.promised)
     }
 
     fn place(&mut self, entry: Box<Entry<C>>, now: Instant) {
         match self.fitness(&entry, now) {
             Fitness::Close(reason) => self.disconnect(entry, reason),
             Fitness::CheckNow => self.check(entry, false),
-            Fitness::Fit if self.waiting > self.handed => match self.queue.try_add(entry) {
-                Ok(()) => self.handed += 1,
-                Err((entry, _)) => self.disconnect(entry, "resize"),
+            Fitness::Fit => match self.next_waiter(now) {
+                Some(waiter) => self.hand(entry, waiter),
+                None => self.rest(entry),
             },
-            Fitness::Fit | Fitness::CheckBeforeUse => {
-                let older = self
-                    .idle
-                    .partition_point(|idle| idle.idle_since <= entry.idle_since);
-                self.idle.insert(older, entry);
-            }
+            Fitness::CheckBeforeUse => self.rest(entry),
         }
+    }
+
+    fn rest(&mut self, entry: Box<Entry<C>>) {
+        let older = (self.idle).partition_point(|idle| idle.idle_since <= entry.idle_since);
+        self.idle.insert(older, entry);
     }
 
     fn fitness(&self, entry: &Entry<C>, now: Instant) -> Fitness {

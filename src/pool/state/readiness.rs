@@ -38,7 +38,7 @@ impl<C: 'static> State<C> {
         let missing = self.config.min_idle.max(1).saturating_sub(working);
         // A full pool needs only one, since loans from before a reset may hold the other slots.
         let has_enough = missing == 0 || working > 0 && self.open.len() >= self.max_size;
-        let all_being_checked = self.idle.len() + self.handed + self.borrowed == 0;
+        let all_being_checked = self.idle.len() + self.handed.len() + self.borrowed == 0;
         if !has_enough || all_being_checked {
             // A check that is not promised can take any time, so another connection is opened.
             return missing.max(usize::from(all_being_checked && self.promised == 0));

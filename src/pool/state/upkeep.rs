@@ -91,7 +91,7 @@ impl<C: 'static> State<C> {
         Status {
             size: self.open.len(),
             available: self.idle.len(),
-            waiting: self.waiting,
+            waiting: self.waiting(),
             max_size: self.max_size,
             avg_age: mean(self.open.values().map(|record| now - record.opened_at)),
             avg_idle: mean(self.idle.iter().map(|entry| now - entry.idle_since)),

@@ -4,35 +4,22 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{Caller, Entry, Fitness, Job, State};
+use super::queue::{Fallbacks, Waiter};
+use super::{Entry, Fitness, Job, State};
 use crate::backend::DialFailure;
 use crate::error::{Error, ErrorKind};
+use crate::pool::checkout::Checkout;
 
 pub(in crate::pool) enum Arrival<C> {
     Served(Box<Entry<C>>),
     /// Counted as waiting until `claim` succeeds or `leave` is called.
     Queued {
+        waiter: Waiter,
         refusals: u64,
     },
     /// `max_waiters` callers wait already.
     TurnedAway(Error),
     Closed,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub(in crate::pool) enum Entrance {
-    First,
-    /// A call that has had a connection comes back to retry, and is never turned away.
-    Again,
-}
-
-impl Entrance {
-    pub(in crate::pool) fn after(failed_attempts: usize) -> Self {
-        match failed_attempts {
-            0 => Self::First,
-            _ => Self::Again,
-        }
-    }
 }
 
 /// What a caller would find.
@@ -43,46 +30,89 @@ pub(crate) enum Supply {
 }
 
 impl<C: 'static> State<C> {
-    pub(in crate::pool) fn arrive(
-        &mut self,
-        caller: Caller,
-        entrance: Entrance,
-        now: Instant,
-    ) -> Arrival<C> {
+    pub(in crate::pool) fn arrive(&mut self, checkout: Checkout, now: Instant) -> Arrival<C> {
         if self.closed {
             return Arrival::Closed;
         }
         self.ensure_reaper();
         let fit = |entry: &Entry<C>| self.fitness(entry, now) == Fitness::Fit;
-        if self.waiting == self.handed
+        if self.demand() == 0
+            && (!checkout.is_fallback || self.room_for_fallbacks() > 0)
             && self.idle.last().is_some_and(|newest| fit(newest))
-            && let Some(entry) = self.idle.pop()
+            && let Some(mut entry) = self.idle.pop()
         {
-            self.lend(&entry, caller, now);
+            self.assign(&mut entry, &checkout);
+            self.lend(&entry, &checkout, now);
             return Arrival::Served(entry);
         }
-        if entrance == Entrance::First && self.is_queue_full() {
+        if !checkout.is_retry && self.is_queue_full(&checkout) {
             return Arrival::TurnedAway(self.queue_full_error());
         }
-        self.waiting += 1;
+        let (waiter, refusals) = (self.queue.join(checkout), self.refusals);
         self.dispatch(now);
-        Arrival::Queued {
-            refusals: self.refusals,
-        }
+        Arrival::Queued { waiter, refusals }
+    }
+
+    pub(super) fn waiting(&self) -> usize {
+        self.queue.len(false) + self.queue.len(true) + self.handed.len()
+    }
+
+    /// The waiters in the queue who could take a connection now.
+    pub(super) fn demand(&self) -> usize {
+        self.queue.len(false) + self.queue.len(true).min(self.room_for_fallbacks())
+    }
+
+    /// Fallback reads leave this many connections to the pool's own callers, and may have as many
+    /// without giving way to them. So neither kind starves.
+    fn reserve(&self) -> usize {
+        self.max_size.div_ceil(4).min(self.max_size - 1)
+    }
+
+    fn room_for_fallbacks(&self) -> usize {
+        (self.max_size - self.reserve()).saturating_sub(self.fallbacks)
+    }
+
+    pub(super) fn next_waiter(&mut self, now: Instant) -> Option<Waiter> {
+        let fallbacks = match self.room_for_fallbacks() {
+            0 => Fallbacks::Never,
+            _ if self.fallbacks < self.reserve() => Fallbacks::InTurn,
+            _ => Fallbacks::Last,
+        };
+        self.queue.next(fallbacks, now)
+    }
+
+    pub(super) fn hand(&mut self, mut entry: Box<Entry<C>>, waiter: Waiter) {
+        self.assign(&mut entry, &waiter.checkout);
+        self.handed.insert(waiter.place, entry);
+        self.jobs.push(Job::Ring(waiter.bell));
+    }
+
+    pub(super) fn shed(&mut self, now: Instant) {
+        self.queue.shed(now);
+        let turned_away = self.queue.turned_away.drain(..);
+        (self.jobs).extend(turned_away.map(|waiter| Job::Ring(waiter.bell)));
     }
 
     /// A slot that is not borrowed will serve a waiter once it is dialed or checked, so that waiter
     /// does not count. A cold pool then takes as many callers as a warm one.
-    fn is_queue_full(&self) -> bool {
-        let unborrowed = self.max_size.saturating_sub(self.borrowed);
-        (self.config.max_waiters)
-            .is_some_and(|limit| self.waiting >= limit.saturating_add(unborrowed))
+    fn is_queue_full(&self, checkout: &Checkout) -> bool {
+        (self.config.max_waiters).is_some_and(|limit| {
+            let unborrowed = self.max_size.saturating_sub(self.borrowed);
+            let giving_way = if checkout.is_fallback {
+                0
+            } else {
+                self.queue.len(true)
+            };
+            self.waiting() - giving_way >= limit.saturating_add(unborrowed)
+        })
     }
 
     fn queue_full_error(&self) -> Error {
         let full = format!(
             "max_waiters reached ({} borrowed of at most {}, {} waiting)",
-            self.borrowed, self.max_size, self.waiting,
+            self.borrowed,
+            self.max_size,
+            self.waiting(),
         );
         match self.pacer.last_error() {
             Some(error) if self.open.len() < self.max_size => {
@@ -92,37 +122,65 @@ impl<C: 'static> State<C> {
         }
     }
 
-    fn lend(&mut self, entry: &Entry<C>, caller: Caller, now: Instant) {
-        self.borrowed += 1;
-        self.set_borrower(entry, Some((caller, now)));
+    fn assign(&mut self, entry: &mut Entry<C>, checkout: &Checkout) {
+        entry.serves_fallback = checkout.is_fallback;
+        self.fallbacks += usize::from(entry.serves_fallback);
     }
 
-    /// Accepts what a waiter took from the queue, unless it went bad on the way.
+    pub(super) fn release(&mut self, entry: &Entry<C>) {
+        self.fallbacks -= usize::from(entry.serves_fallback);
+    }
+
+    fn lend(&mut self, entry: &Entry<C>, checkout: &Checkout, now: Instant) {
+        self.borrowed += 1;
+        self.set_borrower(entry, Some((checkout.caller, now)));
+    }
+
+    /// For a waiter whose bell has rung. If its connection went bad on the way, it keeps its place.
     pub(in crate::pool) fn claim(
         &mut self,
-        entry: Box<Entry<C>>,
-        caller: Caller,
+        waiter: &Waiter,
         now: Instant,
-    ) -> Option<Box<Entry<C>>> {
-        self.handed -= 1;
+    ) -> Result<Option<Box<Entry<C>>>, Error> {
+        let Some(entry) = self.handed.remove(&waiter.place) else {
+            let message = format!(
+                "the pool is overloaded, and this call would not have finished in time \
+                 (at most {} connections, {} waiting)",
+                self.max_size,
+                self.waiting(),
+            );
+            return Err(Error::new(ErrorKind::Busy, message));
+        };
         if self.unwanted(&entry, now).is_some() {
+            self.queue.insert(waiter.clone());
+            self.release(&entry);
             self.offer(entry, now);
-            return None;
+            return Ok(None);
         }
-        self.waiting -= 1;
-        self.lend(&entry, caller, now);
-        Some(entry)
+        self.lend(&entry, &waiter.checkout, now);
+        Ok(Some(entry))
     }
 
-    /// The waiter must have left the queue already, so that what was meant for it is free again.
-    pub(in crate::pool) fn leave(&mut self, now: Instant) {
-        self.waiting -= 1;
-        if self.handed > self.waiting
-            && let Ok(entry) = self.queue.try_remove()
-        {
-            self.handed -= 1;
+    pub(in crate::pool) fn leave(&mut self, waiter: &Waiter, has_given_up: bool, now: Instant) {
+        self.queue.remove(waiter, has_given_up, now);
+        if let Some(entry) = self.handed.remove(&waiter.place) {
+            self.release(&entry);
             self.offer(entry, now);
         }
+    }
+
+    /// An attempt under a timeout has ended.
+    pub(in crate::pool) fn note_attempt(&mut self, checkout: &Checkout, took: Duration) {
+        self.queue.note_attempt(checkout, took);
+    }
+
+    /// A caller who had to wait has given up in the middle of its work.
+    pub(in crate::pool) fn note_abandoned(&mut self, checkout: &Checkout, now: Instant) {
+        self.queue.note_abandoned(checkout, now);
+    }
+
+    pub(in crate::pool) fn has_served_since(&self, since: Instant) -> bool {
+        self.queue.has_moved_since(since)
     }
 
     /// Whether a waiter who was woken, having seen `refusals` on arrival, should go on waiting.
@@ -152,7 +210,7 @@ impl<C: 'static> State<C> {
             "all connections busy after {waited:?} ({} open of at most {}, {} waiting)",
             self.open.len(),
             self.max_size,
-            self.waiting,
+            self.waiting(),
         );
         let full = self.open.len() >= self.max_size;
         match self.pacer.last_error() {

@@ -41,9 +41,6 @@ impl Trace {
     pub(crate) const OFF: &Self = &Self(None);
 
     pub(super) fn begin(config: &PoolConfig, call: &Call<'_>) -> Self {
-        if call.is_background {
-            return Self(None);
-        }
         let span = CallSpan::new(config, call.method, call.database.zip(call.sql));
         let is_wanted = span.is_some() || config.warn_slow_after.is_some();
         let notes = Mutex::default();

@@ -1,15 +1,15 @@
 //! A dedicated connection that is held for its session's sake, by a listener or a lock.
 
 use std::ops::Range;
-use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep, sleep_until};
 
+use crate::config::PoolConfig;
 use crate::error::{Error, ErrorKind, Outcome};
 use crate::pool::{Dedicated, Needs, backoff};
 use crate::postgres::backend::{PgConnection, PgObserver, PgPool, Postgres};
-use crate::postgres::connection::{Session, TO_THE_PRIMARY, TextRow};
+use crate::postgres::connection::{Identity, Session, TO_THE_PRIMARY, TextRow};
 use crate::postgres::protocol::Pooler;
 use crate::postgres::queries::{FILLER, READ_ONLY, UNDO_READ_ONLY_HOOK};
 use crate::shield::{debug, warn};
@@ -20,36 +20,30 @@ pub(crate) const PROBE_INTERVAL: Duration = Duration::from_secs(2);
 /// For a silence about which the watchdog finds no evidence.
 const SILENT_SECONDS: u32 = 10;
 /// Between two checks of where the address leads. It varies, so that the logins are spread out.
-const ADDRESS_CHECK_MILLIS: Range<u64> = 20_000..40_000;
+const ADDRESS_CHECK_MILLIS: Range<u64> = 20_000..30_000;
+/// Such a check takes the answer of another session's, if it is no older than this.
+const ADDRESS_CHECK_SHARED_FOR: Duration = Duration::from_secs(10);
 
 /// It is closed when it is dropped, since its session state is of use to nobody else.
 pub(crate) struct DedicatedSession(PgConnection);
 
 impl Dedicated<Postgres> {
-    /// A new one, with what `prepare` has made of its first connection.
-    pub(crate) async fn start<T, F>(
-        pool: &PgPool,
-        job: &str,
-        needs: Needs,
-        prepare: impl Fn(DedicatedSession) -> F,
-    ) -> Result<(Self, T), Error>
-    where
-        F: Future<Output = Result<T, Error>>,
-    {
+    pub(crate) fn for_session(pool: &PgPool, job: &str, needs: Needs) -> Result<Self, Error> {
         refuse_transaction_mode(pool.backend().options().pooler)?;
-        let dedicated = Self::new(pool, job, needs)?;
-        let prepared = dedicated.until_closed(dedicated.hold(prepare)).await;
-        Ok((dedicated, prepared.ok_or_else(Error::closed)??))
+        Self::new(pool, job, needs)
     }
 
     /// Gets a connection, and has `prepare` set it up. If it is lost meanwhile, this starts again,
-    /// until `acquire_timeout` is up.
-    async fn hold<T, F>(&self, prepare: impl Fn(DedicatedSession) -> F) -> Result<T, Error>
+    /// until `limit` is up. The caller must stop when the pool closes.
+    pub(crate) async fn hold<T, F>(
+        &self,
+        mut limit: Duration,
+        prepare: impl Fn(DedicatedSession) -> F,
+    ) -> Result<T, Error>
     where
         F: Future<Output = Result<T, Error>>,
     {
-        let deadline = Instant::now() + self.config().acquire_timeout;
-        let mut limit = self.config().acquire_timeout;
+        let deadline = Instant::now() + limit;
         let mut failures = 0;
         loop {
             let held = DedicatedSession(self.get(limit).await?);
@@ -70,24 +64,24 @@ impl Dedicated<Postgres> {
             (limit, failures) = (deadline - retry_at, failures + 1);
         }
     }
+}
 
-    /// The same, for as long as it takes. The caller must stop when the pool closes.
-    pub(crate) async fn hold_again<T, F>(&self, prepare: impl Fn(DedicatedSession) -> F) -> T
-    where
-        F: Future<Output = Result<T, Error>>,
-    {
-        let (pool, mut failures) = (&self.config().name, 0);
-        loop {
-            match self.hold(&prepare).await {
-                Ok(prepared) => return prepared,
-                Err(error) if failures == 0 => {
-                    warn!(pool, %error, "cannot restore a session; still trying")
-                }
-                Err(error) => debug!(pool, %error, "cannot restore a session; still trying"),
+/// Repeats `restore` for as long as it takes. The caller must stop when the pool closes.
+pub(crate) async fn until_restored<T, F>(config: &PoolConfig, restore: impl Fn() -> F) -> T
+where
+    F: Future<Output = Result<T, Error>>,
+{
+    let (pool, mut failures) = (&config.name, 0);
+    loop {
+        match restore().await {
+            Ok(restored) => return restored,
+            Err(error) if failures == 0 => {
+                warn!(pool, %error, "cannot restore a session; still trying")
             }
-            sleep(backoff::delay(self.config(), failures)).await;
-            failures += 1;
+            Err(error) => debug!(pool, %error, "cannot restore a session; still trying"),
         }
+        sleep(backoff::delay(config, failures)).await;
+        failures += 1;
     }
 }
 
@@ -136,7 +130,8 @@ impl DedicatedSession {
         loop {
             let look_after_reset = async {
                 generation = dedicated.generation_after(generation).await;
-                if self.is_left_behind().await {
+                let reset = dedicated.last_reset().unwrap_or_else(Instant::now);
+                if self.is_left_behind(reset).await {
                     link.mark_for_close("reset");
                 }
             };
@@ -151,11 +146,12 @@ impl DedicatedSession {
 
     /// Whether a new connection goes to another server. This one is kept until that is known: a
     /// server that is full or overloaded is no reason to give up a working session.
-    async fn is_left_behind(&self) -> bool {
+    async fn is_left_behind(&self, mut since: Instant) -> bool {
         loop {
-            if let Some(new) = self.log_in_again().await {
-                return new.server().differs_from(self.session().server());
+            if let Some((_, server)) = self.look(since).await {
+                return server.differs_from(self.session().server());
             }
+            since = Instant::now();
             sleep(PROBE_INTERVAL).await;
         }
     }
@@ -166,24 +162,17 @@ impl DedicatedSession {
         let own = self.session();
         loop {
             sleep(Duration::from_millis(fastrand::u64(ADDRESS_CHECK_MILLIS))).await;
-            if let Some(new) = self.log_in_again().await
-                && new.host() == own.host()
-                && new.server().differs_from(own.server())
+            if let Some((host, server)) = self.look(Instant::now() - ADDRESS_CHECK_SHARED_FOR).await
+                && host == own.host()
+                && server.differs_from(own.server())
             {
                 return;
             }
         }
     }
 
-    /// Opens a connection only to see where it goes, and closes it.
-    async fn log_in_again(&self) -> Option<Arc<Session>> {
-        let PgObserver { session, watchdog } = self.0.pg();
-        let link = session.link().renewed();
-        let deadline = Instant::now() + link.config.connect_timeout;
-        let found = watchdog.dialer.find_server(&link, deadline).await.ok()?;
-        let session = found.session.clone();
-        found.close().await;
-        Some(session)
+    async fn look(&self, since: Instant) -> Option<(usize, Identity)> {
+        self.0.pg().watchdog.dialer.look(self.0.link(), since).await
     }
 
     /// A reply can be far behind in a flood of notifications, so any byte is a sign of life.

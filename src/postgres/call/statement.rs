@@ -2,8 +2,6 @@
 
 use std::pin::pin;
 
-use tokio::time::Instant;
-
 use super::attempt::Attempt;
 use super::context::Context;
 use super::runner::{Output, Params, Runner};
@@ -43,12 +41,12 @@ pub(crate) async fn statement<T: Output>(
 
 impl<B: PgBackend> Context<'_, B> {
     /// A whole call for a query of the pool's own, which does no harm if it runs twice. Returns its
-    /// last row, and when it was sent.
-    pub async fn query_row(self, call: Call<'_>, sql: &str) -> Result<(TextRow, Instant), Error> {
+    /// last row.
+    pub async fn query_row(self, call: Call<'_>, sql: &str) -> Result<TextRow, Error> {
         let attempt = async move |connection: &mut Pooled<B>| {
-            let (session, sent_at) = (&connection.pg().session, Instant::now());
+            let session = &connection.pg().session;
             match session.query_row(sql).await {
-                Ok(row) => Ok((row, sent_at)),
+                Ok(row) => Ok(row),
                 Err(cause) => {
                     let report = session.report(Work::Harmless).await;
                     Err(Failure::reported(report, statement_error(cause)))

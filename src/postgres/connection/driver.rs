@@ -7,12 +7,12 @@
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
 use parking_lot::MutexGuard;
 use tokio::sync::oneshot;
-use tokio::task::JoinHandle;
+use tokio::task::{JoinHandle, coop};
 use tokio::time::{Instant, sleep};
 use tokio_postgres::AsyncMessage;
 
@@ -25,6 +25,10 @@ use crate::pool::patiently;
 use crate::postgres::protocol::CommitRisk;
 use crate::shield::{info, shield};
 use crate::verdict::{Action, reason};
+
+/// Of tokio's budget for a task's turn. The app spends at least one on each notification, and on
+/// a shared thread it would fall behind for good if more were read in a turn than it can take.
+const BUDGET_PER_NOTIFICATION: usize = 8;
 
 type Connection = tokio_postgres::Connection<Tap, Tap>;
 
@@ -207,7 +211,7 @@ impl Session {
     fn poll(&self, connection: &mut Connection, waker: &Waker) -> Poll<String> {
         let mut cx = Context::from_waker(waker);
         loop {
-            match std::task::ready!(connection.poll_message(&mut cx)) {
+            match ready!(connection.poll_message(&mut cx)) {
                 Some(Ok(AsyncMessage::Notice(notice))) => info!(
                     pool = self.config().name,
                     severity = notice.severity(),
@@ -218,6 +222,9 @@ impl Session {
                 Some(Ok(AsyncMessage::Notification(notification))) => {
                     if let Some(receive) = self.on_notification.get() {
                         receive(notification);
+                        for _ in 0..BUDGET_PER_NOTIFICATION {
+                            ready!(coop::poll_proceed(&mut cx)).made_progress();
+                        }
                     }
                 }
                 Some(Ok(_)) => {}

@@ -29,7 +29,7 @@ impl<B: PgBackend> Pool<B> {
         };
         let name = escape_literal(&self.backend().postgres().commit_table.name());
         let sql = format!("SELECT pg_catalog.to_regclass({name}) IS NOT NULL");
-        let exists = async || Ok::<_, Error>(run(&sql).await?.0.flag(0) == Some(true));
+        let exists = async || Ok::<_, Error>(run(&sql).await?.flag(0) == Some(true));
         if exists().await? {
             return Ok(());
         }

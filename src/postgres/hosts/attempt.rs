@@ -42,27 +42,35 @@ impl Search<'_> {
             .map_err(|error| error.context(&settings.hosts[host]))
     }
 
-    /// Logs in and out, since each address may lead to another server. Returns whether the time ran out.
-    pub(super) async fn visit_every_address(&self, host: usize, except: Option<Address>) -> bool {
+    /// Logs in at each, since each may lead to another server. `visit` closes the connection.
+    pub(super) async fn visit_every_address<F: Future>(
+        &self,
+        host: usize,
+        except: Option<Address>,
+        visit: impl Fn(Connected) -> F,
+    ) -> Vec<F::Output> {
         let (settings, deadline) = (&self.dialer.options.settings, self.deadline_for_host());
         let mut addresses = self.resolve(host, deadline).await.unwrap_or_default();
         addresses.retain(|address| Some(address) != except.as_ref());
-        if !addresses.is_empty()
-            && let Ok(mut login) = self.login().await
-        {
-            credentials::look_up(settings, host, &mut login, deadline).await;
-            let login = &login;
-            let visit = |address| async move {
-                if let Ok(own) = self.try_address(host, address, login, deadline).await {
-                    own.close().await;
-                }
-            };
-            join_all(addresses.iter().map(visit)).await;
+        if addresses.is_empty() {
+            return Vec::new();
         }
-        Instant::now() >= deadline
+        let Ok(mut login) = self.login().await else {
+            return Vec::new();
+        };
+        credentials::look_up(settings, host, &mut login, deadline).await;
+        let (login, visit) = (&login, &visit);
+        let visits = addresses.iter().map(|address| async move {
+            let own = self
+                .try_address(host, address, login, deadline)
+                .await
+                .ok()?;
+            Some(visit(own).await)
+        });
+        join_all(visits).await.into_iter().flatten().collect()
     }
 
-    fn deadline_for_host(&self) -> Instant {
+    pub(super) fn deadline_for_host(&self) -> Instant {
         let limit = self.dialer.options.settings.connect_timeout;
         let own = limit.and_then(|limit| Instant::now().checked_add(limit));
         own.map_or(self.deadline, |own| own.min(self.deadline))

@@ -43,7 +43,7 @@ impl Dialer {
         // A passing error must not let a former primary in.
         let is_withheld = session.is_refused(CLUSTER) || session.is_refused(WAL_FILE);
         let has_failed_to_say = !server.standby && server.lineage().is_none() && !is_withheld;
-        let may_have_rival = self.options.settings.hosts.len() > 1 && server.pooler == Pooler::None
+        let may_have_rival = self.has_several_hosts() && server.pooler == Pooler::None
             || self.memory.lock().timelines.has_met_promotion();
         if has_failed_to_say && may_have_rival {
             let message = "the server failed to name its timeline";

@@ -3,6 +3,7 @@
 use tokio::time::Instant;
 
 use super::Dialer;
+use super::replicas::Replicas;
 use super::role::{Admission, Role};
 use super::survey::Asked;
 use super::timelines::Timelines;
@@ -20,6 +21,7 @@ const SUPERSEDED: &str = "another server has been promoted in this one's place, 
 pub(super) struct Memory {
     pub(super) role: Role,
     pub(super) timelines: Timelines,
+    pub(super) replicas: Replicas,
     pub(super) last_good_host: usize,
     /// For each host, how many dials it has answered in any way.
     pub(super) answers: Vec<u64>,
@@ -81,7 +83,7 @@ impl Dialer {
     pub(super) fn target(&self, needs: Needs) -> Option<Target> {
         let settings = &self.options.settings;
         let is_listed =
-            settings.hosts.len() > 1 && !settings.target.is_some_and(Target::is_for_reads);
+            self.has_several_hosts() && !settings.target.is_some_and(Target::is_for_reads);
         match needs {
             Needs::Nothing => settings.target,
             Needs::PrimaryIfListed if !is_listed => settings.target,

@@ -2,8 +2,10 @@
 
 mod attempt;
 mod identify;
+mod look;
 mod memory;
 mod race;
+mod replicas;
 mod role;
 mod survey;
 mod timelines;
@@ -21,6 +23,7 @@ use crate::postgres::connect::settings::Target;
 use crate::postgres::connect::{Options, credentials};
 use crate::postgres::connection::{Identity, Lineage, Refused, Session};
 use crate::postgres::protocol::Validations;
+use look::Looks;
 use memory::Memory;
 use race::race;
 use survey::Asked;
@@ -32,6 +35,7 @@ pub(crate) struct Dialer {
     pub validations: Arc<Validations>,
     /// Never held across an await, or while logging.
     memory: Mutex<Memory>,
+    looks: Looks,
 }
 
 pub(crate) struct Connected {
@@ -99,6 +103,7 @@ impl Dialer {
             refused: (0..hosts).map(|_| Arc::default()).collect(),
             validations: Arc::default(),
             memory: Mutex::new(memory),
+            looks: Looks::default(),
         }
     }
 
@@ -138,23 +143,32 @@ impl Dialer {
     ) -> Result<Connected, ConnectError> {
         let (config, target) = (&*link.config, self.target(link.needs));
         let any_role = |server: &Identity| self.why_timeline_is_unfit(server);
-        let mut search = Search {
+        let search = Search {
             dialer: self,
             link,
             deadline,
             why_unfit: &|server| match target {
+                Some(Target::PreferStandby) => any_role(server),
                 Some(target) => target.why_unfit(server).or_else(|| any_role(server)),
                 None => any_role(server).or_else(|| self.why_role_is_unfit(server, config)),
             },
         };
-        if target == Some(Target::PreferStandby) {
-            // A silent standby must leave time for the second choice.
-            search.deadline -= (deadline - Instant::now()) / 2;
-            if let Ok(standby) = self.choose(&search).await {
-                return Ok(standby);
+        let avoids_any = !self.memory.lock().replicas.passed_over().is_empty();
+        if target == Some(Target::PreferStandby) || avoids_any && link.needs == Needs::Nothing {
+            let first_choice = Search {
+                // A silent server must leave time for the second choice.
+                deadline: deadline - (deadline - Instant::now()) / 2,
+                why_unfit: &|server| {
+                    (target.and_then(|target| target.why_unfit(server)))
+                        .or_else(|| any_role(server))
+                        .or((self.is_passed_over(server, link.needs))
+                            .then_some("it is passed over"))
+                },
+                ..search
+            };
+            if let Ok(preferred) = self.choose(&first_choice).await {
+                return Ok(preferred);
             }
-            search.deadline = deadline;
-            search.why_unfit = &any_role;
         }
         self.choose(&search).await
     }

@@ -10,7 +10,7 @@ use futures_util::future::join_all;
 use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
 
-use super::{Dialer, Search};
+use super::{Connected, Dialer, Search};
 use crate::pool::{Link, backoff};
 use crate::postgres::connect::transport::Address;
 use crate::postgres::connection::Session;
@@ -141,7 +141,9 @@ impl Dialer {
                 deadline: visit.deadline,
                 why_unfit: &|_| None,
             };
-            let timed_out = search.visit_every_address(host, except).await;
+            let deadline = search.deadline_for_host();
+            (search.visit_every_address(host, except, Connected::close)).await;
+            let timed_out = Instant::now() >= deadline;
             self.memory.lock().asked[host].note(link.era, timed_out);
             drop(ends);
         }

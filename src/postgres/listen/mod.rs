@@ -71,8 +71,9 @@ impl PgPool {
     ) -> Result<Listener, Error> {
         let channels = quote_all(channels)?;
         let subscribe = |held| subscriber::subscribe(held, &channels);
-        let (dedicated, held) =
-            Dedicated::start(self, "listener", Needs::Primary, subscribe).await?;
+        let dedicated = Dedicated::for_session(self, "listener", Needs::Primary)?;
+        let held = dedicated.hold(self.config().acquire_timeout, subscribe);
+        let held = (dedicated.until_closed(held).await).ok_or_else(Error::closed)??;
         let inbox = Arc::new(Inbox::new(dedicated.config().name.clone()));
         inbox.attach(held.session());
         let (changes, asked) = mpsc::channel(1);

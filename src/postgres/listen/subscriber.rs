@@ -10,7 +10,7 @@ use tokio::time::sleep;
 use super::inbox::Inbox;
 use crate::error::{Error, ErrorKind};
 use crate::pool::Dedicated;
-use crate::postgres::backend::{DedicatedSession, PROBE_INTERVAL, Postgres};
+use crate::postgres::backend::{DedicatedSession, PROBE_INTERVAL, Postgres, until_restored};
 use crate::shield::{info, warn};
 
 /// Quoted names.
@@ -49,7 +49,9 @@ impl Subscriber {
                 pool,
                 reason, "a listener lost its connection; a gap will follow"
             );
-            held = (dedicated.hold_again(|held| subscribe(held, &self.channels))).await;
+            let (config, subscribe) = (dedicated.config(), |held| subscribe(held, &self.channels));
+            held =
+                until_restored(config, || dedicated.hold(config.acquire_timeout, subscribe)).await;
             self.inbox.attach_after_gap(held.session());
             info!(pool, "listening again");
         }

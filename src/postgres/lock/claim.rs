@@ -2,19 +2,16 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout};
 
 use super::lease::{GIVEN_UP, Lease, ON_THE_SERVER, POOL_CLOSED};
 use crate::error::{Error, ErrorKind, Outcome};
-use crate::pool::{Dedicated, backoff};
+use crate::pool::Dedicated;
 use crate::postgres::backend::{DedicatedSession, PROBE_INTERVAL, Postgres};
 use crate::postgres::connection::TextRow;
-use crate::shield::{debug, warn};
+use crate::shield::warn;
 
-const FIRST_PAUSE: Duration = Duration::from_millis(10);
-const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 const FIRST_WITH_IDLE_SESSION_TIMEOUT: u32 = 140_000;
 
 pub(super) struct Claim {
@@ -54,27 +51,22 @@ impl Claim {
         Ok(claim)
     }
 
-    /// Returns the claim that wins: this one, or one on a later connection.
-    pub(super) async fn win(mut self, dedicated: &Dedicated<Postgres>) -> Self {
-        loop {
-            let link = self.held.session().link();
-            let polled = tokio::select! {
-                biased;
-                reason = link.until_marked_for_close() => Err(reason.to_owned()),
-                // A waiter starts again after any reset, or it could win on a server that the pool has left.
-                _ = dedicated.generation_after(link.generation) => Err("reset".to_owned()),
-                polled = self.poll_until_free() => polled.map_err(|error| error.to_string()),
-            };
-            let Err(reason) = polled else {
-                self.is_won = true;
-                return self;
-            };
-            let (pool, key) = (&dedicated.config().name, self.key);
-            debug!(pool, key, reason, "waiting for a lock on a new connection");
-            // Even a refused request may have taken the lock, which only closing is sure to undo.
-            drop(self);
-            self = dedicated.hold_again(|held| Self::make(held, key)).await;
-        }
+    /// Tries for the lock `key` on a session that holds none. The error says why it cannot be used.
+    pub(super) async fn try_again(
+        mut self,
+        key: i64,
+        dedicated: &Dedicated<Postgres>,
+    ) -> Result<Self, String> {
+        self.key = key;
+        let link = self.held.session().link();
+        self.is_won = tokio::select! {
+            biased;
+            reason = link.until_marked_for_close() => Err(reason.to_owned()),
+            // A waiter starts again after any reset, or it could win on a server that the pool has left.
+            _ = dedicated.generation_after(link.generation) => Err("reset".to_owned()),
+            is_won = self.try_lock() => is_won.map_err(|error| error.to_string()),
+        }?;
+        Ok(self)
     }
 
     /// Renews the lease until it is over, and then unlocks.
@@ -116,16 +108,6 @@ impl Claim {
             () = self.held.session().ended() => {}
             never = self.keep_renewing() => match never {},
         }
-    }
-
-    /// A backend that waited in `pg_advisory_lock` would hold a snapshot, and so hold back vacuum.
-    async fn poll_until_free(&self) -> Result<(), Error> {
-        let (mut is_won, mut tries) = (self.is_won, 0);
-        while !is_won {
-            sleep(backoff::doubling(FIRST_PAUSE, LONGEST_PAUSE, tries)).await;
-            (is_won, tries) = (self.try_lock().await?, tries + 1);
-        }
-        Ok(())
     }
 
     async fn keep_renewing(&self) -> Infallible {

@@ -2,18 +2,20 @@
 
 mod claim;
 mod lease;
+mod waiters;
 
 use std::fmt;
 use std::sync::Arc;
 
 use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::error::Error;
-use crate::pool::{Dedicated, Needs, patiently};
-use crate::postgres::backend::{PgPool, Postgres};
-use claim::Claim;
+use crate::pool::patiently;
+use crate::postgres::backend::PgPool;
 use lease::Lease;
+use waiters::{Waiters, Won};
 
 /// A session-level advisory lock, held until it is dropped, released or [lost](Self::lost).
 /// See [`PgPool::advisory_lock`](crate::Pool::advisory_lock).
@@ -34,8 +36,8 @@ impl PgPool {
     /// Waits until it holds the lock `key`, the one that `pg_advisory_lock(key)` takes. Once it has
     /// reached the server it waits without a limit, through outages too, and in no order.
     ///
-    /// Each holder and each waiter has a connection to the writable server, beyond `max_size`,
-    /// which keeps a serverless database awake.
+    /// Each holder has a connection to the writable server, beyond `max_size`, and the pool's waiters
+    /// share one. They keep a serverless database awake.
     ///
     /// ```no_run
     /// # async fn lead() {}
@@ -48,29 +50,37 @@ impl PgPool {
     /// # Ok(()) }
     /// ```
     ///
-    /// Cancelling it closes that connection, so nothing stays held.
+    /// Cancelling it leaves nothing held.
     ///
     /// # Errors
     /// [`Config`](crate::ErrorKind::Config) behind a pooler in transaction mode;
     /// [`Statement`](crate::ErrorKind::Statement) if the server refuses; and those of [`get`](Self::get).
     pub async fn advisory_lock(&self, key: i64) -> Result<AdvisoryLock, Error> {
-        let (dedicated, claim) = self.claim(key).await?;
-        let won = dedicated.until_closed(claim.win(&dedicated)).await;
-        Ok(self.keep(won.ok_or_else(Error::closed)?, dedicated))
+        let (pool, waiters) = (self.clone(), Waiters::of(self));
+        let won = self.contend(async move { waiters.win(&pool, key).await });
+        Ok(self.keep(won.await?))
     }
 
     /// Like [`advisory_lock`](Self::advisory_lock), also in its errors and what cancelling it does,
-    /// but `None` if the lock has a holder. Each call opens a connection.
+    /// but `None` if the lock has a holder. It opens a connection, unless the pool has waiters.
     pub async fn try_advisory_lock(&self, key: i64) -> Result<Option<AdvisoryLock>, Error> {
-        let (dedicated, claim) = self.claim(key).await?;
-        Ok(claim.is_won.then(|| self.keep(claim, dedicated)))
+        let (pool, waiters) = (self.clone(), Waiters::of(self));
+        let won = self.contend(async move { waiters.try_once(&pool, key).await });
+        Ok(won.await?.map(|won| self.keep(won)))
     }
 
-    async fn claim(&self, key: i64) -> Result<(Dedicated<Postgres>, Claim), Error> {
-        Dedicated::start(self, "lock", Needs::Writable, |held| Claim::make(held, key)).await
+    /// In a task, so that a caller who stops polling does not hold up the other waiters.
+    async fn contend<T: Send + 'static>(
+        &self,
+        attempt: impl Future<Output = Result<T, Error>> + Send + 'static,
+    ) -> Result<T, Error> {
+        let runtime = Handle::try_current()
+            .map_err(|_| Error::config("lock must be started inside a tokio runtime"))?;
+        let task = self.until_closed(AbortOnDropHandle::new(runtime.spawn(attempt)));
+        task.await.and_then(Result::ok).ok_or_else(Error::closed)?
     }
 
-    fn keep(&self, claim: Claim, dedicated: Dedicated<Postgres>) -> AdvisoryLock {
+    fn keep(&self, (dedicated, claim): Won) -> AdvisoryLock {
         AdvisoryLock {
             key: claim.key,
             lease: claim.lease.clone(),

@@ -14,7 +14,10 @@ pub(super) enum Reason {
     AnyLag,
     Behind,
     Unavailable,
+    Writable,
     Failed,
+    /// The replica has given an error that it would give again.
+    Refused,
     LagUnknown,
     Serializable,
     NoReplicas,
@@ -35,6 +38,10 @@ impl Destination {
         })
     }
 
+    pub fn reason(&self) -> Option<Reason> {
+        *self.0.lock()
+    }
+
     pub fn set(&self, reason: Reason) {
         *self.0.lock() = Some(reason);
     }
@@ -45,8 +52,8 @@ impl Destination {
             Some(Reason::CaughtUp) => ("replica", "caught_up"),
             Some(Reason::AnyLag) => ("replica", "any_lag"),
             Some(Reason::Behind) => ("primary", "behind"),
-            Some(Reason::Unavailable) => ("primary", "unavailable"),
-            Some(Reason::Failed) => ("primary", "failed"),
+            Some(Reason::Unavailable | Reason::Writable) => ("primary", "unavailable"),
+            Some(Reason::Failed | Reason::Refused) => ("primary", "failed"),
             Some(Reason::LagUnknown) => ("primary", "lag_unknown"),
             Some(Reason::Serializable) => ("primary", "serializable"),
             Some(Reason::NoReplicas) => ("primary", "no_replicas"),

@@ -5,18 +5,19 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, OptionFuture};
+use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use super::position::{Bounds, Position};
 use super::progress::{Progress, Reached, Timeline};
-use super::samples::{self, PATIENCE};
-use super::single_flight::SingleFlight;
-use crate::pool::Pool;
+use super::samples::{PATIENCE, Samples};
+use super::wanted::Wanted;
+use crate::pool::{Pool, SingleFlight};
 use crate::postgres::backend::PgBackend;
 use crate::postgres::call::BeginCheck;
-use crate::postgres::connection::{Lineage, LoanCheck, Session};
+use crate::postgres::connection::{Identity, Lineage, LoanCheck, Session};
 use crate::postgres::protocol::Answer;
-use crate::postgres::queries::PROGRESS;
+use crate::postgres::queries::{PROGRESS, STANDBY};
 use crate::verdict::{Action, reason};
 
 /// Anyone can make up a position from a later timeline, and each sets off a dial.
@@ -28,6 +29,10 @@ pub(super) enum LsnStatus {
     /// The primary lacks the position, so no server has it that the pool could find. It reads.
     Missing,
     Behind,
+    /// A replica is past the limit that holds where the read sets none.
+    FarBehind,
+    /// What should be a replica takes writes. If it is the primary, that has a pool of its own.
+    Writable,
     /// The position is from a later timeline than the primary's, and the pool is looking for that.
     Searching,
     /// The server will not say how far it has come.
@@ -39,8 +44,10 @@ pub(super) enum LsnStatus {
 pub(super) struct LsnCheck<B: PgBackend> {
     primary: Pool<B>,
     bounds: Bounds,
-    server: Server,
-    wanted: [Option<Position>; 2],
+    server: Server<B>,
+    wanted: Wanted,
+    /// What the latest attempt asks, if anything.
+    question: Mutex<Option<&'static str>>,
     /// The read has a limit on lag, and no position to hold a standby to.
     needs_primary: bool,
     /// The server is likely to be behind, so the read waits for the answer before it is sent.
@@ -49,9 +56,8 @@ pub(super) struct LsnCheck<B: PgBackend> {
     status: watch::Sender<Option<LsnStatus>>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Server {
-    Replica,
+enum Server<B: PgBackend> {
+    Replica(Pool<B>),
     Primary { may_search: bool },
 }
 
@@ -61,24 +67,36 @@ struct SuccessorSearch(SingleFlight);
 impl<B: PgBackend> BeginCheck for LsnCheck<B> {
     fn question(&self, session: &Session) -> Option<Option<&'static str>> {
         self.status.send_replace(None);
-        match self.must_ask(session) {
-            true => Some((!session.is_refused(PROGRESS)).then_some(PROGRESS)),
-            // The reply to `BEGIN` shows that a replica is there.
-            false => (self.server == Server::Replica).then_some(None),
-        }
+        let asks_progress = self.must_ask(session);
+        // A replica is always asked, since it may have been promoted. The reply shows that it is there.
+        let question = match asks_progress {
+            true => PROGRESS,
+            false => self.replicas().map(|_| STANDBY)?,
+        };
+        let question = Some(question).filter(|question| !session.is_refused(question));
+        *self.question.lock() = question;
+        Some(question)
     }
 
     fn goes_first(&self, session: &Session) -> bool {
         (self.is_wary || session.is_refused(PROGRESS)) && self.must_ask(session)
+            || self.replicas().is_some() && !self.may_serve(session.server().standby, session)
     }
 
     fn weigh(&self, session: &Session, answer: Answer) -> Result<(), &'static str> {
-        let status = match answer.as_deref().map(Progress::parse) {
-            Ok(Some(progress)) => self.status_of(progress, session),
-            Ok(None) if !self.must_ask(session) => LsnStatus::Fit,
-            Ok(None) => LsnStatus::Withheld,
+        let question = self.question.lock().unwrap_or(PROGRESS);
+        let status = match answer.as_deref() {
+            Ok(answer) if question == STANDBY => match self.may_serve(answer == "t", session) {
+                true => LsnStatus::Fit,
+                false => self.pass_over(LsnStatus::Writable, Duration::MAX, session),
+            },
+            Ok(answer) => match Progress::parse(answer) {
+                Some(progress) => self.status_of(progress, session),
+                None if self.must_ask(session) && self.is_required() => LsnStatus::Withheld,
+                None => LsnStatus::Fit,
+            },
             Err(error) if error.is_serializable_on_standby() => LsnStatus::Serializable,
-            Err(error) if session.note_refusal(PROGRESS, error) => LsnStatus::Withheld,
+            Err(error) if session.note_refusal(question, error) => LsnStatus::Withheld,
             // The read fails with that error.
             Err(_) => return Ok(()),
         };
@@ -88,21 +106,23 @@ impl<B: PgBackend> BeginCheck for LsnCheck<B> {
             LsnStatus::Behind if self.needs_primary => {
                 Err("the server lacks the position, or is a standby of unknown lag")
             }
-            LsnStatus::Behind | LsnStatus::Searching => Err("the server lacks the position"),
+            LsnStatus::Behind | LsnStatus::FarBehind | LsnStatus::Searching => {
+                Err("the server lacks the position")
+            }
+            LsnStatus::Writable => Err("the server is no longer a replica"),
             LsnStatus::Withheld => Err("the server withholds its LSN"),
         }
     }
 
     fn for_loan(&self, session: &Session) -> Option<Arc<dyn LoanCheck>> {
-        let is_replica = self.server == Server::Replica;
         // A server only moves on, but a pooler may take each transaction to another.
         let may_move = session.server().shares_backend() && self.bounds.after.is_some();
-        let may_fall_behind = is_replica && self.bounds.max_lag.is_some();
+        let may_fall_behind = self.replicas().is_some() && self.bounds.max_lag.is_some();
         ((may_move || may_fall_behind) && !session.is_refused(PROGRESS)).then(|| {
             Arc::new(Recheck {
                 primary: self.primary.clone(),
                 bounds: self.bounds,
-                is_replica,
+                replicas: self.replicas().cloned(),
             }) as _
         })
     }
@@ -112,7 +132,7 @@ impl<B: PgBackend> BeginCheck for LsnCheck<B> {
 struct Recheck<B: PgBackend> {
     primary: Pool<B>,
     bounds: Bounds,
-    is_replica: bool,
+    replicas: Option<Pool<B>>,
 }
 
 impl<B: PgBackend> LoanCheck for Recheck<B> {
@@ -123,13 +143,15 @@ impl<B: PgBackend> LoanCheck for Recheck<B> {
     ) -> BoxFuture<'a, Result<(), &'static str>> {
         Box::pin(async move {
             let (primary, bounds) = (&self.primary, self.bounds);
-            let check = match self.is_replica {
-                true => {
-                    let wanted = samples::wanted(primary, bounds, PATIENCE).await;
+            let check = match &self.replicas {
+                Some(replicas) => {
+                    let wanted = Wanted::of_replica(primary, bounds, PATIENCE).await;
                     let wanted = wanted.ok_or("the replica's lag cannot be measured")?;
-                    Some(LsnCheck::for_replicas(primary, bounds, wanted, false))
+                    Some(LsnCheck::for_replicas(
+                        primary, replicas, bounds, wanted, false,
+                    ))
                 }
-                false => LsnCheck::for_primary(primary, bounds, false),
+                None => LsnCheck::for_primary(primary, bounds, false),
             };
             check.map_or(Ok(()), |check| check.weigh(session, Ok(answer)))
         })
@@ -143,7 +165,8 @@ impl<B: PgBackend> LsnCheck<B> {
             primary: primary.clone(),
             bounds,
             server: Server::Primary { may_search },
-            wanted: [bounds.after, None],
+            wanted: Wanted::of_primary(bounds),
+            question: Mutex::default(),
             needs_primary: bounds.max_lag.is_some(),
             is_wary: false,
             status: watch::Sender::new(None),
@@ -152,15 +175,17 @@ impl<B: PgBackend> LsnCheck<B> {
 
     pub(super) fn for_replicas(
         primary: &Pool<B>,
+        replicas: &Pool<B>,
         bounds: Bounds,
-        wanted: [Option<Position>; 2],
+        wanted: Wanted,
         is_wary: bool,
     ) -> Self {
         Self {
             primary: primary.clone(),
             bounds,
-            server: Server::Replica,
+            server: Server::Replica(replicas.clone()),
             wanted,
+            question: Mutex::default(),
             needs_primary: false,
             is_wary,
             status: watch::Sender::new(None),
@@ -189,21 +214,56 @@ impl<B: PgBackend> LsnCheck<B> {
         OptionFuture::from(search).await;
     }
 
+    fn replicas(&self) -> Option<&Pool<B>> {
+        match &self.server {
+            Server::Replica(replicas) => Some(replicas),
+            Server::Primary { .. } => None,
+        }
+    }
+
+    fn is_required(&self) -> bool {
+        self.needs_primary || self.wanted.is_required()
+    }
+
     fn must_ask(&self, session: &Session) -> bool {
         let known = || *session.extensions.get::<Reached>().0.lock();
         let is_moot = || {
-            let is_primary = self.server != Server::Replica && !session.server().standby;
-            is_primary && session.is_refused(PROGRESS)
+            let is_primary = self.replicas().is_none() && !session.server().standby;
+            (is_primary || !self.is_required()) && session.is_refused(PROGRESS)
         };
         self.needs_primary && session.server().standby
-            || self.wanted != [None; 2]
-                && !known().is_some_and(|known| self.is_met_by(known))
+            || self.wanted.is_any()
+                && known().is_none_or(|known| self.lag_of(known).is_some())
                 && !is_moot()
     }
 
-    fn is_met_by(&self, reached: Position) -> bool {
-        let timeline = Timeline::of(&self.primary);
-        (self.wanted.iter().flatten()).all(|&wanted| reached.covers(wanted, timeline))
+    fn lag_of(&self, reached: Position) -> Option<Duration> {
+        (self.wanted).lag_of(reached, Timeline::of(self.primary.backend().postgres()))
+    }
+
+    /// A logical replica is writable too, but it is a cluster of its own.
+    fn may_serve(&self, is_standby: bool, session: &Session) -> bool {
+        is_standby || {
+            let clusters = Samples::of(&self.primary)
+                .cluster()
+                .zip(session.server().cluster);
+            clusters.is_some_and(|(primarys, own)| primarys != own)
+        }
+    }
+
+    /// Has the replicas' pool look for a server that would have served this read.
+    fn pass_over(&self, status: LsnStatus, lag: Duration, session: &Session) -> LsnStatus {
+        let (wanted, timeline) = (self.wanted, Timeline::of(self.primary.backend().postgres()));
+        let will_do = move |server: &Identity, answer: Option<&str>| {
+            let progress = answer.and_then(Progress::parse);
+            let is_fresh = |it: Progress| wanted.lag_of(it.reached, timeline).is_none();
+            server.standby && progress.map_or(!wanted.is_required(), is_fresh)
+        };
+        if let Some(replicas) = self.replicas() {
+            let watchdog = replicas.backend().postgres().watchdog();
+            watchdog.seek_better_replica(session, lag, will_do);
+        }
+        status
     }
 
     fn status_of(&self, progress: Progress, session: &Session) -> LsnStatus {
@@ -215,44 +275,49 @@ impl<B: PgBackend> LsnCheck<B> {
         if !session.server().shares_backend() {
             *session.extensions.get::<Reached>().0.lock() = Some(reached);
         }
-        if self.server != Server::Replica && !is_standby {
-            Timeline::note(&self.primary, reached);
+        if let Server::Primary { may_search } = self.server {
+            return self.status_of_primary(progress, may_search, session);
         }
-        let own = reached.lineage;
-        let mut wanted = self.wanted.iter().flatten().map(|wanted| wanted.lineage);
-        match self.server {
-            _ if self.needs_primary && is_standby => {
-                // As after a refused write, the pool looks for a primary.
-                self.primary
-                    .backend()
-                    .postgres()
-                    .watchdog()
-                    .dialer
-                    .note_refused_write();
-                LsnStatus::Behind
-            }
-            _ if self.is_met_by(reached) => LsnStatus::Fit,
-            Server::Replica => LsnStatus::Behind,
+        let (status, lag) = match self.lag_of(reached) {
+            _ if !self.may_serve(is_standby, session) => (LsnStatus::Writable, Duration::MAX),
+            None => return LsnStatus::Fit,
+            Some(lag) if self.wanted.is_past_default(reached) => (LsnStatus::FarBehind, lag),
+            Some(lag) => (LsnStatus::Behind, lag),
+        };
+        self.pass_over(status, lag, session)
+    }
+
+    fn status_of_primary(
+        &self,
+        progress: Progress,
+        may_search: bool,
+        session: &Session,
+    ) -> LsnStatus {
+        let Progress {
+            reached,
+            is_standby,
+        } = progress;
+        let (backend, own) = (self.primary.backend().postgres(), reached.lineage);
+        let dialer = &backend.watchdog().dialer;
+        if !is_standby {
+            Timeline::note(backend, reached);
+        } else if self.needs_primary {
+            // As after a refused write, the pool looks for a primary.
+            dialer.note_refused_write();
+            return LsnStatus::Behind;
+        }
+        let lacking = self.lag_of(reached).and(self.wanted.after);
+        match lacking.map(|position| position.lineage) {
+            None => LsnStatus::Fit,
             // A failover is under way, and this one may yet catch up.
-            _ if is_standby && wanted.any(|wanted| wanted.cluster == own.cluster) => {
-                LsnStatus::Behind
-            }
-            _ if !wanted.any(|wanted| wanted.is_later_than(own)) => LsnStatus::Missing,
-            _ if self
-                .primary
-                .backend()
-                .postgres()
-                .watchdog()
-                .dialer
-                .has_met_later_than(own) =>
-            {
+            Some(wanted) if is_standby && wanted.cluster == own.cluster => LsnStatus::Behind,
+            Some(wanted) if !wanted.is_later_than(own) => LsnStatus::Missing,
+            Some(_) if dialer.has_met_later_than(own) => {
                 session.link().report(Action::Reset, reason::ROLE_CHANGE);
                 LsnStatus::Behind
             }
-            Server::Primary { may_search: true } if self.search(own, session) => {
-                LsnStatus::Searching
-            }
-            Server::Primary { .. } => LsnStatus::Missing,
+            Some(_) if may_search && self.search(own, session) => LsnStatus::Searching,
+            Some(_) => LsnStatus::Missing,
         }
     }
 

@@ -8,7 +8,7 @@ mod progress;
 mod reads;
 mod replica;
 mod samples;
-mod single_flight;
+mod wanted;
 
 pub use position::Position;
 pub(crate) use reads::Reads;

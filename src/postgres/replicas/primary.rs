@@ -1,16 +1,19 @@
 //! A read's attempts on the primary's pool, which may have missed a promotion.
 
-use std::pin::pin;
+use std::pin::{Pin, pin};
+
+use futures_util::future::Either::Left;
 
 use super::destination::{Destination, Reason};
 use super::lsn_check::{LsnCheck, LsnStatus};
 use super::position::Bounds;
 use crate::error::Error;
-use crate::pool::{Failure, Pooled, Underway};
+use crate::pool::{Checkout, Failure, Pooled, Underway};
 use crate::postgres::backend::PgBackend;
 use crate::postgres::call::Context;
 use crate::verdict::Verdict;
 
+/// `None` if it was still waiting for a connection when `replica_is_back` resolved.
 pub(super) async fn run<B: PgBackend, T, E, A, S>(
     bounds: Bounds,
     context: Context<'_, B>,
@@ -18,10 +21,11 @@ pub(super) async fn run<B: PgBackend, T, E, A, S>(
     destination: &Destination,
     alone: A,
     shared: S,
-) -> Result<T, E>
+    mut replica_is_back: Pin<&mut impl Future<Output = ()>>,
+) -> Option<Result<T, E>>
 where
     A: AsyncFnOnce(&Context<'_, B>, &mut Pooled<B>) -> Result<T, Failure<E>> + Clone,
-    S: AsyncFnOnce(&Context<'_, B>) -> Result<Option<T>, Failure<E>> + Clone,
+    S: AsyncFnOnce(&Context<'_, B>, Checkout) -> Result<Option<T>, Failure<E>> + Clone,
     E: From<Error>,
 {
     let mut may_search = true;
@@ -31,7 +35,10 @@ where
             check: check.as_ref().map(|check| check as _),
             ..context
         };
-        let result = underway.shortcut(pin!(shared.clone()(&context))).await;
+        let checkout = underway.checkout();
+        let result = underway
+            .shortcut(pin!(shared.clone()(&context, checkout)))
+            .await;
         let result = match result {
             Some(result) => result,
             None => {
@@ -40,7 +47,11 @@ where
                     let result = alone(&context, connection).await;
                     result.map_err(|failure| judge(check, failure))
                 };
-                Box::pin(underway.retry(attempt)).await
+                let attempts = Box::pin(underway.retry(attempt, replica_is_back.as_mut()));
+                let Left(result) = attempts.await else {
+                    return None;
+                };
+                result
             }
         };
         match check.as_ref().and_then(LsnCheck::status) {
@@ -49,7 +60,7 @@ where
                 if status == Some(LsnStatus::Missing) {
                     destination.set(Reason::PositionMissing);
                 }
-                return result;
+                return Some(result);
             }
         }
         // The connection has gone back by now, so a made-up position holds up nobody else.
@@ -58,7 +69,7 @@ where
             Ok(None)
         });
         if let Some(timed_out) = underway.shortcut(search).await {
-            return timed_out;
+            return Some(timed_out);
         }
         may_search = false;
     }
@@ -71,9 +82,7 @@ fn judge<B: PgBackend, E>(check: Option<&LsnCheck<B>>, failure: Failure<E>) -> F
         // If the refusal lasts, the next attempt on a primary does not ask.
         Some(LsnStatus::Withheld) => Verdict::not_run("lag_unknown").at_most(3),
         Some(LsnStatus::Searching) => Verdict::failed(),
-        Some(LsnStatus::Fit | LsnStatus::Missing | LsnStatus::Serializable) | None => {
-            failure.verdict
-        }
+        _ => failure.verdict,
     };
     Failure { verdict, ..failure }
 }

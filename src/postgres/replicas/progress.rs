@@ -4,13 +4,12 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
-use tokio::time::Instant;
 use tokio_postgres::types::PgLsn;
 
 use super::position::Position;
 use crate::error::{Error, ErrorKind, Outcome};
 use crate::pool::{Call, Limits, Pool};
-use crate::postgres::backend::PgBackend;
+use crate::postgres::backend::{PgBackend, Postgres};
 use crate::postgres::call::Context;
 use crate::postgres::connection::{Lineage, TextRow, timeline_of};
 use crate::postgres::protocol::is_of;
@@ -33,53 +32,67 @@ impl<B: PgBackend> Pool<B> {
     #[track_caller]
     pub fn position(&self) -> impl Future<Output = Result<Position, Error>> + Send + '_ {
         let call = Call::new("position", Limits::default()).on(self.backend().postgres(), None);
-        async move { Ok(timed_position(self, call).await?.1) }
-    }
-}
-
-/// With a time before which it covers every commit.
-pub(super) async fn timed_position<B: PgBackend>(
-    pool: &Pool<B>,
-    call: Call<'_>,
-) -> Result<(Instant, Position), Error> {
-    // The default may be SERIALIZABLE, at which a standby could not even say that it is one.
-    let sql = format!("{BEGIN_READ_COMMITTED}; {POSITION}; ROLLBACK");
-    let asked = Context::new(pool, Limits::default()).query_row(call, &sql);
-    let (row, asked_at) = asked.await.map_err(|error| {
-        match error.code().is_some_and(|code| is_of(code, &WITHHELD)) {
-            true => error.within(ErrorKind::Statement, "the server withholds its LSN"),
-            false => error,
+        async move {
+            let context = Context::new(self, Limits::default());
+            let row = context.query_row(call, &position_sql()).await;
+            Ok(Sample::read(self.backend().postgres(), row)?.position)
         }
-    })?;
-    let refusal = |why| Error::new(ErrorKind::Statement, why).with_outcome(Outcome::NotApplied);
-    if row.is_missing() {
-        return Err(refusal(
-            "the server is a standby: only a primary has a position",
-        ));
     }
-    let is_async = pool
-        .backend()
-        .postgres()
-        .watchdog()
-        .dialer
-        .has_met_async_commits();
-    let position =
-        position_of(&row, is_async).ok_or_else(|| refusal("the server withholds its LSN"))?;
-    Timeline::note(pool, position);
-    Ok((asked_at, position))
 }
 
-fn position_of(row: &TextRow, is_async: bool) -> Option<Position> {
-    let lsn = |column| row.parse::<PgLsn>(column).map(u64::from);
-    let lsn = match is_async || row.flag(4)? {
-        true => before_header(lsn(3)?, row.parse(5)?)?,
-        false => lsn(2)?,
-    };
-    let lineage = Lineage {
-        cluster: row.parse(0)?,
-        timeline: timeline_of(row.text(1)?)?,
-    };
-    Some(Position { lineage, lsn })
+/// The default may be SERIALIZABLE, at which a standby could not even say that it is one.
+pub(super) fn position_sql() -> String {
+    format!("{BEGIN_READ_COMMITTED}; {POSITION}; ROLLBACK")
+}
+
+/// Where a primary was.
+#[derive(Clone, Copy)]
+pub(super) struct Sample {
+    /// It covers every commit so far.
+    pub position: Position,
+    /// Replicas can have no more than this.
+    pub flushed: Position,
+}
+
+impl Sample {
+    /// From the reply to [`position_sql`].
+    pub fn read(primary: &Postgres, reply: Result<TextRow, Error>) -> Result<Self, Error> {
+        let row = reply.map_err(|error| {
+            match error.code().is_some_and(|code| is_of(code, &WITHHELD)) {
+                true => error.within(ErrorKind::Statement, "the server withholds its LSN"),
+                false => error,
+            }
+        })?;
+        let refusal = |why| Error::new(ErrorKind::Statement, why).with_outcome(Outcome::NotApplied);
+        if row.is_missing() {
+            return Err(refusal(
+                "the server is a standby: only a primary has a position",
+            ));
+        }
+        let is_async = primary.watchdog().dialer.has_met_async_commits();
+        let sample =
+            Self::parse(&row, is_async).ok_or_else(|| refusal("the server withholds its LSN"))?;
+        Timeline::note(primary, sample.position);
+        Ok(sample)
+    }
+
+    fn parse(row: &TextRow, is_async: bool) -> Option<Self> {
+        let lineage = Lineage {
+            cluster: row.parse(0)?,
+            timeline: timeline_of(row.text(1)?)?,
+        };
+        let lsn = |column| row.parse::<PgLsn>(column).map(u64::from);
+        let flushed = Position {
+            lineage,
+            lsn: lsn(2)?,
+        };
+        let lsn = match is_async || row.flag(4)? {
+            true => before_header(lsn(3)?, row.parse(5)?)?,
+            false => flushed.lsn,
+        };
+        let position = Position { lineage, lsn };
+        Some(Self { position, flushed })
+    }
 }
 
 /// At the start of a page the insert LSN points past the header, while replay rests before it.
@@ -122,17 +135,12 @@ pub(super) struct Reached(pub Mutex<Option<Position>>);
 pub(super) struct Timeline(AtomicU32);
 
 impl Timeline {
-    pub fn of<B: PgBackend>(pool: &Pool<B>) -> u32 {
-        pool.backend()
-            .postgres()
-            .extensions
-            .get::<Self>()
-            .0
-            .load(Relaxed)
+    pub fn of(pool: &Postgres) -> u32 {
+        pool.extensions.get::<Self>().0.load(Relaxed)
     }
 
-    pub fn note<B: PgBackend>(pool: &Pool<B>, primary: Position) {
-        let timeline = pool.backend().postgres().extensions.get::<Self>();
+    pub fn note(pool: &Postgres, primary: Position) {
+        let timeline = pool.extensions.get::<Self>();
         timeline.0.store(primary.lineage.timeline, Relaxed);
     }
 }

@@ -1,5 +1,6 @@
 //! The order in which a read tries its servers.
 
+use std::future::pending;
 use std::pin::pin;
 
 use tokio::runtime::Handle;
@@ -8,7 +9,7 @@ use super::destination::{Destination, Reason};
 use super::position::Bounds;
 use super::{primary, replica};
 use crate::error::Error;
-use crate::pool::{Call, Failure, Pool, Pooled};
+use crate::pool::{Call, Checkout, Failure, Pool, Pooled};
 use crate::postgres::backend::PgBackend;
 use crate::postgres::call::Context;
 
@@ -23,7 +24,8 @@ impl<B: PgBackend> Reads<B> {
         self.replicas.is_none() && self.bounds.is_none()
     }
 
-    /// Tries a replica, then a shared connection of the primary, and then one of its own.
+    /// Tries a replica, then a shared connection of the primary, and then one of its own. While it
+    /// waits for that, it may go back to the replicas.
     ///
     /// `alone` and `shared` each make one attempt. The second finds its own connection, and returns
     /// `Ok(None)` if the work is to run alone.
@@ -36,7 +38,7 @@ impl<B: PgBackend> Reads<B> {
     ) -> Result<T, E>
     where
         A: AsyncFnOnce(&Context<'_, B>, &mut Pooled<B>) -> Result<T, Failure<E>> + Clone,
-        S: AsyncFnOnce(&Context<'_, B>) -> Result<Option<T>, Failure<E>> + Clone,
+        S: AsyncFnOnce(&Context<'_, B>, Checkout) -> Result<Option<T>, Failure<E>> + Clone,
         E: From<Error>,
     {
         Handle::try_current().map_err(|_| Error::no_runtime())?;
@@ -44,34 +46,51 @@ impl<B: PgBackend> Reads<B> {
         let trace = &underway.trace();
         let context = Context { trace, ..context };
         let attempts = pin!(async {
+            // Moved in, since borrowing them would require the closures to be `Sync`.
+            let (alone, shared) = (alone, shared);
             let destination = Destination::counted_in(
                 context.pool,
                 self.bounds.after.map(|_| Reason::NoReplicas),
             );
-            if let Some(replicas) = &self.replicas {
-                let (alone, shared) = (alone.clone(), shared.clone());
-                let mut detour = Box::pin(replica::attempt(
+            loop {
+                if let Some(replicas) = &self.replicas {
+                    let (alone, shared) = (alone.clone(), shared.clone());
+                    let mut detour = Box::pin(replica::attempt(
+                        self.bounds,
+                        context,
+                        underway.checkout(),
+                        replicas,
+                        &destination,
+                        alone,
+                        shared,
+                    ));
+                    if let Some(result) = underway.shortcut(detour.as_mut()).await {
+                        return result;
+                    }
+                    underway.fall_back();
+                }
+                let replica_is_back = pin!(async {
+                    match &self.replicas {
+                        Some(replicas) => {
+                            replica::until_worth_another_try(context.pool, replicas, &destination)
+                                .await
+                        }
+                        None => pending().await,
+                    }
+                });
+                let on_primary = primary::run(
                     self.bounds,
                     context,
-                    call,
-                    replicas,
+                    &mut underway,
                     &destination,
-                    alone,
-                    shared,
-                ));
-                if let Some(result) = underway.shortcut(detour.as_mut()).await {
+                    alone.clone(),
+                    shared.clone(),
+                    replica_is_back,
+                );
+                if let Some(result) = on_primary.await {
                     return result;
                 }
             }
-            primary::run(
-                self.bounds,
-                context,
-                &mut underway,
-                &destination,
-                alone,
-                shared,
-            )
-            .await
         });
         trace.around(attempts).await
     }

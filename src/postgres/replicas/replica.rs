@@ -1,31 +1,37 @@
 //! A read's attempt on a replica, which it leaves for the primary at the first sign of trouble.
 
+use std::convert::Infallible;
+use std::future::pending;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use futures_util::future::Either::Left;
 use parking_lot::Mutex;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_postgres::IsolationLevel;
 
 use super::destination::{Destination, Reason};
 use super::lsn_check::{LsnCheck, LsnStatus};
 use super::position::Bounds;
-use super::samples::{self, PATIENCE};
-use super::single_flight::SingleFlight;
+use super::samples::{DEFAULT_LAG, PATIENCE, Samples};
+use super::wanted::Wanted;
 use crate::error::{Error, ErrorKind, Outcome};
-use crate::pool::{Call, Failure, Pool, Pooled, patiently};
+use crate::pool::{Checkout, Failure, Pool, Pooled, SingleFlight, Supply, patiently};
 use crate::postgres::backend::PgBackend;
 use crate::postgres::call::Context;
 use crate::postgres::protocol::{is_of, is_serializable_on_standby};
-use crate::shield::info;
+use crate::shield::{info, warn};
 use crate::verdict::{Effect, Verdict};
 
 /// For this long after a check has failed, reads wait for their own check's answer before they
 /// are sent. A slow read that is sent with a failing check is cancelled, at the cost of its connection.
 const WARY_FOR: Duration = Duration::from_secs(3);
+const BETWEEN_WARNINGS: Duration = Duration::from_secs(60);
+/// How often a read that waits for the primary asks whether a replica would do after all.
+const BETWEEN_LOOKS_BACK: Duration = Duration::from_millis(250);
 /// Errors that the primary may not give: what a standby cannot do, a name or a grant that it has
 /// not replayed yet, and its own lack of resources or damage.
 const OF_THE_REPLICA: [&str; 7] = ["0A", "55", "3F", "42", "53", "58", "XX"];
@@ -37,17 +43,18 @@ struct Standing {
     is_out: AtomicBool,
     trial: SingleFlight,
     last_behind: Mutex<Option<Instant>>,
+    last_warning: Mutex<Option<Instant>>,
 }
 
 /// `Ok(None)` if no replica could be tried. `alone` and `shared` are as for `Reads::run`.
 pub(super) async fn attempt<B: PgBackend, T, E>(
     bounds: Bounds,
     context: Context<'_, B>,
-    call: Call<'_>,
+    checkout: Checkout,
     replicas: &Pool<B>,
     destination: &Destination,
     alone: impl AsyncFnOnce(&Context<'_, B>, &mut Pooled<B>) -> Result<T, Failure<E>>,
-    shared: impl AsyncFnOnce(&Context<'_, B>) -> Result<Option<T>, Failure<E>>,
+    shared: impl AsyncFnOnce(&Context<'_, B>, Checkout) -> Result<Option<T>, Failure<E>>,
 ) -> Result<Option<T>, Failure<E>> {
     let pass_over = |reason| {
         destination.set(reason);
@@ -63,25 +70,28 @@ pub(super) async fn attempt<B: PgBackend, T, E>(
     }
     // The primary needs its share of a short timeout.
     let patience = (context.limits.timeout).map_or(PATIENCE, |all| PATIENCE.min(all / 4));
-    let Some(wanted) = samples::wanted(context.pool, bounds, patience).await else {
+    let Some(wanted) = Wanted::of_replica(context.pool, bounds, patience).await else {
         return pass_over(Reason::LagUnknown);
     };
-    destination.set(match wanted {
-        [None, None] => Reason::AnyLag,
-        _ => Reason::CaughtUp,
+    destination.set(match wanted.is_required() {
+        true => Reason::CaughtUp,
+        false => Reason::AnyLag,
     });
 
     let is_wary = (standing.last_behind.lock()).is_some_and(|at| at.elapsed() < WARY_FOR);
-    let check = LsnCheck::for_replicas(context.pool, bounds, wanted, is_wary);
+    let check = LsnCheck::for_replicas(context.pool, replicas, bounds, wanted, is_wary);
     let context = Context {
         pool: replicas,
         check: Some(&check),
         ..context
     };
+    let checkout = checkout.elsewhere();
     let work = async {
-        match shared(&context).await? {
+        match shared(&context, checkout).await? {
             // A shared read that was checked has had its one try on a replica.
-            None if check.status().is_none() => run_alone(&context, call, alone).await.map(Some),
+            None if check.status().is_none() => {
+                run_alone(&context, checkout, alone).await.map(Some)
+            }
             output => Ok(output),
         }
     };
@@ -98,6 +108,11 @@ pub(super) async fn attempt<B: PgBackend, T, E>(
     }
     match (check.status(), result) {
         (Some(LsnStatus::Behind), _) => pass_over(Reason::Behind),
+        (Some(LsnStatus::FarBehind), _) => {
+            standing.warn_of_lag(replicas);
+            pass_over(Reason::Behind)
+        }
+        (Some(LsnStatus::Writable), _) => pass_over(Reason::Writable),
         (Some(LsnStatus::Withheld), _) => pass_over(Reason::LagUnknown),
         (Some(LsnStatus::Serializable), _) => pass_over(Reason::Serializable),
         (_, Some(Err(failure)))
@@ -111,7 +126,7 @@ pub(super) async fn attempt<B: PgBackend, T, E>(
         (None, Some(Err(failure))) if failure.error.outcome() != Outcome::NotApplied => {
             Err(failure)
         }
-        // Its `max_waiters` has turned this one read away, which may be over in a moment.
+        // Its queue has turned this one read away, which may be over in a moment.
         (None, Some(Err(failure))) if failure.error.kind() == ErrorKind::Busy => {
             pass_over(Reason::Unavailable)
         }
@@ -126,16 +141,45 @@ pub(super) async fn attempt<B: PgBackend, T, E>(
     }
 }
 
+/// Resolves when a read that has left the replicas, and waits for the primary, had better go back.
+/// The caller sets the deadline.
+pub(super) async fn until_worth_another_try<B: PgBackend>(
+    primary: &Pool<B>,
+    replicas: &Pool<B>,
+    destination: &Destination,
+) {
+    let standing = replicas.backend().postgres().extensions.get::<Standing>();
+    loop {
+        sleep(BETWEEN_LOOKS_BACK).await;
+        let may_do_better = match destination.reason() {
+            Some(Reason::Unavailable) => true,
+            Some(Reason::Behind | Reason::Failed | Reason::Writable) => {
+                Samples::kept_up(primary).is_down()
+            }
+            _ => false,
+        };
+        if may_do_better && standing.is_out.load(Relaxed) {
+            standing.try_again(replicas);
+        } else if may_do_better && !matches!(replicas.supply(), Supply::AllInUse) {
+            return;
+        }
+    }
+}
+
 /// Makes an attempt on a connection of its own. The caller sets the deadline.
 async fn run_alone<B: PgBackend, T, E>(
     context: &Context<'_, B>,
-    call: Call<'_>,
+    checkout: Checkout,
     attempt: impl AsyncFnOnce(&Context<'_, B>, &mut Pooled<B>) -> Result<T, Failure<E>>,
 ) -> Result<T, Failure<E>> {
     let waiting = context.trace.waiting();
-    let connection = context.pool.get_for(call, Duration::MAX).await;
+    let connection = (context
+        .pool
+        .get_unless(checkout, Duration::MAX, pending::<Infallible>()))
+    .await;
     drop(waiting);
-    let mut connection = connection.map_err(|error| Failure::new(Verdict::failed(), error))?;
+    let Left(mut connection) =
+        connection.map_err(|error| Failure::new(Verdict::failed(), error))?;
     context.trace.attempt_begins(connection.observer());
     connection.pg().session.begin_attempt(false);
     let output = attempt(context, &mut connection).await?;
@@ -157,8 +201,8 @@ fn judge<E>(mut failure: Failure<E>, destination: &Destination) -> Failure<E> {
         && code.is_some_and(|code| is_of(code, &OF_THE_REPLICA))
     {
         failure.verdict = Verdict::not_run("replica_error");
-    }
-    if failure.verdict.effect != Effect::Failed {
+        destination.set(Reason::Refused);
+    } else if failure.verdict.effect != Effect::Failed {
         destination.set(Reason::Failed);
     }
     failure
@@ -169,6 +213,19 @@ impl Standing {
         if !self.is_out.swap(true, Relaxed) {
             let pool = &replicas.config().name;
             info!(pool, "no replica is at hand: reading from the primary");
+        }
+    }
+
+    fn warn_of_lag<B: PgBackend>(&self, replicas: &Pool<B>) {
+        let mut last = self.last_warning.lock();
+        if last.is_none_or(|at| at.elapsed() >= BETWEEN_WARNINGS) {
+            *last = Some(Instant::now());
+            drop(last);
+            let pool = &replicas.config().name;
+            warn!(
+                pool,
+                "a replica is over {DEFAULT_LAG:?} behind: passing it over"
+            );
         }
     }
 

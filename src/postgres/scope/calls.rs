@@ -70,8 +70,8 @@ impl Scope {
             async move |context, connection| {
                 call::statement(context, connection, sql, params).await
             },
-            async move |context| match is_shared {
-                true => shared::attempt(context, call, sql, params).await,
+            async move |context, checkout| match is_shared {
+                true => shared::attempt(context, checkout, sql, params).await,
                 false => Ok(None),
             },
         )))

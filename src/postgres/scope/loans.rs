@@ -115,7 +115,7 @@ impl<B: PgBackend> Scope<B> {
             let attempt = async move |connection: &mut _| attempt(&context, connection).await;
             return Either::Left(self.pool.retry(call, attempt));
         }
-        let unshared = async |_: &Context<'_, B>| Ok(None);
+        let unshared = async |_: &Context<'_, B>, _| Ok(None);
         Either::Right(Box::pin(self.reads.run(context, call, attempt, unshared)))
     }
 }

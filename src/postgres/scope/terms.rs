@@ -156,14 +156,14 @@ impl<B: PgBackend> Scope<B> {
     }
 
     /// Reads from `replicas`, a pool of this one's standbys, and makes the scope
-    /// [`read_only`](Self::read_only). Without [`after`](Self::after) or
-    /// [`max_lag`](Self::max_lag), a replica may be any distance behind.
+    /// [`read_only`](Self::read_only). Without [`max_lag`](Self::max_lag), a replica is passed over
+    /// once it is known to be 10 s behind, unless the primary is down.
     ///
-    /// The primary takes a call if the replica is behind, does not answer within half a second, or
-    /// fails during the call. It takes every `SERIALIZABLE` one.
+    /// The primary takes a call if the replica is behind or writable, does not answer within half a
+    /// second, or fails during the call. It takes every `SERIALIZABLE` one.
     pub fn replicas(mut self, replicas: &Pool<B>) -> Self {
-        replicas.note_replicas_of(&self.pool);
-        self.reads.replicas = Some(replicas.clone());
+        let replicas = Some(replicas).filter(|replicas| !replicas.is_same_as(&self.pool));
+        self.reads.replicas = replicas.inspect(|it| it.expect_no_writes()).cloned();
         self.read_only()
     }
 

@@ -9,6 +9,7 @@ mod cancel;
 mod evidence;
 mod inquiry;
 mod orphans;
+mod replicas;
 mod signal;
 mod task;
 mod watch;
@@ -22,6 +23,7 @@ use tokio::sync::Notify;
 use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
+use crate::pool::SingleFlight;
 use crate::postgres::connection::{EventSink, Session, SessionEvent};
 use crate::postgres::hosts::Dialer;
 use crate::verdict::{Action, reason};
@@ -35,6 +37,8 @@ pub(crate) struct Watchdog {
     roster: Mutex<Roster>,
     /// Cuts the task's pause short.
     request_added: Notify,
+    /// Of the servers that reads could use.
+    comparison: SingleFlight,
 }
 
 #[derive(Default)]
@@ -54,6 +58,7 @@ impl Watchdog {
             dialer: Arc::new(dialer),
             roster: Mutex::default(),
             request_added: Notify::new(),
+            comparison: SingleFlight::default(),
         })
     }
 

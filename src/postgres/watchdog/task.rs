@@ -10,7 +10,7 @@ use super::orphans::Orphan;
 use super::watch::{SECOND_LOOK, Watch};
 use super::{Watchdog, abort_superseded};
 use crate::backend::ConnectError;
-use crate::pool::{Link, Writes, backoff};
+use crate::pool::{Link, Needs, Writes, backoff};
 use crate::postgres::connection::Identity;
 use crate::postgres::hosts::{Connected, Search};
 use crate::verdict::{Action, reason};
@@ -141,6 +141,13 @@ impl WatchdogTask {
             let session = &watch.session;
             if heard {
                 self.hosts[session.host()].heard(now);
+            }
+            let is_second_choice = dialer.prefers_standby()
+                && session.link().needs == Needs::Nothing
+                && !session.server().standby;
+            if heard && is_second_choice {
+                (self.watchdog)
+                    .seek_better_replica(session, Duration::MAX, |server, _| server.standby);
             }
             // A borrower may write at any moment, however long it has been silent.
             primary_is_busy |=

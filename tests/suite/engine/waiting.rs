@@ -84,3 +84,27 @@ fn bad_settings_are_refused_by_name() {
         assert!(error.to_string().contains(name), "{error}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_thousand_waiters_are_served_in_order_across_resets() {
+    let (pool, fake) = fake_pool(PoolConfig::default().max_size(8).exercise_on_return(false));
+    fake.server().connect_takes = millis(5);
+    let served = Arc::new(Mutex::new(Vec::new()));
+    let mut tasks = JoinSet::new();
+    for turn in 0..1000 {
+        let (pool, served) = (pool.clone(), served.clone());
+        tasks.spawn(async move {
+            let connection = pool.get().await.unwrap();
+            served.lock().unwrap().push(turn);
+            tokio::time::sleep(millis(50)).await;
+            // The connection is then on its way to the next waiter.
+            drop(connection);
+            if turn % 100 == 0 {
+                pool.reset();
+            }
+        });
+        settle().await;
+    }
+    tasks.join_all().await;
+    assert!(served.lock().unwrap().is_sorted());
+}

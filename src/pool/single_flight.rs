@@ -1,4 +1,4 @@
-//! Work that many reads may ask for, and that runs once for all of them.
+//! Work that many callers may ask for, and that runs once for all of them.
 
 use std::time::Duration;
 
@@ -10,9 +10,9 @@ use tokio::time::Instant;
 /// It ends with the time from which the next may begin.
 type Run = Shared<BoxFuture<'static, Instant>>;
 
-/// It has a task of its own, so that no read has to wait for it, and none can abort it.
+/// It has a task of its own, so that no caller has to wait for it, and none can abort it.
 #[derive(Default)]
-pub(super) struct SingleFlight(Mutex<Option<Run>>);
+pub(crate) struct SingleFlight(Mutex<Option<Run>>);
 
 impl SingleFlight {
     /// Starts `work`, unless the last run is under way or the pause that it returned is not over.

@@ -1,0 +1,136 @@
+//! Whether the callers of one lane are running out of time in the queue.
+//!
+//! If they are, serving the oldest first would give each connection to a call that cannot finish.
+//! A long queue alone proves nothing, since its callers may be glad to wait.
+
+use std::collections::{HashMap, VecDeque};
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use crate::pool::checkout::Checkout;
+use crate::pool::link::Caller;
+
+const RECENT_ATTEMPTS: usize = 32;
+const RECENT_GIVE_UPS: usize = 8;
+/// A caller who gives up counts for this many who wait longer, since it may have wasted a connection.
+const WEIGHT: usize = 3;
+/// One may have been cancelled for any reason.
+const GIVE_UPS_TO_REORDER: usize = 2;
+/// These were passed over, and so had the chance to show that they would wait longer.
+const GIVE_UPS_TO_TURN_AWAY: usize = 3;
+/// After this many timeouts' time a caller is left to wait again, to see whether it still gives up.
+const TIMEOUTS_BETWEEN_TESTS: u32 = 10;
+
+#[derive(Default)]
+pub(super) struct Overload {
+    /// How long the latest attempts took. Only calls with a timeout have any.
+    attempts: VecDeque<Duration>,
+    timeouts: OutsideTimeouts,
+}
+
+/// A timeout round a future cannot be seen. It shows in the age at which callers give up.
+#[derive(Default)]
+struct OutsideTimeouts {
+    ages: VecDeque<Duration>,
+    /// It rises with each caller who gives up, and falls with each who waits longer than those did.
+    score: usize,
+    /// Callers who gave up while they were being passed over, and when the last one did.
+    confirmed: Option<(usize, Instant)>,
+    /// Whether all that came from each line of code have given up.
+    is_impatient: HashMap<Caller, bool>,
+}
+
+impl Overload {
+    pub(super) fn note_attempt(&mut self, took: Duration) {
+        push(&mut self.attempts, took, RECENT_ATTEMPTS);
+    }
+
+    /// Whether a newer caller would make better use of a connection.
+    pub(super) fn is_short_of_time(&self, checkout: &Checkout, now: Instant) -> bool {
+        let age = now - checkout.since;
+        let may_give_up = self.timeouts.score >= WEIGHT * GIVE_UPS_TO_REORDER
+            && (self.timeouts.longest())
+                .is_some_and(|end| (end / 4..=with_slack(end)).contains(&age));
+        may_give_up || self.lacks_time_for(0.9, checkout, now)
+    }
+
+    /// Whether even the quickest of the latest attempts would not have finished in time.
+    pub(super) fn is_out_of_time(&self, checkout: &Checkout, now: Instant) -> bool {
+        self.attempts.len() == RECENT_ATTEMPTS && self.lacks_time_for(0.0, checkout, now)
+    }
+
+    /// A caller who has hardly waited always gets its chance: the queue is not what it suffers from.
+    fn lacks_time_for(&self, quantile: f64, checkout: &Checkout, now: Instant) -> bool {
+        let age = now - checkout.since;
+        let Some(timeout) = checkout.timeout.filter(|&timeout| age > timeout / 8) else {
+            return false;
+        };
+        let left = timeout.saturating_sub(age);
+        let fitting = self.attempts.iter().filter(|&&took| took + took / 4 < left);
+        !self.attempts.is_empty() && fitting.count() as f64 <= quantile * self.attempts.len() as f64
+    }
+
+    /// For the oldest caller, or one who had a connection at last.
+    pub(super) fn note_give_up(&mut self, checkout: &Checkout, was_waiting: bool, now: Instant) {
+        let was_passed_over = was_waiting && self.is_short_of_time(checkout, now);
+        let timeouts = &mut self.timeouts;
+        push(&mut timeouts.ages, now - checkout.since, RECENT_GIVE_UPS);
+        timeouts.score = (timeouts.score + WEIGHT).min(WEIGHT * RECENT_GIVE_UPS);
+        timeouts.is_impatient.entry(checkout.caller).or_insert(true);
+        if was_passed_over {
+            let earlier = timeouts.confirmed.map_or(0, |(count, _)| count);
+            timeouts.confirmed = Some((earlier + 1, now));
+        }
+    }
+
+    pub(super) fn note_served(&mut self, checkout: &Checkout, now: Instant) {
+        let timeouts = &mut self.timeouts;
+        if (timeouts.longest()).is_some_and(|end| now - checkout.since > with_slack(end)) {
+            timeouts.is_impatient.insert(checkout.caller, false);
+            timeouts.score -= 1;
+            if timeouts.score == 0 {
+                self.forget_give_ups();
+            }
+        }
+    }
+
+    pub(super) fn forget_give_ups(&mut self) {
+        if self.timeouts.score > 0 || !self.timeouts.ages.is_empty() {
+            self.timeouts = OutsideTimeouts::default();
+        }
+    }
+
+    /// The timeout that callers are known to share. They are better told that the pool is busy than
+    /// left to run into it, after which they cannot know whether their work has run.
+    pub(super) fn common_timeout(&self, now: Instant) -> Option<Duration> {
+        let (count, at) = self.timeouts.confirmed?;
+        let (shortest, longest) = (*self.timeouts.ages.iter().min()?, self.timeouts.longest()?);
+        (count >= GIVE_UPS_TO_TURN_AWAY
+            && now - at < longest * TIMEOUTS_BETWEEN_TESTS
+            && longest - shortest < longest / 8)
+            .then_some(shortest)
+    }
+
+    pub(super) fn is_impatient(&self, caller: Caller) -> bool {
+        self.timeouts.is_impatient.get(caller) == Some(&true)
+    }
+}
+
+impl OutsideTimeouts {
+    fn longest(&self) -> Option<Duration> {
+        self.ages.iter().copied().max()
+    }
+}
+
+/// Timers fire a little late.
+fn with_slack(timeout: Duration) -> Duration {
+    timeout + timeout / 20
+}
+
+fn push<T>(recent: &mut VecDeque<T>, latest: T, most: usize) {
+    if recent.len() == most {
+        recent.pop_front();
+    }
+    recent.push_back(latest);
+}
