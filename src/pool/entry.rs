@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
+use super::checkout::Checkout;
 use super::link::Link;
 use super::observer::{Condition, Observer};
 
@@ -26,8 +27,8 @@ pub(super) struct Entry<C> {
     pub(super) exercised_at: Instant,
     /// The pool's count of suspicions when this was last checked.
     pub(super) cleared_of: u64,
-    /// Its latest borrower is a read that was meant for a replica.
-    pub(super) serves_fallback: bool,
+    /// That of its borrower, or of the waiter to whom it is handed.
+    pub(super) checkout: Option<Checkout>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -60,7 +61,7 @@ impl<C: 'static> Entry<C> {
             idle_since: now,
             exercised_at: now,
             cleared_of: suspicions,
-            serves_fallback: false,
+            checkout: None,
         }
     }
 

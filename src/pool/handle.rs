@@ -148,7 +148,7 @@ impl<B: Backend> Drop for Pooled<B> {
         };
         let now = Instant::now();
         self.shared
-            .update(|state| state.take_back(entry, returned, now));
+            .update(|state| state.take_back(entry, returned, self.lent_at, now));
         self.shared.telemetry.time(Timing::Hold, now - self.lent_at);
     }
 }

@@ -221,6 +221,45 @@ async fn a_healthy_listener_gets_no_gap_from_age_or_from_a_reset() {
 }
 
 #[tokio::test]
+async fn after_a_reset_one_login_serves_all_listeners() {
+    let cluster = Cluster::start().await;
+    let address = Proxy::start(cluster.addr()).await;
+    let pool = pool(&address.url(), config("many_listeners"));
+    let mut listeners = Vec::new();
+    for _ in 0..60 {
+        listeners.push(pool.listen(["a"]).await.unwrap());
+    }
+    let before = address.attempts();
+    pool.reset();
+    eventually("it has looked", || async { address.attempts() > before }).await;
+    notify(&cluster, "a", "now").await;
+    for listener in &mut listeners {
+        assert_eq!(next(listener).await, "a: now");
+    }
+    // The pool's own look for a promotion may come at the same time.
+    let logins = address.attempts() - before;
+    assert!(logins <= 3, "{logins}");
+}
+
+#[tokio::test]
+async fn a_reader_on_the_same_thread_keeps_up_with_a_flood() {
+    const COUNT: usize = 500_000;
+    let cluster = Cluster::start().await;
+    let pool = pool(&cluster.url(), config("flood"));
+    let mut listener = pool.listen(["a"]).await.unwrap();
+    let flood = format!("SELECT count(pg_notify('a', n::text)) FROM generate_series(1, {COUNT}) n");
+    let read = async {
+        for n in 1..=COUNT {
+            match listener.recv().await.unwrap() {
+                ListenEvent::Notification(got) => assert_eq!(got.payload().parse(), Ok(n)),
+                gap => panic!("{gap:?} in place of {n}"),
+            }
+        }
+    };
+    ends(async { tokio::join!(cluster.sql(&flood), read) }).await;
+}
+
+#[tokio::test]
 async fn a_login_that_may_only_read_can_listen() {
     let cluster = Cluster::start().await;
     let role = "CREATE USER reader; ALTER USER reader SET default_transaction_read_only = on";

@@ -44,6 +44,34 @@ async fn there_is_one_holder_even_within_one_pool() {
 }
 
 #[tokio::test]
+async fn the_waiters_of_a_pool_share_a_connection_and_each_gets_its_turn() {
+    let cluster = Cluster::builder()
+        .setting("max_connections", 25)
+        .start()
+        .await;
+    let (address, rival) = (Proxy::start(cluster.addr()).await, cluster.client().await);
+    let all = "SELECT pg_advisory_lock(key) FROM generate_series(0, 19) AS key";
+    rival.batch_execute(all).await.unwrap();
+    let pool = pool(&address.url(), config("many_waiters").max_size(1));
+    // One that is never polled again must not keep the others from their turn.
+    let mut forgotten = Box::pin(pool.advisory_lock(19));
+    assert!(within_polls(1, &mut forgotten).await.is_pending());
+    let wait = async |n: i64| {
+        let lock = pool.advisory_lock((n - 40).max(0)).await.unwrap();
+        pool.execute("SELECT 1", &[]).await.unwrap();
+        lock.release().await.unwrap();
+    };
+    let release = async {
+        sleep(Duration::from_secs(2)).await;
+        assert_eq!(pool.status().dedicated, 1);
+        assert!(address.most_open() <= 2, "{}", address.most_open());
+        let most = "SELECT pg_advisory_unlock(key) FROM generate_series(0, 18) AS key";
+        rival.batch_execute(most).await.unwrap();
+    };
+    ends(async { tokio::join!(join_all((0..50).map(wait)), release) }).await;
+}
+
+#[tokio::test]
 async fn each_key_is_the_servers_own_and_is_free_once_released() {
     let cluster = Cluster::start().await;
     let address = Proxy::start(cluster.addr()).await;
@@ -69,18 +97,15 @@ async fn a_wait_that_is_cancelled_at_any_step_holds_nothing() {
     let address = Proxy::start(cluster.addr()).await;
     address.latency(Duration::from_millis(5));
     let pool = pool(&address.url(), config("cancelled_wait"));
-    let mut polls = 1;
-    while within_polls(polls, pool.advisory_lock(7))
-        .await
-        .is_pending()
-    {
-        polls += 1;
+    let mut time = Duration::ZERO;
+    while timeout(time, pool.advisory_lock(7)).await.is_err() {
+        time += Duration::from_millis(4);
         eventually("its session is gone", || async {
             address.open() == 0 && cluster.backends().await == 0
         })
         .await;
     }
-    assert!(polls > 3, "{polls}");
+    assert!(time > Duration::from_millis(30), "{time:?}");
 
     let holder = ends(pool.advisory_lock(7)).await.unwrap();
     let wait = timeout(Duration::from_secs(1), pool.advisory_lock(7)).await;

@@ -2,8 +2,10 @@
 
 mod faults;
 mod freshness;
+mod hosts;
 mod loans;
 mod positions;
+mod pressure;
 mod serializable;
 mod timelines;
 

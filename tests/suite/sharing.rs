@@ -154,6 +154,39 @@ async fn a_slow_read_holds_up_nobody_for_long() {
 }
 
 #[tokio::test]
+async fn reads_behind_a_slow_one_take_a_connection_that_comes_free() {
+    const GATED: &str = "SELECT pg_advisory_xact_lock_shared(1)";
+    let route = Route::direct("freed_neighbour").await;
+    let (pool, gate) = (
+        full_pool(&route, 3, &[ECHO, GATED]).await,
+        route.cluster.client().await,
+    );
+    let db = pool.scope().shared();
+    let hurried = db.clone().timeout(Duration::from_millis(450));
+    // On a busy machine any single round may run out of time.
+    eventually("all are served in time", || async {
+        warm(&pool, 3).await;
+        gate.batch_execute("SELECT pg_advisory_lock(1)")
+            .await
+            .unwrap();
+        let (held, closed) = ((pool.get().await, pool.get().await), pool.status().closed);
+        let behind = async {
+            let reads = join_all((0..12).map(|n| echo(&hurried, n)));
+            let (reads, ()) = tokio::join!(biased; reads, async { drop(held) });
+            gate.batch_execute("SELECT pg_advisory_unlock(1)")
+                .await
+                .unwrap();
+            reads
+        };
+        let (slow, reads) = tokio::join!(biased; db.query(GATED, &[]), behind);
+        slow.unwrap();
+        warm(&pool, 3).await;
+        reads.iter().all(Result::is_ok) && pool.status().closed == closed
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn a_read_that_loses_its_caller_costs_its_neighbours_no_result() {
     const LARGE: &str = "SELECT generate_series(1, 2000000)";
     let route = Route::direct("abandoned_neighbour").await;

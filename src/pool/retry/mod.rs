@@ -144,14 +144,16 @@ impl<B: Backend> Underway<'_, B> {
                 observer.begin_attempt(self.failures.stale > 0);
             }
             let lent_at = connection.lent_at();
-            let if_abandoned = scopeguard::guard((), |()| self.note_abandoned(lent_at));
+            let if_abandoned = scopeguard::guard((), |()| {
+                (shared.state.lock().queue).note_abandoned(&checkout, lent_at, Instant::now());
+            });
             let result = (self.clock.limit(pin!(attempt.clone()(&mut connection)))).await;
             match result {
                 Some(_) => ScopeGuard::into_inner(if_abandoned),
                 None => drop(if_abandoned),
             }
             if checkout.timeout.is_some() {
-                (shared.state.lock()).note_attempt(&checkout, lent_at.elapsed());
+                (shared.state.lock().queue).note_attempt(&checkout, lent_at.elapsed());
             }
             let failure = match result {
                 Some(Ok(output)) => match connection.end_attempt().await {
@@ -191,14 +193,6 @@ impl<B: Backend> Underway<'_, B> {
         Left(Err(self.give_up(failure)))
     }
 
-    /// Work that was abandoned after a short wait says nothing about the queue.
-    fn note_abandoned(&self, lent_at: Instant) {
-        let now = Instant::now();
-        if lent_at - self.started > (now - self.started) / 4 {
-            (self.pool.shared().state.lock()).note_abandoned(&self.checkout(), now);
-        }
-    }
-
     /// What the caller is told of the last failure.
     fn give_up<E: From<Error>>(&self, failure: Failure<E>) -> E {
         let (error, own) = match self.failures.in_doubt {
@@ -215,7 +209,8 @@ impl<B: Backend> Underway<'_, B> {
                 .shared()
                 .state
                 .lock()
-                .has_served_since(self.started);
+                .queue
+                .has_moved_since(self.started);
         let (error, own) = match self.clock.timed_out(&error).filter(|_| !is_overload) {
             Some(timed_out) => (timed_out, None),
             None => (error, own),

@@ -82,7 +82,7 @@ pub(super) struct State<C> {
 
     /// By time of return, newest last.
     idle: Vec<Box<Entry<C>>>,
-    queue: Queue,
+    pub(super) queue: Queue,
     /// These have left the queue for a waiter, who has not yet taken them.
     handed: BTreeMap<Place, Box<Entry<C>>>,
     borrowed: usize,
@@ -134,8 +134,17 @@ impl<C: 'static> State<C> {
     }
 
     /// Takes a connection back from its borrower. Unless it is ready, it is checked first.
-    pub(super) fn take_back(&mut self, mut entry: Box<Entry<C>>, returned: Returned, now: Instant) {
+    pub(super) fn take_back(
+        &mut self,
+        mut entry: Box<Entry<C>>,
+        returned: Returned,
+        lent_at: Instant,
+        now: Instant,
+    ) {
         self.borrowed -= 1;
+        if let Some(checkout) = &entry.checkout {
+            self.queue.note_return(checkout, lent_at, now);
+        }
         self.release(&entry);
         self.set_borrower(&entry, None);
         entry.idle_since = now;

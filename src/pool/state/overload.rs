@@ -11,7 +11,11 @@ use tokio::time::Instant;
 use crate::pool::checkout::Checkout;
 use crate::pool::link::Caller;
 
+const TIMER_TICK: Duration = Duration::from_millis(1);
 const RECENT_ATTEMPTS: usize = 32;
+const RECENT_LOANS: usize = 12;
+/// So many of those must end at one age. That is rare by chance, and then costs only the order, briefly.
+const LOANS_ALIKE: usize = 6;
 const RECENT_GIVE_UPS: usize = 8;
 /// A caller who gives up counts for this many who wait longer, since it may have wasted a connection.
 const WEIGHT: usize = 3;
@@ -26,7 +30,15 @@ const TIMEOUTS_BETWEEN_TESTS: u32 = 10;
 pub(super) struct Overload {
     /// How long the latest attempts took. Only calls with a timeout have any.
     attempts: VecDeque<Duration>,
+    loans: VecDeque<Loan>,
     timeouts: OutsideTimeouts,
+}
+
+/// One that has ended.
+struct Loan {
+    since: Instant,
+    held: Duration,
+    age: Duration,
 }
 
 /// A timeout round a future cannot be seen. It shows in the age at which callers give up.
@@ -84,19 +96,44 @@ impl Overload {
         }
     }
 
+    /// A borrower who gives up looks like one who is done. But only a timeout makes several end at the
+    /// same age, though they came at different times and had their connections for different times.
+    pub(super) fn note_return(&mut self, checkout: &Checkout, lent_at: Instant, now: Instant) {
+        let (since, held, age) = (checkout.since, now - lent_at, now - checkout.since);
+        push(&mut self.loans, Loan { since, held, age }, RECENT_LOANS);
+        let oldest = self.loans.iter().map(|loan| loan.age).max().unwrap_or(age);
+        let alike =
+            || (self.loans.iter()).filter(|loan| oldest - loan.age <= oldest / 200 + TIMER_TICK);
+        if alike().count() < LOANS_ALIKE {
+            return;
+        }
+        let spread = |of: &dyn Fn(&Loan) -> Duration| {
+            alike().map(of).max().unwrap_or_default() - alike().map(of).min().unwrap_or_default()
+        };
+        let much_more = spread(&|loan| loan.age).max(TIMER_TICK) * 10;
+        if oldest - age < much_more
+            && spread(&|loan| loan.held) > much_more
+            && spread(&|loan| now - loan.since) > much_more
+        {
+            self.loans.clear();
+            (0..GIVE_UPS_TO_REORDER).for_each(|_| self.note_give_up(checkout, false, now));
+        }
+    }
+
     pub(super) fn note_served(&mut self, checkout: &Checkout, now: Instant) {
         let timeouts = &mut self.timeouts;
         if (timeouts.longest()).is_some_and(|end| now - checkout.since > with_slack(end)) {
             timeouts.is_impatient.insert(checkout.caller, false);
             timeouts.score -= 1;
             if timeouts.score == 0 {
-                self.forget_give_ups();
+                *timeouts = OutsideTimeouts::default();
             }
         }
     }
 
-    pub(super) fn forget_give_ups(&mut self) {
-        if self.timeouts.score > 0 || !self.timeouts.ages.is_empty() {
+    /// The queue is empty, and nobody has joined it for this long. A moment's gap ends no overload.
+    pub(super) fn note_lull(&mut self, lull: Duration) {
+        if self.timeouts.longest().is_some_and(|end| lull > end / 4) {
             self.timeouts = OutsideTimeouts::default();
         }
     }

@@ -26,7 +26,7 @@ pub(in crate::pool) struct Waiter {
 }
 
 #[derive(Default)]
-pub(super) struct Queue {
+pub(in crate::pool) struct Queue {
     lanes: Vec<Lane>,
     arrivals: u64,
     last_served: Option<Instant>,
@@ -40,6 +40,7 @@ type Kind = (bool, Option<u32>);
 struct Lane {
     kind: Kind,
     waiters: BTreeMap<Place, Waiter>,
+    last_joined: Option<Instant>,
     overload: Overload,
     /// Those up to here are not turned away for a timeout that others have shown.
     spared: Option<Place>,
@@ -60,11 +61,17 @@ impl Queue {
     }
 
     /// If so the pool is working, and a caller who has waited since then has met overload.
-    pub(super) fn has_moved_since(&self, since: Instant) -> bool {
+    pub(in crate::pool) fn has_moved_since(&self, since: Instant) -> bool {
         self.last_served > Some(since)
     }
 
-    pub(super) fn join(&mut self, checkout: Checkout) -> Waiter {
+    pub(super) fn join(&mut self, checkout: Checkout, now: Instant) -> Waiter {
+        let lane = self.lane(&checkout);
+        if let Some(last) = lane.last_joined.replace(now)
+            && lane.waiters.is_empty()
+        {
+            lane.overload.note_lull(now - last);
+        }
         self.arrivals += 1;
         let waiter = Waiter {
             checkout,
@@ -77,9 +84,6 @@ impl Queue {
 
     pub(super) fn insert(&mut self, waiter: Waiter) {
         let lane = self.lane(&waiter.checkout);
-        if lane.waiters.is_empty() {
-            lane.overload.forget_give_ups();
-        }
         lane.waiters.insert(waiter.place, waiter);
     }
 
@@ -93,12 +97,29 @@ impl Queue {
         lane.waiters.remove(&waiter.place);
     }
 
-    pub(super) fn note_attempt(&mut self, checkout: &Checkout, took: Duration) {
+    /// An attempt under a timeout has ended.
+    pub(in crate::pool) fn note_attempt(&mut self, checkout: &Checkout, took: Duration) {
         self.lane(checkout).overload.note_attempt(took);
     }
 
-    pub(super) fn note_abandoned(&mut self, checkout: &Checkout, now: Instant) {
-        self.lane(checkout).note_give_up(checkout, false, now);
+    /// A caller has given up in the middle of its work.
+    pub(in crate::pool) fn note_abandoned(
+        &mut self,
+        checkout: &Checkout,
+        lent_at: Instant,
+        now: Instant,
+    ) {
+        if has_waited_long(checkout, lent_at, now) {
+            self.lane(checkout).note_give_up(checkout, false, now);
+        }
+    }
+
+    pub(super) fn note_return(&mut self, checkout: &Checkout, lent_at: Instant, now: Instant) {
+        if has_waited_long(checkout, lent_at, now) {
+            self.lane(checkout)
+                .overload
+                .note_return(checkout, lent_at, now);
+        }
     }
 
     pub(super) fn next(&mut self, fallbacks: Fallbacks, now: Instant) -> Option<Waiter> {
@@ -152,6 +173,7 @@ impl Queue {
             self.lanes.push(Lane {
                 kind,
                 waiters: BTreeMap::new(),
+                last_joined: None,
                 overload: Overload::default(),
                 spared: None,
             });
@@ -172,4 +194,9 @@ impl Lane {
         let same_moment = checkout.since + (now - checkout.since) / 100;
         self.spared = self.spared.max(Some((same_moment, u64::MAX)));
     }
+}
+
+/// After a short wait, what becomes of the work says nothing about the queue.
+fn has_waited_long(checkout: &Checkout, lent_at: Instant, now: Instant) -> bool {
+    lent_at - checkout.since > (now - checkout.since) / 4
 }

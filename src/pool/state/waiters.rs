@@ -48,7 +48,7 @@ impl<C: 'static> State<C> {
         if !checkout.is_retry && self.is_queue_full(&checkout) {
             return Arrival::TurnedAway(self.queue_full_error());
         }
-        let (waiter, refusals) = (self.queue.join(checkout), self.refusals);
+        let (waiter, refusals) = (self.queue.join(checkout, now), self.refusals);
         self.dispatch(now);
         Arrival::Queued { waiter, refusals }
     }
@@ -123,12 +123,12 @@ impl<C: 'static> State<C> {
     }
 
     fn assign(&mut self, entry: &mut Entry<C>, checkout: &Checkout) {
-        entry.serves_fallback = checkout.is_fallback;
-        self.fallbacks += usize::from(entry.serves_fallback);
+        entry.checkout = Some(*checkout);
+        self.fallbacks += usize::from(checkout.is_fallback);
     }
 
     pub(super) fn release(&mut self, entry: &Entry<C>) {
-        self.fallbacks -= usize::from(entry.serves_fallback);
+        self.fallbacks -= usize::from(entry.checkout.is_some_and(|it| it.is_fallback));
     }
 
     fn lend(&mut self, entry: &Entry<C>, checkout: &Checkout, now: Instant) {
@@ -167,20 +167,6 @@ impl<C: 'static> State<C> {
             self.release(&entry);
             self.offer(entry, now);
         }
-    }
-
-    /// An attempt under a timeout has ended.
-    pub(in crate::pool) fn note_attempt(&mut self, checkout: &Checkout, took: Duration) {
-        self.queue.note_attempt(checkout, took);
-    }
-
-    /// A caller who had to wait has given up in the middle of its work.
-    pub(in crate::pool) fn note_abandoned(&mut self, checkout: &Checkout, now: Instant) {
-        self.queue.note_abandoned(checkout, now);
-    }
-
-    pub(in crate::pool) fn has_served_since(&self, since: Instant) -> bool {
-        self.queue.has_moved_since(since)
     }
 
     /// Whether a waiter who was woken, having seen `refusals` on arrival, should go on waiting.

@@ -1,7 +1,11 @@
-//! `max_waiters` and `wait_until_ready`, on a real server.
+//! Overload, `max_waiters` and `wait_until_ready`, on a real server.
 
+use std::time::Duration;
+
+use futures_util::future::join_all;
 use mendpool::{Error, ErrorKind, Outcome, Pool, Postgres};
 use testkit::eventually;
+use tokio::time::sleep;
 
 use crate::route::Route;
 use crate::support::{INSERT, cluster, config, ends, pool, told};
@@ -34,6 +38,28 @@ async fn a_settling_is_not_turned_away() {
     assert_eq!(written.unwrap(), 1);
     assert_eq!(route.numbers().await, [1]);
     assert_eq!(route.settlings(), [1, 0, 0]);
+}
+
+#[tokio::test]
+async fn in_overload_a_call_is_stored_or_told_that_the_pool_is_busy() {
+    const SLOW: &str = "INSERT INTO numbers SELECT $1::int8 FROM pg_sleep(0.2)";
+    let route = Route::direct("overloaded").await;
+    let db = route.pool(4).scope().timeout(Duration::from_secs(2));
+    let write = async |n: i64| {
+        sleep(Duration::from_millis(10) * n as u32).await;
+        let written = db.execute(SLOW, &[&n]).await;
+        (n, written.map_err(|error| (error.kind(), error.outcome())))
+    };
+    let mut calls = ends(join_all((0..600).map(write))).await;
+    let stored = route.numbers().await;
+    // A stall of the machine can still leave a few in doubt.
+    calls.retain(|(_, told)| *told != Err((ErrorKind::TimedOut, Outcome::Unknown)));
+    assert!(calls.len() > 570, "{} ended unknown", 600 - calls.len());
+    for (n, told) in &calls {
+        assert_eq!(told.is_ok(), stored.contains(n), "{n}: {told:?}");
+    }
+    let busy = Err((ErrorKind::Busy, Outcome::NotApplied));
+    assert!(calls.iter().filter(|(_, told)| *told == busy).count() > 300);
 }
 
 #[tokio::test]

@@ -17,7 +17,7 @@ on_both_routes![
 ];
 
 /// Advances the server's LSN far past that of any server that has forked from it.
-async fn run_ahead(server: &Cluster) {
+pub(super) async fn run_ahead(server: &Cluster) {
     let filler = "CREATE TABLE filler (); SELECT pg_switch_wal(); DROP TABLE filler";
     server.sql(filler).await;
 }
@@ -98,7 +98,7 @@ async fn a_replica_that_was_split_off_is_not_believed(route: &Route) {
     for _ in 0..5 {
         assert_eq!(read(&db).await.0, 1);
     }
-    assert!(pair.counted("primary", "behind") > 0);
+    assert!(pair.counted("primary", "unavailable") > 0);
 }
 
 async fn a_standby_in_the_primarys_place_is_waited_for(route: &Route) {

@@ -1,8 +1,10 @@
 //! More calls than the pool can serve, on the paused clock.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
+use parking_lot::Mutex;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -15,6 +17,7 @@ use crate::pool::{Pool, Pooled};
 const CONNECTIONS: usize = 8;
 const WORK: Duration = Duration::from_millis(100);
 const CAPACITY: f64 = 80.0;
+const SECONDS: u32 = 30;
 
 /// What limits a call's time.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -74,7 +77,7 @@ async fn call(pool: Pool<AlwaysUp>, limit: Limit, time: Duration, work: Duration
     }
 }
 
-/// Starts calls at random times for a minute. `draw` gives each its limit, its time and its work.
+/// Starts calls at random times. `draw` gives each its limit, its time and its work.
 async fn offer(
     pool: &Pool<AlwaysUp>,
     load: f64,
@@ -82,7 +85,7 @@ async fn offer(
 ) -> Vec<(Limit, End)> {
     let (mut rng, mut calls, start) = (Rng::with_seed(1), JoinSet::new(), Instant::now());
     let mut next = start;
-    while next < start + 60 * SECOND {
+    while next < start + SECONDS * SECOND {
         let (limit, time, work) = draw(&mut rng);
         let call = call(pool.clone(), limit, time, work);
         calls.spawn(async move { (limit, call.await) });
@@ -101,7 +104,7 @@ fn count(ends: &[(Limit, End)], wanted: End) -> f64 {
 }
 
 fn share_of_capacity(ends: &[(Limit, End)]) -> f64 {
-    count(ends, End::Completed) / (60.0 * CAPACITY)
+    count(ends, End::Completed) / (f64::from(SECONDS) * CAPACITY)
 }
 
 #[tokio::test(start_paused = true)]
@@ -114,6 +117,7 @@ async fn an_overloaded_pool_completes_what_it_can_and_tells_the_rest_that_it_is_
             let completed = share_of_capacity(&ends);
             let unknown = count(&ends, End::Unknown) / ends.len() as f64;
             let figures = format!("{limit:?} at {load}: {completed:.3}, {unknown:.4} unknown");
+            println!("{figures}");
             assert!(completed > 0.9 && unknown < 0.01, "{figures}");
         }
     }
@@ -161,6 +165,25 @@ async fn a_long_queue_turns_nobody_away_though_some_callers_cancel() {
                 let (began, time) = (Instant::now(), exponential(&mut rng, 2 * SECOND));
                 assert_ne!(call(pool.clone(), limit, time, WORK).await, End::Busy);
                 assert!(began.elapsed() < 4 * SECOND, "{:?}", began.elapsed());
+            }
+        });
+    }
+    tasks.join_all().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn callers_who_never_give_up_stay_in_order_however_their_work_varies() {
+    let (pool, mut tasks) = (pool(Limit::None), JoinSet::new());
+    let last_served = Arc::new(Mutex::new(Instant::now()));
+    for seed in 0..100 {
+        let (pool, last_served) = (pool.clone(), last_served.clone());
+        tasks.spawn(async move {
+            let mut rng = Rng::with_seed(seed);
+            for _ in 0..300 {
+                let came = Instant::now();
+                let _connection = pool.get().await.unwrap();
+                assert!(std::mem::replace(&mut *last_served.lock(), came) <= came);
+                sleep(exponential(&mut rng, WORK)).await;
             }
         });
     }
