@@ -4,6 +4,7 @@ pub mod bulk;
 pub mod in_memory;
 pub mod peer;
 pub mod report;
+pub mod svg;
 
 use anyhow::{Result, ensure};
 

@@ -2,30 +2,26 @@
 //! share one would hide each other at the full rate and at zero.
 
 use bench::peer::Kind;
+use bench::svg::{Anchor, BLUE, GREEN, INK, LEFT, ORANGE, PURPLE, RIGHT, Stroke, Svg, YELLOW};
 use tokio::time::Instant;
 
 use crate::app::{Call, PACE, WRITERS};
 use crate::outcome::{Outcome, Timeline};
 
-/// The title, the pool, the same with helpful settings, and a colour that suits light and dark pages.
+/// The title, the pool, the same with helpful settings, and the colour.
 const STRIPS: [(&str, Kind, Option<Kind>, &str); 5] = [
-    ("mendpool", Kind::Mendpool, None, "#1a9e6e"),
+    ("mendpool", Kind::Mendpool, None, GREEN),
     (
         "deadpool-postgres",
         Kind::Deadpool,
         Some(Kind::DeadpoolTuned),
-        "#d9661f",
+        ORANGE,
     ),
-    (
-        "deadpool, Verified",
-        Kind::DeadpoolVerified,
-        None,
-        "#b08800",
-    ),
-    ("bb8-postgres", Kind::Bb8, Some(Kind::Bb8Tuned), "#3b86e0"),
-    ("sqlx", Kind::Sqlx, Some(Kind::SqlxTuned), "#b45fd1"),
+    ("deadpool, Verified", Kind::DeadpoolVerified, None, YELLOW),
+    ("bb8-postgres", Kind::Bb8, Some(Kind::Bb8Tuned), BLUE),
+    ("sqlx", Kind::Sqlx, Some(Kind::SqlxTuned), PURPLE),
 ];
-const INK: &str = "#737d87";
+const TUNED: Stroke = Stroke::dashed(INK, 1.5, "5 4");
 
 // Seconds, from the fault.
 const FROM: f64 = -2.5;
@@ -33,68 +29,49 @@ const TO: f64 = 10.0;
 const BUCKET: f64 = 0.5;
 
 // Pixels.
-const WIDTH: f64 = 800.0;
-const LEFT: f64 = 190.0;
-const RIGHT: f64 = WIDTH - 24.0;
 const TOP: f64 = 88.0;
 const STRIP: f64 = 62.0;
 const FULL_RATE: f64 = 38.0;
 
-pub fn draw(timeline: &Timeline, outcomes: &[Outcome]) -> Option<String> {
+pub fn draw(timeline: &Timeline, outcomes: &[Outcome]) -> Option<Svg> {
     let find = |kind| outcomes.iter().find(|outcome| outcome.kind == kind);
     let full_rate = f64::from(WRITERS) / PACE.as_secs_f64();
     let bottom = TOP + STRIP * STRIPS.len() as f64;
-    let height = bottom + 34.0;
-    let (crash, mended) = (x(0.0), x(since(timeline.fault, timeline.mended?)));
-    let (outage, band) = (mended - crash, bottom - TOP + 6.0);
-    let mut svg = format!(
-        r#"<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" viewBox="0 0 {WIDTH} {height}" font-family="system-ui, sans-serif" font-size="13" fill="{INK}">
-<title>Successful writes per second through a failover</title>
-<text x="8" y="22" font-size="17" font-weight="bold">Successful writes per second through a failover</text>
-<text x="8" y="43">Solid: no further settings. Dashed: with timeouts and checks for a writable server added.</text>
-<rect x="{crash:.1}" y="{TOP}" width="{outage:.1}" height="{band}" opacity="0.14"/>
-<text x="{crash:.1}" y="80" text-anchor="end">the primary crashes</text>
-<text x="{:.1}" y="80" text-anchor="middle">DNS: a standby</text>
-<text x="{mended:.1}" y="80">DNS: the new primary</text>
-"#,
-        crash.midpoint(mended),
+    let mut svg = Svg::new(
+        bottom + 34.0,
+        "Successful writes per second through a failover",
+        "Solid: no further settings. Dashed: with timeouts and checks for a writable server added.",
     );
+    let (crash, mended) = (x(0.0), x(since(timeline.fault, timeline.mended?)));
+    svg.shade(crash, TOP, mended - crash, bottom - TOP + 6.0);
+    for (x, anchor, event) in [
+        (crash, Anchor::End, "the primary crashes"),
+        (crash.midpoint(mended), Anchor::Middle, "DNS: a standby"),
+        (mended, Anchor::Start, "DNS: the new primary"),
+    ] {
+        svg.text(x, TOP - 8.0, anchor, event);
+    }
     for (index, (title, kind, tuned, colour)) in STRIPS.into_iter().enumerate() {
         let zero = TOP + STRIP * (index + 1) as f64;
-        for (y, rate) in [(zero, 0.0), (zero - FULL_RATE, full_rate)] {
-            svg += &format!(
-                r#"<path d="M{LEFT} {y}H{RIGHT}" stroke="{INK}" opacity="0.3"/><text x="{}" y="{}" font-size="11" text-anchor="end">{rate:.0}</text>
-"#,
-                LEFT - 6.0,
-                y + 4.0,
-            );
+        let y = |rate| zero - FULL_RATE * rate / full_rate;
+        for rate in [0.0, full_rate] {
+            svg.grid_line(y(rate), &format!("{rate:.0}"));
         }
-        let line = |outcome, style| {
-            let points = points(timeline, outcome, |rate| {
-                zero - FULL_RATE * rate / full_rate
-            });
-            format!(r#"<polyline points="{points}" fill="none" stroke-linejoin="round" {style}/>"#)
-                + "\n"
-        };
-        svg += &line(
-            find(kind)?,
-            format!(r#"stroke="{colour}" stroke-width="3""#),
-        );
+        let stroke = Stroke::solid(colour);
+        svg.line(points(timeline, find(kind)?, y), stroke);
         if let Some(tuned) = tuned {
-            let style = format!(r#"stroke="{INK}" stroke-width="1.5" stroke-dasharray="5 4""#);
-            svg += &line(find(tuned)?, style);
+            svg.line(points(timeline, find(tuned)?, y), TUNED);
         }
-        let y = zero - FULL_RATE / 2.0 + 4.0;
-        svg += &format!(r#"<text x="8" y="{y}" font-weight="bold" fill="{colour}">{title}</text>"#);
+        svg.name(zero - FULL_RATE / 2.0 + 4.0, stroke, title);
     }
     for second in (FROM as i32..=TO as i32).step_by(2) {
-        let (x, y) = (x(second.into()), bottom + 24.0);
-        svg += &format!("\n<text x=\"{x:.1}\" y=\"{y}\" text-anchor=\"middle\">{second} s</text>");
+        let label = format!("{second} s");
+        svg.text(x(second.into()), bottom + 24.0, Anchor::Middle, &label);
     }
-    Some(svg + "\n</svg>\n")
+    Some(svg)
 }
 
-fn points(timeline: &Timeline, outcome: &Outcome, y: impl Fn(f64) -> f64) -> String {
+fn points(timeline: &Timeline, outcome: &Outcome, y: impl Fn(f64) -> f64) -> Vec<(f64, f64)> {
     let successes = outcome.calls.iter().filter_map(Call::succeeded_at);
     let times: Vec<_> = successes.map(|at| since(timeline.fault, at)).collect();
     let points = (0..((TO - FROM) / BUCKET) as u32).map(|bucket| {
@@ -103,13 +80,9 @@ fn points(timeline: &Timeline, outcome: &Outcome, y: impl Fn(f64) -> f64) -> Str
             .iter()
             .filter(|time| (start..start + BUCKET).contains(time))
             .count();
-        format!(
-            "{:.1},{:.1}",
-            x(start + BUCKET / 2.0),
-            y(count as f64 / BUCKET)
-        )
+        (x(start + BUCKET / 2.0), y(count as f64 / BUCKET))
     });
-    points.collect::<Vec<_>>().join(" ")
+    points.collect()
 }
 
 /// Negative if `at` is earlier.

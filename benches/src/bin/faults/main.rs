@@ -14,7 +14,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use bench::peer::Kind::{self, *};
 use bench::report::table;
 use clap::Parser;
@@ -110,9 +110,7 @@ async fn main() -> Result<ExitCode> {
         if name == CHARTED
             && let Some(svg) = chart::draw(&timeline, &outcomes)
         {
-            let path = options.chart.display();
-            std::fs::write(&options.chart, svg).with_context(|| format!("cannot write {path}"))?;
-            println!("Drawn in {path}.\n");
+            svg.save(&options.chart)?;
         }
     }
     misses.iter().for_each(|miss| eprintln!("{miss}"));
