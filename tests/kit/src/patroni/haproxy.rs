@@ -2,12 +2,13 @@ use std::net::SocketAddr;
 
 use nix::sys::signal::Signal;
 
-use super::{Patroni, command};
+use super::{MAX_CONNECTIONS, Patroni, command};
 use crate::eventually;
 use crate::port::Port;
 use crate::process::Server;
 
-/// HAProxy in front of whichever node leads, with the settings of Patroni's own `haproxy.cfg`.
+/// HAProxy in front of whichever node leads, with the settings of Patroni's own `haproxy.cfg`,
+/// but for a higher `maxconn`.
 pub struct HaProxy {
     _server: Server,
     port: Port,
@@ -19,7 +20,7 @@ impl HaProxy {
         let mut config = format!(
             "\
 global
-    maxconn 100
+    maxconn {MAX_CONNECTIONS}
 defaults
     mode tcp
     retries 2
@@ -37,7 +38,9 @@ listen leader
         );
         for (index, node) in patroni.nodes().iter().enumerate() {
             let (addr, api) = (node.addr(), node.api_port());
-            config += &format!("    server node{index} {addr} maxconn 100 check port {api}\n");
+            config += &format!(
+                "    server node{index} {addr} maxconn {MAX_CONNECTIONS} check port {api}\n"
+            );
         }
         server.write("haproxy.cfg", config);
         let mut haproxy = command(&server, "haproxy");

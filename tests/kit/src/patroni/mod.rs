@@ -18,6 +18,8 @@ use crate::{eventually, http_get, programs};
 
 /// Several times what a failover takes with Patroni's default times.
 const ELECTION_PATIENCE: Duration = Duration::from_secs(120);
+/// Of each node, and of HAProxy. The usual 100 are too few for many pools at once.
+const MAX_CONNECTIONS: u32 = 200;
 
 /// Three nodes with synchronous replication and Patroni's default times, and their etcd.
 /// It is good for one change of leader.

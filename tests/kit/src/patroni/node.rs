@@ -5,7 +5,7 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 use tokio_postgres::{Client, NoTls};
 
-use super::command;
+use super::{MAX_CONNECTIONS, command};
 use crate::port::Port;
 use crate::process::{Janitor, Server, run, unprivileged};
 use crate::{cluster, eventually, http_get, pgrep, programs};
@@ -145,7 +145,7 @@ bootstrap:
   dcs:
     synchronous_mode: true
     synchronous_mode_strict: true
-    postgresql: {{use_pg_rewind: true}}
+    postgresql: {{use_pg_rewind: true, parameters: {{max_connections: {MAX_CONNECTIONS}}}}}
   initdb: [no-sync, no-locale, encoding: UTF8, auth: trust]
 postgresql:
   listen: '{addr}'
