@@ -4,12 +4,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use bench::peer::Peer;
+use bench::peer::{Kind, Peer};
 use testkit::{Call, Ledger, Pace, Told, Writers, numbers_where};
 use tokio::time::{Instant, timeout};
 use tokio_postgres::Client;
 
-use crate::route::Route;
+use crate::route::{Network, Route};
 use crate::style::Style;
 use crate::way::{Insert, Way};
 
@@ -19,7 +19,7 @@ pub const PACE: Duration = Duration::from_millis(100);
 /// Longer than a pool's timeouts in a row: for a connection, for a silent server, and for retries.
 pub const HANG: Duration = Duration::from_secs(150);
 /// How long writes must go on without an error for an app to be well.
-const STEADY: Duration = Duration::from_secs(3);
+pub const STEADY: Duration = Duration::from_secs(3);
 
 /// `port` tells which node took the write.
 pub const ADD_COLUMNS: &str =
@@ -41,9 +41,14 @@ pub struct Stored {
 }
 
 impl App {
-    pub async fn new(route: Route, style: Style, url: &str) -> Result<Self> {
+    pub async fn new(route: Route, style: Style, network: &mut Network) -> Result<Self> {
         let name = format!("{route}, {style}");
-        let peer = style.kind().build(url, CONNECTIONS)?;
+        let mut url = network.open(route, "postgres").await;
+        if style.kind() != Kind::Mendpool {
+            // The driver would wait for a frozen first host at every attempt.
+            url += "&load_balance_hosts=random";
+        }
+        let peer = style.kind().build(&url, CONNECTIONS)?;
         if let (Style::ExactlyOnce | Style::BorrowedOnce, Peer::Mendpool(pool)) = (style, &peer) {
             pool.create_commit_table().await?;
         }

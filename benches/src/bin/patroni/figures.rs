@@ -25,6 +25,10 @@ struct ErrorCount {
     stored: usize,
 }
 
+pub fn seconds(time: Option<Duration>) -> String {
+    time.map_or("never".into(), |time| format!("{:.1}", time.as_secs_f64()))
+}
+
 impl Figures {
     pub const HEADER: [&str; 12] = [
         "Route, pool",
@@ -81,9 +85,6 @@ impl Figures {
             audit.misreported.len() + audit.strays.len(),
             audit.unanswered,
         ];
-        let seconds = |time: Option<Duration>| {
-            time.map_or("never".into(), |t| format!("{:.1}", t.as_secs_f64()))
-        };
         let mut row = vec![self.name.clone()];
         row.extend(counts.map(|count| count.to_string()));
         row.extend([self.longest_call, self.resumed].map(seconds));

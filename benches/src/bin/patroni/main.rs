@@ -1,6 +1,8 @@
 //! Puts pools through the failovers of a real Patroni cluster, and prints Markdown.
 
 mod app;
+mod checks;
+mod fault;
 mod figures;
 mod route;
 mod stage;
@@ -14,15 +16,17 @@ use bench::report::table;
 use clap::{Parser, ValueEnum};
 
 use app::{CONNECTIONS, HANG, PACE, WRITERS};
+use fault::Fault;
 use figures::Figures;
 use route::Route;
-use stage::{COMMIT_DELAY, Fault};
+use stage::{COMMIT_DELAY, Played};
 use style::Style;
 use way::TIMEOUT;
 
 /// Puts pools through the failovers of a Patroni cluster. Fails if mendpool loses, doubles or
 /// misreports a write, hangs, or does not write again, if an exactly-once writer gets any error, or
-/// if a borrowed-once writer gets one that does not say "not applied".
+/// if a borrowed-once writer gets one that does not say "not applied". Also fails on a stale read, a
+/// notification that is missed without a gap, or two holders of a lock for longer than documented.
 #[derive(Parser)]
 struct Options {
     /// Runs only the cases with these words in their name, such as `kill`, `host-list` or
@@ -31,7 +35,7 @@ struct Options {
     /// Runs only these pools.
     #[arg(long, value_delimiter = ',')]
     pools: Vec<Style>,
-    /// Lists the errors that callers got.
+    /// Lists the errors that callers got, and the periods in which the locks were held.
     #[arg(long)]
     errors: bool,
 }
@@ -58,7 +62,11 @@ async fn main() -> Result<ExitCode> {
         println!("### {fault}\n\n{}\n", fault.about());
         // A task, so that a panic of the test kit ends only this fault.
         let run = tokio::spawn(stage::play(fault, routes, pools.clone()));
-        let (takeover, figures) = match run.await.unwrap_or_else(|panic| Err(panic.into())) {
+        let Played {
+            takeover,
+            figures,
+            findings,
+        } = match run.await.unwrap_or_else(|panic| Err(panic.into())) {
             Ok(played) => played,
             Err(error) => {
                 println!("Could not be run.\n");
@@ -72,13 +80,15 @@ async fn main() -> Result<ExitCode> {
             figures.iter().for_each(Figures::print_errors);
             println!();
         }
+        findings
+            .iter()
+            .for_each(|found| found.print(options.errors));
         let ours = figures
             .iter()
             .filter(|one| one.style != Style::DeadpoolTuned);
-        misses.extend(
-            ours.flat_map(Figures::misses)
-                .map(|miss| format!("{fault}: {miss}")),
-        );
+        let missed = ours.flat_map(Figures::misses);
+        let missed = missed.chain(findings.into_iter().flat_map(|found| found.misses));
+        misses.extend(missed.map(|miss| format!("{fault}: {miss}")));
     }
     misses.iter().for_each(|miss| eprintln!("{miss}"));
     Ok(u8::from(!misses.is_empty()).into())
@@ -101,7 +111,7 @@ fn print_legend() {
 It strikes just after the leader has renewed its lock, and all routes and pools meet it at once.
 The standby applies each commit {COMMIT_DELAY:?} late and the leader waits for that, so that the fault finds writes that are stored but not yet answered.
 
-- haproxy: the settings of Patroni's own `haproxy.cfg`, with `inter 3s fall 3 rise 2 on-marked-down shutdown-sessions`.
+- haproxy: the settings of Patroni's own `haproxy.cfg`, with `inter 3s fall 3 rise 2 on-marked-down shutdown-sessions`. Its limit on connections is raised, as is the nodes'.
 - host-list: all three nodes in the connection string, the first leader first.
 - pgbouncer: transaction mode and default times, in front of that HAProxy. It answers for a frozen server, so only `shutdown-sessions` ends those calls.
 
@@ -123,4 +133,5 @@ What each caller was told is held against the table on the final leader.
 - Resumed: from the fault until the first write that the new leader acknowledged.
 "
     );
+    checks::print_legend();
 }

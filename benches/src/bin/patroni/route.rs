@@ -2,7 +2,6 @@
 
 use std::fmt;
 
-use bench::peer::Kind;
 use testkit::{HaProxy, Patroni, PgBouncer};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -15,31 +14,42 @@ pub enum Route {
 impl Route {
     pub const ALL: [Self; 3] = [Self::HaProxy, Self::HostList, Self::PgBouncer];
 
-    /// Returns the URL for a pool, and the PgBouncer that was started for that pool alone.
-    pub async fn open(
-        self,
-        kind: Kind,
-        patroni: &Patroni,
-        haproxy: &HaProxy,
-    ) -> (String, Option<PgBouncer>) {
-        let mut pooler = None;
-        let hosts = match self {
-            Self::HaProxy => haproxy.addr().to_string(),
-            Self::HostList => {
-                let hosts = patroni.nodes().iter().map(|node| node.addr().to_string());
-                hosts.collect::<Vec<_>>().join(",")
-            }
-            Self::PgBouncer => {
-                let started = PgBouncer::in_front_of(haproxy.addr(), "").await;
-                pooler.insert(started).addr().to_string()
+    /// Listeners and locks need one.
+    pub fn has_sessions(self) -> bool {
+        self != Self::PgBouncer
+    }
+}
+
+/// What lies between the pools and the nodes.
+pub struct Network {
+    poolers: Vec<PgBouncer>,
+    haproxy: HaProxy,
+    host_list: String,
+}
+
+impl Network {
+    pub async fn start(patroni: &Patroni) -> Self {
+        let hosts = patroni.nodes().iter().map(|node| node.addr().to_string());
+        Self {
+            poolers: Vec::new(),
+            host_list: hosts.collect::<Vec<_>>().join(","),
+            haproxy: HaProxy::start(patroni).await,
+        }
+    }
+
+    /// The URL for one pool. Each gets a PgBouncer of its own.
+    pub async fn open(&mut self, route: Route, user: &str) -> String {
+        let hosts = match route {
+            Route::HaProxy => self.haproxy.addr().to_string(),
+            Route::HostList => self.host_list.clone(),
+            Route::PgBouncer => {
+                let pooler = PgBouncer::in_front_of(self.haproxy.addr(), "").await;
+                let addr = pooler.addr();
+                self.poolers.push(pooler);
+                addr.to_string()
             }
         };
-        let mut url = format!("postgres://postgres@{hosts}/postgres?sslmode=disable");
-        if kind != Kind::Mendpool {
-            // The driver would wait for a frozen first host at every attempt.
-            url += "&load_balance_hosts=random";
-        }
-        (url, pooler)
+        format!("postgres://{user}@{hosts}/postgres?sslmode=disable")
     }
 }
 
