@@ -1,10 +1,11 @@
 //! A connection beyond `max_size`, for a job that must not compete with the app.
 
+use std::panic::Location;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::runtime::Handle;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::link::Needs;
@@ -78,6 +79,24 @@ impl<B: Backend> Dedicated<B> {
 
     pub(crate) async fn get(&self, timeout: Duration) -> Result<Pooled<B>, Error> {
         self.own.get_timeout(timeout).await
+    }
+
+    /// The same, but after `patience` it also takes one of the app's: the server may have no room for
+    /// another.
+    pub(crate) async fn get_or_borrow(
+        &self,
+        patience: Duration,
+        timeout: Duration,
+    ) -> Result<Pooled<B>, Error> {
+        let borrow = async {
+            sleep(patience).await;
+            self.parent.get(Duration::MAX, Location::caller()).await
+        };
+        tokio::select! {
+            biased;
+            own = self.get(timeout) => own,
+            Ok(borrowed) = borrow => Ok(borrowed),
+        }
     }
 
     /// Waits until a reset has ended `generation`, and returns the current one.

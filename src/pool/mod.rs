@@ -207,8 +207,8 @@ impl<B: Backend> Pool<B> {
         self.shared().note(writes::Writes::NotExpected);
     }
 
-    pub(crate) fn supply(&self) -> state::Supply {
-        self.shared().state.lock().supply()
+    pub(crate) fn supply(&self, checkout: &checkout::Checkout) -> state::Supply {
+        self.shared().state.lock().supply(checkout)
     }
 
     pub(crate) fn count(&self, count: Count) {

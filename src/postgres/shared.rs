@@ -13,7 +13,7 @@ use futures_util::FutureExt;
 use futures_util::future::{Either, try_join};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use crate::error::{Error, Outcome};
 use crate::pool::{Checkout, Failure, Supply, patiently};
@@ -27,6 +27,8 @@ use crate::verdict::{Effect, Verdict};
 /// Other callers get their turn when its reads have ended.
 const JOIN_WINDOW: Duration = Duration::from_millis(20);
 const DEPTH: usize = 16;
+/// Fewer reads join a connection if the server would take longer than this for them.
+const LONGEST_PIPELINE: Duration = Duration::from_millis(40);
 /// How long a read waits for those ahead of it before it looks for something better. Between these,
 /// it is twice what a read usually takes.
 const SHORTEST_WAIT: Duration = Duration::from_millis(20);
@@ -39,8 +41,16 @@ struct SharedConnections {
     /// With the time at which each takes no more reads.
     open: Mutex<Vec<(Weak<SharedConnection>, Instant)>>,
     vacancy: Notify,
-    /// A moving average of the reads that had none ahead of them.
-    usual: Mutex<Option<Duration>>,
+    times: Mutex<Times>,
+}
+
+/// Moving averages of what a read takes.
+#[derive(Default)]
+struct Times {
+    /// With none ahead of it, and so with a round trip.
+    alone: Duration,
+    /// From the end of the one ahead of it.
+    on_server: Duration,
 }
 
 /// The connection goes back when the last read has left.
@@ -63,22 +73,36 @@ pub(crate) async fn attempt<T: Output>(
         return Ok(None);
     }
     let all = pool.backend().extensions.get::<SharedConnections>();
-    let joined = match pool.supply() {
+    let joined = match pool.supply(&checkout) {
         Supply::NotFull => return Ok(None),
         Supply::Idle => None,
         Supply::AllInUse => all.least_busy(),
     };
     if let Some(shared) = joined {
-        return shared.read(&all, context, sql, params).await;
+        return shared.read(&all, context, &checkout, sql, params).await;
     }
     let waiting = context.trace.waiting();
-    let found = (pool.get_unless(checkout, pool.config().acquire_timeout, all.join())).await;
-    let shared = match found.map_err(|error| Failure::new(Verdict::failed(), error))? {
+    // A read that has left the replicas must not wait here for good, since they may come back.
+    let patience = if checkout.is_fallback {
+        LONGEST_WAIT
+    } else {
+        Duration::MAX
+    };
+    let found = pool.get_unless(
+        checkout,
+        pool.config().acquire_timeout,
+        timeout(patience, all.join()),
+    );
+    let shared = match found
+        .await
+        .map_err(|error| Failure::new(Verdict::failed(), error))?
+    {
         Either::Left(own) => all.open(own),
-        Either::Right(shared) => shared,
+        Either::Right(Ok(shared)) => shared,
+        Either::Right(Err(_)) => return Ok(None),
     };
     drop(waiting);
-    shared.read(&all, context, sql, params).await
+    shared.read(&all, context, &checkout, sql, params).await
 }
 
 impl SharedConnection {
@@ -86,6 +110,7 @@ impl SharedConnection {
         &self,
         all: &SharedConnections,
         context: &Context<'_>,
+        checkout: &Checkout,
         sql: &str,
         params: Params<'_>,
     ) -> Result<Option<T>, Failure<Error>> {
@@ -94,7 +119,7 @@ impl SharedConnection {
         let turn = match self.turn.try_lock() {
             Ok(turn) => Some(turn),
             Err(_) => {
-                self.unless_held_up(all, context, pin!(self.turn.lock()))
+                self.unless_held_up(all, context, checkout, pin!(self.turn.lock()))
                     .await
             }
         };
@@ -104,28 +129,26 @@ impl SharedConnection {
         };
         context.trace.attempt_begins(self.connection.observer());
         let ahead = std::mem::replace(&mut *turn, true).then(|| session.replies_so_far(client));
-        let first_since = ahead.is_none().then(Instant::now);
+        let is_first = ahead.is_none();
         let ahead = async {
-            match ahead {
-                Some(ahead) => self
-                    .unless_held_up(all, context, pin!(ahead))
-                    .await
-                    .ok_or(()),
-                None => Ok(()),
+            if let Some(ahead) = ahead {
+                (self
+                    .unless_held_up(all, context, checkout, pin!(ahead))
+                    .await)
+                    .ok_or(())?;
             }
+            Ok::<_, ()>(Instant::now())
         };
         let (mut attempt, mut turn) = (
             Attempt::begin(context, client, session, Span::Request),
             Some(turn),
         );
         let run = pin!(runner.run(sql, params, || drop(turn.take())));
-        let Ok(((), result)) = try_join(ahead, attempt.checked(run).map(Ok)).await else {
+        let Ok((its_turn, result)) = try_join(ahead, attempt.checked(run).map(Ok)).await else {
             return Ok(None);
         };
         self.reads_ended.fetch_add(1, Relaxed);
-        if let Some(since) = first_since {
-            all.note_read(since.elapsed());
-        }
+        all.note_read(is_first, its_turn.elapsed());
         let error = match result {
             Ok(output) => return Ok(Some(output)),
             Err(error) => error.with_outcome(Outcome::NotApplied),
@@ -145,14 +168,14 @@ impl SharedConnection {
         &self,
         all: &SharedConnections,
         context: &Context<'_>,
+        checkout: &Checkout,
         mut turn: Pin<&mut F>,
     ) -> Option<F::Output> {
-        let usual = all.usual.lock().unwrap_or(SHORTEST_WAIT);
-        let share_of_timeout = (context.limits.timeout).map_or(LONGEST_WAIT, |all| all / 16);
-        let wait = (usual * 2)
-            .min(share_of_timeout)
+        let patience = (context.limits.timeout).map_or(Duration::MAX, |all| all / 4);
+        let wait = (all.times.lock().alone * 2)
+            .min(patience / 4)
             .clamp(SHORTEST_WAIT, LONGEST_WAIT);
-        let mut stalled = 0;
+        let (since, mut stalled) = (Instant::now(), 0);
         loop {
             let ended = self.reads_ended.load(Relaxed);
             let output = patiently(wait, &mut turn).await;
@@ -160,7 +183,8 @@ impl SharedConnection {
             stalled = if has_moved { 0 } else { stalled + 1 };
             if output.is_some()
                 || stalled == WAITS_TO_A_STALL
-                || !matches!(context.pool.supply(), Supply::AllInUse)
+                || since.elapsed() > patience
+                || !matches!(context.pool.supply(checkout), Supply::AllInUse)
             {
                 return output;
             }
@@ -185,14 +209,29 @@ impl SharedConnections {
             open.retain(|(shared, _)| shared.strong_count() > 0);
             open.push((Arc::downgrade(&shared), until));
             drop(open);
-            (1..DEPTH).for_each(|_| self.vacancy.notify_one());
+            (1..self.depth()).for_each(|_| self.vacancy.notify_one());
         }
         shared
     }
 
-    fn note_read(&self, took: Duration) {
-        let (took, mut usual) = (took.min(LONGEST_WAIT), self.usual.lock());
-        *usual = Some(usual.map_or(took, |usual| (usual * 7 + took) / 8));
+    fn note_read(&self, was_first: bool, took: Duration) {
+        let (took, times) = (took.min(LONGEST_WAIT), &mut *self.times.lock());
+        if was_first {
+            // A slow link is learnt at once, or the reads behind this one would all leave too soon.
+            times.alone = match times.alone.is_zero() {
+                true => took,
+                false => (times.alone * 7 + took) / 8,
+            };
+            // This fades, so that sharing is tried again after reads that were too slow for it.
+            times.on_server = times.on_server * 31 / 32;
+        } else {
+            times.on_server = (times.on_server * 7 + took) / 8;
+        }
+    }
+
+    fn depth(&self) -> usize {
+        let fitting = LONGEST_PIPELINE.div_duration_f64(self.times.lock().on_server);
+        (fitting as usize).min(DEPTH)
     }
 
     /// The caller sets the deadline.
@@ -206,9 +245,9 @@ impl SharedConnections {
     }
 
     fn least_busy(&self) -> Option<Arc<SharedConnection>> {
-        let (now, open) = (Instant::now(), self.open.lock());
+        let (now, depth, open) = (Instant::now(), self.depth(), self.open.lock());
         (open.iter())
-            .filter(|(shared, until)| now < *until && (1..DEPTH).contains(&shared.strong_count()))
+            .filter(|(shared, until)| now < *until && (1..depth).contains(&shared.strong_count()))
             .min_by_key(|(shared, _)| shared.strong_count())
             .and_then(|(shared, _)| shared.upgrade())
     }

@@ -72,6 +72,20 @@ async fn the_waiters_of_a_pool_share_a_connection_and_each_gets_its_turn() {
 }
 
 #[tokio::test]
+async fn many_free_locks_are_taken_though_together_they_outlast_acquire_timeout() {
+    let cluster = Cluster::start().await;
+    let address = Proxy::start(cluster.addr()).await;
+    address.connect_delay(Duration::from_millis(200));
+    let brisk = config("free_locks").acquire_timeout(Duration::from_secs(3));
+    let pool = pool(&address.url(), brisk);
+    let locks = ends(join_all((0..20).map(|key| pool.try_advisory_lock(key)))).await;
+    assert!(
+        locks.iter().all(|lock| matches!(lock, Ok(Some(_)))),
+        "{locks:?}"
+    );
+}
+
+#[tokio::test]
 async fn each_key_is_the_servers_own_and_is_free_once_released() {
     let cluster = Cluster::start().await;
     let address = Proxy::start(cluster.addr()).await;

@@ -152,8 +152,8 @@ impl<B: Backend> Underway<'_, B> {
                 Some(_) => ScopeGuard::into_inner(if_abandoned),
                 None => drop(if_abandoned),
             }
-            if checkout.timeout.is_some() {
-                (shared.state.lock().queue).note_attempt(&checkout, lent_at.elapsed());
+            if checkout.timeout.is_some() && matches!(result, Some(Ok(_))) {
+                (shared.state.lock().queue).note_success(&checkout, lent_at, Instant::now());
             }
             let failure = match result {
                 Some(Ok(output)) => match connection.end_attempt().await {

@@ -150,10 +150,11 @@ impl<C: 'static> State<C> {
         entry.idle_since = now;
         entry.exercised_at = now;
         match returned {
-            Returned::Ready => self.offer(entry, now),
+            Returned::Ready => self.place(entry, now),
             Returned::Unexercised => self.check(entry, true),
             Returned::Untidy => self.check(entry, false),
         }
+        self.dispatch(now);
     }
 
     /// Frees the slot of a connection that its borrower keeps.

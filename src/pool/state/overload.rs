@@ -28,8 +28,9 @@ const TIMEOUTS_BETWEEN_TESTS: u32 = 10;
 
 #[derive(Default)]
 pub(super) struct Overload {
-    /// How long the latest attempts took. Only calls with a timeout have any.
+    /// How long the latest attempts took to succeed. Only calls with a timeout have any.
     attempts: VecDeque<Duration>,
+    last_success: Option<Instant>,
     loans: VecDeque<Loan>,
     timeouts: OutsideTimeouts,
 }
@@ -45,6 +46,7 @@ struct Loan {
 #[derive(Default)]
 struct OutsideTimeouts {
     ages: VecDeque<Duration>,
+    last_at: Option<Instant>,
     /// It rises with each caller who gives up, and falls with each who waits longer than those did.
     score: usize,
     /// Callers who gave up while they were being passed over, and when the last one did.
@@ -54,45 +56,51 @@ struct OutsideTimeouts {
 }
 
 impl Overload {
-    pub(super) fn note_attempt(&mut self, took: Duration) {
+    pub(super) fn note_success(&mut self, took: Duration, now: Instant) {
         push(&mut self.attempts, took, RECENT_ATTEMPTS);
+        self.last_success = Some(now);
     }
 
     /// Whether a newer caller would make better use of a connection.
     pub(super) fn is_short_of_time(&self, checkout: &Checkout, now: Instant) -> bool {
-        let age = now - checkout.since;
-        let may_give_up = self.timeouts.score >= WEIGHT * GIVE_UPS_TO_REORDER
-            && (self.timeouts.longest())
-                .is_some_and(|end| (end / 4..=with_slack(end)).contains(&age));
-        may_give_up || self.lacks_time_for(0.9, checkout, now)
+        let too_slow = |left| {
+            self.attempts
+                .iter()
+                .filter(|&&took| took + took / 4 > left)
+                .count()
+        };
+        self.timeouts.is_near(now - checkout.since)
+            || time_left(checkout, now)
+                .is_some_and(|left| too_slow(left) * 10 > self.attempts.len())
     }
 
     /// Whether even the quickest of the latest attempts would not have finished in time.
     pub(super) fn is_out_of_time(&self, checkout: &Checkout, now: Instant) -> bool {
-        self.attempts.len() == RECENT_ATTEMPTS && self.lacks_time_for(0.0, checkout, now)
+        time_left(checkout, now).is_some_and(|left| {
+            self.attempts.len() == RECENT_ATTEMPTS
+                && self.last_success > Some(checkout.since)
+                && self.attempts.iter().all(|&took| took + took / 16 > left)
+        })
     }
 
-    /// A caller who has hardly waited always gets its chance: the queue is not what it suffers from.
-    fn lacks_time_for(&self, quantile: f64, checkout: &Checkout, now: Instant) -> bool {
-        let age = now - checkout.since;
-        let Some(timeout) = checkout.timeout.filter(|&timeout| age > timeout / 8) else {
-            return false;
-        };
-        let left = timeout.saturating_sub(age);
-        let fitting = self.attempts.iter().filter(|&&took| took + took / 4 < left);
-        !self.attempts.is_empty() && fitting.count() as f64 <= quantile * self.attempts.len() as f64
-    }
-
-    /// For the oldest caller, or one who had a connection at last.
-    pub(super) fn note_give_up(&mut self, checkout: &Checkout, was_waiting: bool, now: Instant) {
-        let was_passed_over = was_waiting && self.is_short_of_time(checkout, now);
-        let timeouts = &mut self.timeouts;
-        push(&mut timeouts.ages, now - checkout.since, RECENT_GIVE_UPS);
-        timeouts.score = (timeouts.score + WEIGHT).min(WEIGHT * RECENT_GIVE_UPS);
-        timeouts.is_impatient.entry(checkout.caller).or_insert(true);
-        if was_passed_over {
-            let earlier = timeouts.confirmed.map_or(0, |(count, _)| count);
-            timeouts.confirmed = Some((earlier + 1, now));
+    /// For the oldest waiter, or one who had a connection at last.
+    pub(super) fn note_give_up(
+        &mut self,
+        checkout: &Checkout,
+        was_passed_over: bool,
+        now: Instant,
+    ) {
+        // A batch of calls that is cancelled says no more than one call.
+        if self
+            .timeouts
+            .last_at
+            .is_none_or(|at| now - at >= TIMER_TICK)
+        {
+            self.timeouts.note(checkout, WEIGHT, now);
+            if was_passed_over {
+                let earlier = self.timeouts.confirmed.map_or(0, |(count, _)| count);
+                self.timeouts.confirmed = Some((earlier + 1, now));
+            }
         }
     }
 
@@ -102,21 +110,19 @@ impl Overload {
         let (since, held, age) = (checkout.since, now - lent_at, now - checkout.since);
         push(&mut self.loans, Loan { since, held, age }, RECENT_LOANS);
         let oldest = self.loans.iter().map(|loan| loan.age).max().unwrap_or(age);
-        let alike =
-            || (self.loans.iter()).filter(|loan| oldest - loan.age <= oldest / 200 + TIMER_TICK);
-        if alike().count() < LOANS_ALIKE {
+        let is_alike = |age| oldest - age <= oldest / 200 + TIMER_TICK;
+        let alike = || self.loans.iter().filter(|loan| is_alike(loan.age));
+        if !is_alike(age) || alike().count() < LOANS_ALIKE {
             return;
         }
         let spread = |of: &dyn Fn(&Loan) -> Duration| {
             alike().map(of).max().unwrap_or_default() - alike().map(of).min().unwrap_or_default()
         };
         let much_more = spread(&|loan| loan.age).max(TIMER_TICK) * 10;
-        if oldest - age < much_more
-            && spread(&|loan| loan.held) > much_more
-            && spread(&|loan| now - loan.since) > much_more
-        {
+        if spread(&|loan| loan.held) > much_more && spread(&|loan| now - loan.since) > much_more {
             self.loans.clear();
-            (0..GIVE_UPS_TO_REORDER).for_each(|_| self.note_give_up(checkout, false, now));
+            self.timeouts
+                .note(checkout, WEIGHT * GIVE_UPS_TO_REORDER, now);
         }
     }
 
@@ -155,9 +161,29 @@ impl Overload {
 }
 
 impl OutsideTimeouts {
+    fn note(&mut self, checkout: &Checkout, weight: usize, now: Instant) {
+        push(&mut self.ages, now - checkout.since, RECENT_GIVE_UPS);
+        self.last_at = Some(now);
+        self.score = (self.score + weight).min(WEIGHT * RECENT_GIVE_UPS);
+        self.is_impatient.entry(checkout.caller).or_insert(true);
+    }
+
+    /// Whether a caller of this age is likely to give up before long.
+    fn is_near(&self, age: Duration) -> bool {
+        self.score >= WEIGHT * GIVE_UPS_TO_REORDER
+            && (self.longest()).is_some_and(|end| (end / 4..=with_slack(end)).contains(&age))
+    }
+
     fn longest(&self) -> Option<Duration> {
         self.ages.iter().copied().max()
     }
+}
+
+/// `None` also for a caller who has hardly waited: the queue is not what it suffers from.
+fn time_left(checkout: &Checkout, now: Instant) -> Option<Duration> {
+    let age = now - checkout.since;
+    let timeout = checkout.timeout.filter(|&timeout| age > timeout / 8)?;
+    Some(timeout.saturating_sub(age))
 }
 
 /// Timers fire a little late.

@@ -6,7 +6,6 @@
 use std::collections::BTreeMap;
 use std::ops::Bound::{Excluded, Unbounded};
 use std::sync::Arc;
-use std::time::Duration;
 
 use tokio::sync::Notify;
 use tokio::time::Instant;
@@ -34,13 +33,15 @@ pub(in crate::pool) struct Queue {
     pub(super) turned_away: Vec<Waiter>,
 }
 
-/// Fallback reads have lanes of their own, and so has each power of two of a timeout.
-type Kind = (bool, Option<u32>);
-
+#[derive(Default)]
 struct Lane {
-    kind: Kind,
+    is_fallback: bool,
+    /// Timeouts within one power of two share a lane.
+    magnitude: Option<u32>,
     waiters: BTreeMap<Place, Waiter>,
     last_joined: Option<Instant>,
+    /// When the newest last took the turn of the oldest.
+    last_reordered: Option<Instant>,
     overload: Overload,
     /// Those up to here are not turned away for a timeout that others have shown.
     spared: Option<Place>,
@@ -56,7 +57,10 @@ pub(super) enum Fallbacks {
 
 impl Queue {
     pub(super) fn len(&self, is_fallback: bool) -> usize {
-        let lanes = self.lanes.iter().filter(|lane| lane.kind.0 == is_fallback);
+        let lanes = self
+            .lanes
+            .iter()
+            .filter(|lane| lane.is_fallback == is_fallback);
         lanes.map(|lane| lane.waiters.len()).sum()
     }
 
@@ -92,14 +96,22 @@ impl Queue {
         let lane = self.lane(&waiter.checkout);
         // A timeout strikes the oldest first.
         if has_given_up && has_moved && lane.oldest() == Some(waiter.place) {
-            lane.note_give_up(&waiter.checkout, true, now);
+            let was_passed_over = lane.last_reordered > Some(waiter.checkout.since);
+            lane.note_give_up(&waiter.checkout, was_passed_over, now);
         }
         lane.waiters.remove(&waiter.place);
     }
 
-    /// An attempt under a timeout has ended.
-    pub(in crate::pool) fn note_attempt(&mut self, checkout: &Checkout, took: Duration) {
-        self.lane(checkout).overload.note_attempt(took);
+    /// An attempt under a timeout has succeeded.
+    pub(in crate::pool) fn note_success(
+        &mut self,
+        checkout: &Checkout,
+        lent_at: Instant,
+        now: Instant,
+    ) {
+        self.lane(checkout)
+            .overload
+            .note_success(now - lent_at, now);
     }
 
     /// A caller has given up in the middle of its work.
@@ -125,12 +137,20 @@ impl Queue {
     pub(super) fn next(&mut self, fallbacks: Fallbacks, now: Instant) -> Option<Waiter> {
         loop {
             let lane = (self.lanes.iter_mut())
-                .filter(|lane| !(lane.kind.0 && fallbacks == Fallbacks::Never))
+                .filter(|lane| !(lane.is_fallback && fallbacks == Fallbacks::Never))
                 .filter(|lane| !lane.waiters.is_empty())
-                .min_by_key(|lane| (lane.kind.0 && fallbacks == Fallbacks::Last, lane.oldest()))?;
+                .min_by_key(|lane| {
+                    (
+                        lane.is_fallback && fallbacks == Fallbacks::Last,
+                        lane.oldest(),
+                    )
+                })?;
             let (_, oldest) = lane.waiters.first_key_value()?;
             let (_, waiter) = match lane.overload.is_short_of_time(&oldest.checkout, now) {
-                true => lane.waiters.pop_last()?,
+                true => {
+                    lane.last_reordered = Some(now);
+                    lane.waiters.pop_last()?
+                }
                 false => lane.waiters.pop_first()?,
             };
             if !waiter.checkout.is_retry && lane.overload.is_out_of_time(&waiter.checkout, now) {
@@ -166,16 +186,14 @@ impl Queue {
     }
 
     fn lane(&mut self, checkout: &Checkout) -> &mut Lane {
-        let magnitude = |timeout: Duration| (timeout.as_millis() + 1).ilog2();
-        let kind = (checkout.is_fallback, checkout.timeout.map(magnitude));
-        let index = self.lanes.iter().position(|lane| lane.kind == kind);
-        let index = index.unwrap_or_else(|| {
+        let is_fallback = checkout.is_fallback;
+        let magnitude = (checkout.timeout).map(|timeout| (timeout.as_millis() + 1).ilog2());
+        let is_its = |lane: &Lane| lane.is_fallback == is_fallback && lane.magnitude == magnitude;
+        let index = self.lanes.iter().position(is_its).unwrap_or_else(|| {
             self.lanes.push(Lane {
-                kind,
-                waiters: BTreeMap::new(),
-                last_joined: None,
-                overload: Overload::default(),
-                spared: None,
+                is_fallback,
+                magnitude,
+                ..Lane::default()
             });
             self.lanes.len() - 1
         });
@@ -188,8 +206,8 @@ impl Lane {
         self.waiters.keys().next().copied()
     }
 
-    fn note_give_up(&mut self, checkout: &Checkout, was_waiting: bool, now: Instant) {
-        self.overload.note_give_up(checkout, was_waiting, now);
+    fn note_give_up(&mut self, checkout: &Checkout, was_passed_over: bool, now: Instant) {
+        self.overload.note_give_up(checkout, was_passed_over, now);
         // Those who came at the same moment may have no timeout, and have yet to show that.
         let same_moment = checkout.since + (now - checkout.since) / 100;
         self.spared = self.spared.max(Some((same_moment, u64::MAX)));

@@ -63,7 +63,7 @@ impl<C: 'static> State<C> {
     }
 
     /// Fallback reads leave this many connections to the pool's own callers, and may have as many
-    /// without giving way to them. So neither kind starves.
+    /// without giving way to them. So neither kind starves, unless there is only one connection.
     fn reserve(&self) -> usize {
         self.max_size.div_ceil(4).min(self.max_size - 1)
     }
@@ -224,8 +224,11 @@ impl<C: 'static> State<C> {
         }
     }
 
-    pub(in crate::pool) fn supply(&self) -> Supply {
+    pub(in crate::pool) fn supply(&self, checkout: &Checkout) -> Supply {
         match self.idle.is_empty() {
+            _ if !self.closed && checkout.is_fallback && self.room_for_fallbacks() == 0 => {
+                Supply::AllInUse
+            }
             _ if self.closed || self.open.len() < self.max_size => Supply::NotFull,
             false => Supply::Idle,
             true => Supply::AllInUse,

@@ -108,6 +108,7 @@ impl Dialer {
 
     fn note_login(&self, server: &Identity, session: &Session) {
         let mut memory = self.memory.lock();
+        memory.cluster = server.cluster;
         memory.met_synchronous |= server.synchronous;
         memory.met_writable |= !server.read_only;
         let goes_back = (memory.timelines).met(server, session.host(), session.link().era);

@@ -26,6 +26,8 @@ pub(super) struct Memory {
     /// For each host, how many dials it has answered in any way.
     pub(super) answers: Vec<u64>,
     pub(super) asked: Vec<Asked>,
+    /// That of the latest login.
+    pub(super) cluster: Option<i64>,
     pub(super) met_synchronous: bool,
     pub(super) met_writable: bool,
     pub(super) met_async_commits: bool,
@@ -34,6 +36,10 @@ pub(super) struct Memory {
 impl Dialer {
     pub fn answers(&self, host: usize) -> u64 {
         self.memory.lock().answers[host]
+    }
+
+    pub fn cluster(&self) -> Option<i64> {
+        self.memory.lock().cluster
     }
 
     pub fn note_refused_write(&self) {

@@ -153,15 +153,16 @@ impl Dialer {
                 None => any_role(server).or_else(|| self.why_role_is_unfit(server, config)),
             },
         };
-        let avoids_any = !self.memory.lock().replicas.passed_over().is_empty();
-        if target == Some(Target::PreferStandby) || avoids_any && link.needs == Needs::Nothing {
+        let is_pools = link.needs == Needs::Nothing;
+        let avoids_any = is_pools && self.memory.lock().replicas.avoids_any();
+        if target == Some(Target::PreferStandby) || avoids_any {
             let first_choice = Search {
                 // A silent server must leave time for the second choice.
                 deadline: deadline - (deadline - Instant::now()) / 2,
                 why_unfit: &|server| {
                     (target.and_then(|target| target.why_unfit(server)))
                         .or_else(|| any_role(server))
-                        .or((self.is_passed_over(server, link.needs))
+                        .or((is_pools && self.is_passed_over(server))
                             .then_some("it is passed over"))
                 },
                 ..search
@@ -169,6 +170,7 @@ impl Dialer {
             if let Ok(preferred) = self.choose(&first_choice).await {
                 return Ok(preferred);
             }
+            self.memory.lock().replicas.forget();
         }
         self.choose(&search).await
     }

@@ -1,14 +1,15 @@
 //! Which of a pool's servers its reads had better avoid.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
 use tokio::time::{Instant, timeout_at};
 
 use super::{Connected, Dialer, Search};
-use crate::pool::{Link, Needs, backoff};
+use crate::pool::{Link, backoff};
 use crate::postgres::connect::settings::Target;
-use crate::postgres::connection::Identity;
+use crate::postgres::connection::{Identity, Session};
 use crate::postgres::queries::PROGRESS;
 
 /// After this a server gets connections again, and the reads show whether it has recovered.
@@ -23,18 +24,21 @@ pub(crate) type Criterion<'a> = dyn Fn(&Identity, Option<&str>) -> bool + Sync +
 pub(super) struct Replicas {
     /// By their start times, since one address can lead to several.
     passed_over: Vec<i64>,
-    /// When a better server than those was last found.
-    found_at: Option<Instant>,
-    /// Comparisons since the last that moved any connection.
+    /// When those get connections again.
+    until: Option<Instant>,
+    /// Connections have been moved off a standby meanwhile.
+    is_lopsided: bool,
+    /// Comparisons in a row that have moved no connection.
     in_vain: usize,
 }
 
 impl Replicas {
-    pub(super) fn passed_over(&self) -> &[i64] {
-        match self.found_at {
-            Some(at) if at.elapsed() < PASSED_OVER_FOR => &self.passed_over,
-            _ => &[],
-        }
+    pub(super) fn avoids_any(&self) -> bool {
+        !self.passed_over.is_empty()
+    }
+
+    pub(super) fn forget(&mut self) {
+        self.passed_over.clear();
     }
 }
 
@@ -47,9 +51,9 @@ impl Dialer {
         self.options.settings.hosts.len() > 1
     }
 
-    pub fn is_passed_over(&self, server: &Identity, needs: Needs) -> bool {
-        let is_listed = |started| (self.memory.lock().replicas.passed_over()).contains(&started);
-        needs == Needs::Nothing && server.started().is_some_and(is_listed)
+    pub fn is_passed_over(&self, server: &Identity) -> bool {
+        let is_listed = |started| self.memory.lock().replicas.passed_over.contains(&started);
+        server.started().is_some_and(is_listed)
     }
 
     /// Logs in at every address. If any server will do, the others are passed over for a while. So
@@ -85,14 +89,36 @@ impl Dialer {
             let met = verdicts.iter().map(|&(started, _)| started).chain(suspect);
             let replicas = &mut self.memory.lock().replicas;
             replicas.passed_over = met.filter(|&it| !verdicts.contains(&(it, true))).collect();
-            replicas.found_at = Some(Instant::now());
+            replicas
+                .until
+                .get_or_insert(Instant::now() + PASSED_OVER_FOR);
         }
     }
 
-    /// Each comparison costs every server a login, so they become rarer while they change nothing.
-    pub fn pause_after_comparison(&self, has_moved_any: bool) -> Duration {
-        let in_vain = &mut self.memory.lock().replicas.in_vain;
-        *in_vain = if has_moved_any { 0 } else { *in_vain + 1 };
-        backoff::doubling(SHORTEST_PAUSE, LONGEST_PAUSE, *in_vain)
+    /// Notes the servers of the connections that a comparison has moved, and returns the pause until
+    /// the next. Each costs every server a login, and connections must not swing to and fro.
+    pub fn note_moved(&self, moved: &[Arc<Session>]) -> Duration {
+        let replicas = &mut self.memory.lock().replicas;
+        replicas.is_lopsided |= moved.iter().any(|session| session.server().standby);
+        replicas.in_vain = if moved.is_empty() {
+            replicas.in_vain + 1
+        } else {
+            0
+        };
+        match replicas.in_vain {
+            0 => LONGEST_PAUSE,
+            in_vain => backoff::doubling(SHORTEST_PAUSE, LONGEST_PAUSE, in_vain),
+        }
+    }
+
+    /// Takes back the servers whose time is up. True if the pool's connections should now be spread
+    /// over them again.
+    pub fn readmit_servers(&self, now: Instant) -> bool {
+        let replicas = &mut self.memory.lock().replicas;
+        if replicas.until.take_if(|until| *until <= now).is_none() {
+            return false;
+        }
+        replicas.forget();
+        std::mem::take(&mut replicas.is_lopsided) && self.options.settings.shuffle_hosts
     }
 }

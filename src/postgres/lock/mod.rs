@@ -57,16 +57,17 @@ impl PgPool {
     /// [`Statement`](crate::ErrorKind::Statement) if the server refuses; and those of [`get`](Self::get).
     pub async fn advisory_lock(&self, key: i64) -> Result<AdvisoryLock, Error> {
         let (pool, waiters) = (self.clone(), Waiters::of(self));
-        let won = self.contend(async move { waiters.win(&pool, key).await });
-        Ok(self.keep(won.await?))
+        self.contend(async move { Ok(pool.keep(waiters.win(&pool, key).await?)) })
+            .await
     }
 
     /// Like [`advisory_lock`](Self::advisory_lock), also in its errors and what cancelling it does,
     /// but `None` if the lock has a holder. It opens a connection, unless the pool has waiters.
     pub async fn try_advisory_lock(&self, key: i64) -> Result<Option<AdvisoryLock>, Error> {
         let (pool, waiters) = (self.clone(), Waiters::of(self));
-        let won = self.contend(async move { waiters.try_once(&pool, key).await });
-        Ok(won.await?.map(|won| self.keep(won)))
+        let attempt =
+            async move { Ok((waiters.try_once(&pool, key).await?).map(|won| pool.keep(won))) };
+        self.contend(attempt).await
     }
 
     /// In a task, so that a caller who stops polling does not hold up the other waiters.
@@ -77,7 +78,7 @@ impl PgPool {
         let runtime = Handle::try_current()
             .map_err(|_| Error::config("lock must be started inside a tokio runtime"))?;
         let task = self.until_closed(AbortOnDropHandle::new(runtime.spawn(attempt)));
-        task.await.and_then(Result::ok).ok_or_else(Error::closed)?
+        (task.await.ok_or_else(Error::closed)?).map_err(|_| Error::no_runtime())?
     }
 
     fn keep(&self, (dedicated, claim): Won) -> AdvisoryLock {

@@ -1,6 +1,7 @@
 //! Those of one pool who try for a lock. They take turns on one session, and a winner keeps it.
 
 use std::collections::HashMap;
+use std::pin::pin;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -22,6 +23,7 @@ pub(super) type Won = (Dedicated<Postgres>, Claim);
 #[derive(Default)]
 pub(super) struct Waiters {
     session: Mutex<Session>,
+    last_answer: parking_lot::Mutex<Option<Instant>>,
     /// Of those who wait for one key, only the first polls.
     turns: parking_lot::Mutex<HashMap<i64, Weak<Mutex<()>>>>,
 }
@@ -41,10 +43,26 @@ impl Waiters {
     /// It waits and fails as `get` does. The caller must stop when the pool closes.
     pub(super) async fn try_once(&self, pool: &PgPool, key: i64) -> Result<Option<Won>, Error> {
         let (began, limit) = (Instant::now(), pool.config().acquire_timeout);
-        let mut session = timeout(limit, self.session.lock()).await.map_err(|_| {
-            let message = format!("server unreachable after {limit:?}: still connecting");
-            Error::new(ErrorKind::Unreachable, message)
-        })?;
+        // While the server answers those ahead, this one is only waiting for its turn.
+        let left = || {
+            limit.saturating_sub(
+                self.last_answer
+                    .lock()
+                    .map_or(began, |at| at.max(began))
+                    .elapsed(),
+            )
+        };
+        let mut turn = pin!(self.session.lock());
+        let mut session = loop {
+            match timeout(left(), &mut turn).await {
+                Ok(session) => break session,
+                Err(_) if !left().is_zero() => {}
+                Err(_) => {
+                    let message = format!("server unreachable after {limit:?}: still connecting");
+                    return Err(Error::new(ErrorKind::Unreachable, message));
+                }
+            }
+        };
         let dedicated = match &session.dedicated {
             Some(dedicated) => dedicated.clone(),
             None => (session.dedicated)
@@ -64,13 +82,9 @@ impl Waiters {
         }
         let claim = match tried {
             Some(claim) => claim,
-            None => {
-                (dedicated.hold(limit.saturating_sub(began.elapsed()), |held| {
-                    Claim::make(held, key)
-                }))
-                .await?
-            }
+            None => (dedicated.hold(left(), |held| Claim::make(held, key))).await?,
         };
+        *self.last_answer.lock() = Some(Instant::now());
         if claim.is_won {
             session.dedicated = None;
             return Ok(Some((dedicated, claim)));

@@ -18,7 +18,10 @@ pub(super) enum Reason {
     Failed,
     /// The replica has given an error that it would give again.
     Refused,
+    /// The primary has given no sample.
     LagUnknown,
+    /// The replica withholds its LSN.
+    Withheld,
     Serializable,
     NoReplicas,
     PositionMissing,
@@ -54,7 +57,7 @@ impl Destination {
             Some(Reason::Behind) => ("primary", "behind"),
             Some(Reason::Unavailable | Reason::Writable) => ("primary", "unavailable"),
             Some(Reason::Failed | Reason::Refused) => ("primary", "failed"),
-            Some(Reason::LagUnknown) => ("primary", "lag_unknown"),
+            Some(Reason::LagUnknown | Reason::Withheld) => ("primary", "lag_unknown"),
             Some(Reason::Serializable) => ("primary", "serializable"),
             Some(Reason::NoReplicas) => ("primary", "no_replicas"),
             Some(Reason::PositionMissing) => ("primary", "position_missing"),

@@ -34,15 +34,17 @@ impl<B: PgBackend> Pool<B> {
         let call = Call::new("position", Limits::default()).on(self.backend().postgres(), None);
         async move {
             let context = Context::new(self, Limits::default());
-            let row = context.query_row(call, &position_sql()).await;
-            Ok(Sample::read(self.backend().postgres(), row)?.position)
+            // The default may be SERIALIZABLE, at which a standby could not even say that it is one.
+            let sql = format!("{BEGIN_READ_COMMITTED}; {POSITION}; ROLLBACK");
+            let row = context.query_row(call, &sql).await.map_err(|error| {
+                match error.code().is_some_and(|code| is_of(code, &WITHHELD)) {
+                    true => error.within(ErrorKind::Statement, "the server withholds its LSN"),
+                    false => error,
+                }
+            })?;
+            Ok(Sample::read(self.backend().postgres(), Some(&row))?.position)
         }
     }
-}
-
-/// The default may be SERIALIZABLE, at which a standby could not even say that it is one.
-pub(super) fn position_sql() -> String {
-    format!("{BEGIN_READ_COMMITTED}; {POSITION}; ROLLBACK")
 }
 
 /// Where a primary was.
@@ -50,28 +52,24 @@ pub(super) fn position_sql() -> String {
 pub(super) struct Sample {
     /// It covers every commit so far.
     pub position: Position,
-    /// Replicas can have no more than this.
-    pub flushed: Position,
+    /// What a replica that keeps up has a moment later. `None` if the flush may have stopped in the
+    /// middle of a record, as it does at the end of a page.
+    pub flushed: Option<Position>,
 }
 
 impl Sample {
-    /// From the reply to [`position_sql`].
-    pub fn read(primary: &Postgres, reply: Result<TextRow, Error>) -> Result<Self, Error> {
-        let row = reply.map_err(|error| {
-            match error.code().is_some_and(|code| is_of(code, &WITHHELD)) {
-                true => error.within(ErrorKind::Statement, "the server withholds its LSN"),
-                false => error,
-            }
-        })?;
+    /// From the answer to [`POSITION`], unless that was refused.
+    pub fn read(primary: &Postgres, row: Option<&TextRow>) -> Result<Self, Error> {
         let refusal = |why| Error::new(ErrorKind::Statement, why).with_outcome(Outcome::NotApplied);
-        if row.is_missing() {
+        if row.is_some_and(TextRow::is_missing) {
             return Err(refusal(
                 "the server is a standby: only a primary has a position",
             ));
         }
         let is_async = primary.watchdog().dialer.has_met_async_commits();
-        let sample =
-            Self::parse(&row, is_async).ok_or_else(|| refusal("the server withholds its LSN"))?;
+        let sample = row
+            .and_then(|row| Self::parse(row, is_async))
+            .ok_or_else(|| refusal("the server withholds its LSN"))?;
         Timeline::note(primary, sample.position);
         Ok(sample)
     }
@@ -91,6 +89,7 @@ impl Sample {
             false => flushed.lsn,
         };
         let position = Position { lineage, lsn };
+        let flushed = (flushed.lsn.checked_rem(row.parse(5)?)? != 0).then_some(flushed);
         Some(Self { position, flushed })
     }
 }

@@ -52,13 +52,14 @@ impl<B: PgBackend> Reads<B> {
                 context.pool,
                 self.bounds.after.map(|_| Reason::NoReplicas),
             );
+            let checkout = underway.checkout();
             loop {
                 if let Some(replicas) = &self.replicas {
                     let (alone, shared) = (alone.clone(), shared.clone());
                     let mut detour = Box::pin(replica::attempt(
                         self.bounds,
                         context,
-                        underway.checkout(),
+                        checkout,
                         replicas,
                         &destination,
                         alone,
@@ -72,8 +73,13 @@ impl<B: PgBackend> Reads<B> {
                 let replica_is_back = pin!(async {
                     match &self.replicas {
                         Some(replicas) => {
-                            replica::until_worth_another_try(context.pool, replicas, &destination)
-                                .await
+                            replica::until_worth_another_try(
+                                context.pool,
+                                replicas,
+                                checkout,
+                                &destination,
+                            )
+                            .await
                         }
                         None => pending().await,
                     }

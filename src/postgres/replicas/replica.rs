@@ -1,6 +1,7 @@
 //! A read's attempt on a replica, which it leaves for the primary at the first sign of trouble.
 
 use std::convert::Infallible;
+use std::fmt::Display;
 use std::future::pending;
 use std::pin::pin;
 use std::sync::Arc;
@@ -109,11 +110,20 @@ pub(super) async fn attempt<B: PgBackend, T, E>(
     match (check.status(), result) {
         (Some(LsnStatus::Behind), _) => pass_over(Reason::Behind),
         (Some(LsnStatus::FarBehind), _) => {
-            standing.warn_of_lag(replicas);
+            standing.warn(
+                replicas,
+                format_args!("a replica is over {DEFAULT_LAG:?} behind"),
+            );
             pass_over(Reason::Behind)
         }
-        (Some(LsnStatus::Writable), _) => pass_over(Reason::Writable),
-        (Some(LsnStatus::Withheld), _) => pass_over(Reason::LagUnknown),
+        (Some(LsnStatus::Writable), _) => {
+            standing.warn(
+                replicas,
+                "the pool of replicas leads to a server that is no standby",
+            );
+            pass_over(Reason::Writable)
+        }
+        (Some(LsnStatus::Withheld), _) => pass_over(Reason::Withheld),
         (Some(LsnStatus::Serializable), _) => pass_over(Reason::Serializable),
         (_, Some(Err(failure)))
             if (failure.error.as_db_error()).is_some_and(is_serializable_on_standby) =>
@@ -146,6 +156,7 @@ pub(super) async fn attempt<B: PgBackend, T, E>(
 pub(super) async fn until_worth_another_try<B: PgBackend>(
     primary: &Pool<B>,
     replicas: &Pool<B>,
+    checkout: Checkout,
     destination: &Destination,
 ) {
     let standing = replicas.backend().postgres().extensions.get::<Standing>();
@@ -153,6 +164,7 @@ pub(super) async fn until_worth_another_try<B: PgBackend>(
         sleep(BETWEEN_LOOKS_BACK).await;
         let may_do_better = match destination.reason() {
             Some(Reason::Unavailable) => true,
+            Some(Reason::LagUnknown) => !Samples::kept_up(primary).is_down(),
             Some(Reason::Behind | Reason::Failed | Reason::Writable) => {
                 Samples::kept_up(primary).is_down()
             }
@@ -160,7 +172,9 @@ pub(super) async fn until_worth_another_try<B: PgBackend>(
         };
         if may_do_better && standing.is_out.load(Relaxed) {
             standing.try_again(replicas);
-        } else if may_do_better && !matches!(replicas.supply(), Supply::AllInUse) {
+        } else if may_do_better
+            && !matches!(replicas.supply(&checkout.elsewhere()), Supply::AllInUse)
+        {
             return;
         }
     }
@@ -216,16 +230,13 @@ impl Standing {
         }
     }
 
-    fn warn_of_lag<B: PgBackend>(&self, replicas: &Pool<B>) {
+    fn warn<B: PgBackend>(&self, replicas: &Pool<B>, trouble: impl Display) {
         let mut last = self.last_warning.lock();
         if last.is_none_or(|at| at.elapsed() >= BETWEEN_WARNINGS) {
             *last = Some(Instant::now());
             drop(last);
             let pool = &replicas.config().name;
-            warn!(
-                pool,
-                "a replica is over {DEFAULT_LAG:?} behind: passing it over"
-            );
+            warn!(pool, "{trouble}: passing it over");
         }
     }
 

@@ -12,11 +12,12 @@ use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::position::Position;
-use super::progress::{Sample, position_sql};
+use super::progress::Sample;
+use crate::config::PoolConfig;
 use crate::error::{Error, ErrorKind};
 use crate::pool::{Dedicated, Needs, Pool, backoff};
 use crate::postgres::backend::PgBackend;
-use crate::postgres::connection::TextRow;
+use crate::postgres::queries::POSITION;
 use crate::shield::warn;
 
 /// For a sample. Also for a replica's connection and its reply to `BEGIN`, which comes at once
@@ -25,8 +26,7 @@ pub(super) const PATIENCE: Duration = Duration::from_millis(500);
 pub(super) const DEFAULT_LAG: Duration = Duration::from_secs(10);
 /// So a replica may be held to a quarter less than its limit.
 const SAMPLES_PER_LAG: u32 = 4;
-/// Each refusal puts an error in the server's log.
-const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(10);
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub(super) struct Samples {
@@ -38,8 +38,8 @@ pub(super) struct Samples {
 
 #[derive(Default)]
 struct State {
-    /// The oldest comes first. Each covers all that was committed before its time.
-    taken: Vec<(Instant, Sample)>,
+    /// By when each was asked for, the oldest first. It covers all that was committed before then.
+    taken: Vec<(Instant, Answer)>,
     /// When the one that is being taken was begun.
     under_way: Option<Instant>,
     /// In a row.
@@ -50,6 +50,12 @@ struct State {
     task: Option<JoinHandle<()>>,
 }
 
+struct Answer {
+    sample: Sample,
+    /// It covers nothing that was committed after this.
+    came_at: Instant,
+}
+
 impl State {
     fn is_down(&self) -> bool {
         self.failures > 0 || self.under_way.is_some_and(|at| at.elapsed() > PATIENCE * 2)
@@ -57,13 +63,9 @@ impl State {
 }
 
 impl Samples {
-    pub fn of<B: PgBackend>(primary: &Pool<B>) -> Arc<Self> {
-        primary.backend().postgres().extensions.get()
-    }
-
     /// They are taken from now until no read has come for `idle_timeout`.
     pub fn kept_up<B: PgBackend>(primary: &Pool<B>) -> Arc<Self> {
-        let samples = Self::of(primary);
+        let samples = primary.backend().postgres().extensions.get::<Self>();
         let mut state = samples.state.lock();
         state.last_read = Some(Instant::now());
         if state.task.as_ref().is_none_or(JoinHandle::is_finished)
@@ -81,11 +83,6 @@ impl Samples {
         self.state.lock().is_down()
     }
 
-    pub fn cluster(&self) -> Option<i64> {
-        let latest = self.state.lock().taken.last()?.1;
-        Some(latest.position.lineage.cluster)
-    }
-
     /// A position that covers all that the primary had committed `lag` ago. The caller sets the deadline.
     pub async fn within(&self, lag: Duration) -> Option<Position> {
         let now = Instant::now();
@@ -98,7 +95,7 @@ impl Samples {
                     self.needed.notify_one();
                 }
                 if let Some((_, oldest)) = state.taken.iter().find(|(at, _)| now - *at <= lag) {
-                    return Some(oldest.position);
+                    return Some(oldest.sample.position);
                 }
                 state.is_missed = true;
                 if state.is_down() {
@@ -114,22 +111,24 @@ impl Samples {
     pub fn older_than(&self, lag: Duration) -> Option<Position> {
         let state = self.state.lock();
         let (_, latest) = state.taken.last().filter(|_| !state.is_down())?;
-        let (_, old) = state.taken.iter().rfind(|(at, _)| at.elapsed() >= lag)?;
+        let old = (state.taken.iter().rev()).filter(|(_, answer)| answer.came_at.elapsed() >= lag);
+        let flushed = old.filter_map(|(_, answer)| answer.sample.flushed).next();
         // A failover may have lost the end of an earlier timeline.
-        Some(old.flushed).filter(|old| old.lineage == latest.flushed.lineage)
+        flushed.filter(|old| old.lineage == latest.sample.position.lineage)
     }
 
     async fn keep_up<B: PgBackend>(self: Arc<Self>, own: Dedicated<B>) {
         let sampling = async {
             while self.is_in_use(own.config().idle_timeout) {
-                let began = *self.state.lock().under_way.insert(Instant::now());
-                let sample = Sample::read(own.backend().postgres(), ask(&own).await);
-                let (pause, interval) = self.note(began, sample, &own);
+                self.state.lock().under_way = Some(Instant::now());
+                let pause = self.note(take(&own).await, own.config());
                 self.ended.notify_waiters();
-                if !pause.is_zero() {
-                    sleep(pause).await;
+                match pause {
+                    Some(pause) => sleep(pause).await,
+                    None => {
+                        _ = timeout(DEFAULT_LAG / SAMPLES_PER_LAG, self.needed.notified()).await
+                    }
                 }
-                let _ = timeout(interval, self.needed.notified()).await;
             }
         };
         own.until_closed(sampling).await;
@@ -146,65 +145,58 @@ impl Samples {
         is_in_use
     }
 
-    /// Returns the time in which no sample is taken, and how long after that one is due.
-    fn note<B: PgBackend>(
+    /// After a failure, returns how long to pause.
+    fn note(
         &self,
-        began: Instant,
-        sample: Result<Sample, Error>,
-        own: &Dedicated<B>,
-    ) -> (Duration, Duration) {
+        taken: Result<(Instant, Sample), Error>,
+        config: &PoolConfig,
+    ) -> Option<Duration> {
         let mut state = self.state.lock();
+        let (earlier, is_missed) = (state.failures, std::mem::take(&mut state.is_missed));
         state.under_way = None;
-        let error = match sample {
-            Ok(sample) => {
-                add(&mut state.taken, (began, sample));
-                (state.failures, state.is_missed) = (0, false);
-                return (Duration::ZERO, DEFAULT_LAG / SAMPLES_PER_LAG);
+        let error = match taken {
+            Ok((asked_at, sample)) => {
+                let came_at = Instant::now();
+                add(&mut state.taken, (asked_at, Answer { sample, came_at }));
+                state.failures = 0;
+                return None;
             }
             Err(error) => error,
         };
         state.failures += 1;
-        if error.kind() != ErrorKind::Statement {
-            return (
-                backoff::delay(own.config(), state.failures - 1),
-                Duration::ZERO,
-            );
-        }
-        let is_missed = std::mem::take(&mut state.is_missed);
         drop(state);
-        if is_missed {
-            let pool = &own.config().name;
-            warn!(pool, %error, "cannot measure the lag: reading from the primary");
+        if error.kind() != ErrorKind::Statement {
+            return Some(backoff::delay(config, earlier));
         }
-        (PAUSE_AFTER_REFUSAL, own.config().idle_timeout)
+        if is_missed {
+            warn!(pool = config.name, %error, "cannot measure the lag: reading from the primary");
+        }
+        Some(backoff::doubling(PATIENCE, LONGEST_PAUSE, earlier))
     }
 }
 
-/// An error is `Statement` if it is the server's refusal.
-async fn ask<B: PgBackend>(own: &Dedicated<B>) -> Result<TextRow, Error> {
+/// With when it was asked for. An error is `Statement` if it is the server's refusal.
+async fn take<B: PgBackend>(own: &Dedicated<B>) -> Result<(Instant, Sample), Error> {
     let limit = own.config().connect_timeout;
-    let connection = own.get(limit).await?;
-    let session = &connection.pg().session;
+    let connection = own.get_or_borrow(PATIENCE / 2, limit).await?;
+    let (session, asked_at) = (&connection.pg().session, Instant::now());
     session.begin_attempt(false);
-    let reply = timeout(limit, session.query_row(&position_sql())).await;
-    let lost = || Error::new(ErrorKind::Unreachable, "the primary does not answer");
-    match reply.map_err(|_| lost())? {
-        // It leads to a standby, and a new connection may not.
-        Ok(row) if row.is_missing() => {
-            connection.discard();
-            Ok(row)
-        }
-        Ok(row) => {
-            session.end_attempt();
-            Ok(row)
-        }
-        Err(_) if session.link().close_reason().is_some() => Err(lost()),
-        Err(refusal) => Err(Error::caused(
-            ErrorKind::Statement,
-            "statement failed",
-            refusal,
-        )),
+    let Ok(Ok(rows)) = timeout(limit, session.ask(POSITION)).await else {
+        return Err(Error::new(
+            ErrorKind::Unreachable,
+            "the primary does not answer",
+        ));
+    };
+    session.end_attempt();
+    let row = rows.map(|mut rows| rows.pop().unwrap_or_default());
+    // It leads to a standby, and a new connection may not.
+    if row.as_ref().is_some_and(|row| row.is_missing()) {
+        connection.discard();
     }
+    Ok((
+        asked_at,
+        Sample::read(own.backend().postgres(), row.as_ref())?,
+    ))
 }
 
 /// Old samples are kept further apart than new ones, so a few hundred serve any mix of limits.

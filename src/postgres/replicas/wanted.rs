@@ -12,7 +12,7 @@ pub(super) struct Wanted {
     pub after: Option<Position>,
     /// Where the primary was `max_lag` ago.
     recent: Option<(Position, Duration)>,
-    /// Without `max_lag`, where it was [`DEFAULT_LAG`] ago. A replica is held to this only as far
+    /// Unless `max_lag` is longer, where it was [`DEFAULT_LAG`] ago. A replica is held to this only as far
     /// as the two can be compared.
     by_default: Option<Position>,
 }
@@ -32,9 +32,11 @@ impl Wanted {
         limit: Duration,
     ) -> Option<Self> {
         let (samples, mut wanted) = (Samples::kept_up(primary), Self::of_primary(bounds));
-        match bounds.max_lag {
-            Some(lag) => wanted.recent = Some((patiently(limit, samples.within(lag)).await??, lag)),
-            None => wanted.by_default = samples.older_than(DEFAULT_LAG),
+        if let Some(lag) = bounds.max_lag {
+            wanted.recent = Some((patiently(limit, samples.within(lag)).await??, lag));
+        }
+        if bounds.max_lag.is_none_or(|lag| lag < DEFAULT_LAG) {
+            wanted.by_default = samples.older_than(DEFAULT_LAG);
         }
         Some(wanted)
     }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use tokio::time::sleep;
 
 use super::Watchdog;
+use crate::pool::Needs;
 use crate::postgres::connection::{Identity, Session};
 use crate::shield::info;
 use crate::verdict::Action;
@@ -34,26 +35,28 @@ impl Watchdog {
             async move {
                 sleep(grace).await;
                 (watchdog.dialer.compare_servers(&link, suspect, &will_do)).await;
-                let has_moved_any = watchdog.leave_passed_over();
-                if has_moved_any {
+                let moved = watchdog.replace(|server| watchdog.dialer.is_passed_over(server));
+                if !moved.is_empty() {
                     info!(pool = link.config.name, "moving to a better replica");
                 }
-                watchdog.dialer.pause_after_comparison(has_moved_any)
+                watchdog.dialer.note_moved(&moved)
             }
         }));
     }
 
-    fn leave_passed_over(&self) -> bool {
+    /// Has the pool replace its connections to these servers, and returns them.
+    pub(super) fn replace(&self, is_to_leave: impl Fn(&Identity) -> bool) -> Vec<Arc<Session>> {
         let mut sessions = self.sessions();
         sessions.retain(|session| {
             let link = session.link();
-            link.close_reason().is_none()
-                && self.dialer.is_passed_over(session.server(), link.needs)
+            link.needs == Needs::Nothing
+                && link.close_reason().is_none()
+                && is_to_leave(session.server())
         });
         for session in &sessions {
             session.link().mark_for_close("better_replica");
             session.link().report(Action::Keep, "better_replica");
         }
-        !sessions.is_empty()
+        sessions
     }
 }

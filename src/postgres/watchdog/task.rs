@@ -90,6 +90,9 @@ impl WatchdogTask {
             if primary_is_busy {
                 self.watchdog.dialer.survey(&self.link.renewed()).await;
             }
+            if self.watchdog.dialer.readmit_servers(now) {
+                self.watchdog.replace(|_| true);
+            }
             self.watchdog.reset_if_superseded();
             self.end_loans_on_superseded();
             let _ = timeout(TICK, self.watchdog.request_added.notified()).await;

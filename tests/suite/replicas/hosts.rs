@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use mendpool::PgPool;
 use mendpool::postgres::Scope;
 use testkit::{Cluster, Level, Logs, Shutdown, eventually};
@@ -132,6 +133,33 @@ async fn of_two_replicas_the_one_that_is_not_behind_serves() {
             until_replicas_serve_most(&db, 1).await;
         }
     }
+}
+
+#[tokio::test]
+async fn a_replica_that_has_caught_up_gets_its_share_of_connections_again() {
+    let cluster = cluster().await;
+    let (slow, good) = (cluster.standby().await, cluster.standby().await);
+    let primary = pool(&cluster.url(), config("rebalanced"));
+    pause_replay(&slow).await;
+    let replicas = listing(&[&slow, &good], "load_balance_hosts=random", "two_again");
+    replicas.resize(20).unwrap();
+    warm(&replicas, 20).await;
+    let db = primary
+        .scope()
+        .replicas(&replicas)
+        .after(write(&primary).await);
+    eventually("the pool has left it", || async {
+        join_all([&db; 20].map(read)).await;
+        slow.backends().await == 0
+    })
+    .await;
+    slow.set("recovery_min_apply_delay", 0).await;
+    tokio::time::sleep(Duration::from_secs(25)).await;
+    eventually("the pool is back", || async {
+        warm(&replicas, 20).await;
+        slow.backends().await > 1
+    })
+    .await;
 }
 
 #[tokio::test]

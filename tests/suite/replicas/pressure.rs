@@ -28,6 +28,16 @@ async fn a_busy_primary_takes_no_read_from_a_healthy_replica() {
     assert_eq!(join_all(reads).await, [(0, true); 300]);
 }
 
+#[tokio::test]
+async fn the_lag_is_measured_though_the_server_has_no_room_for_another_connection() {
+    let route = Route::direct("no_spare_slot").await;
+    let mut pair = Pair::on(&route).await;
+    pair.primary = pool(&as_app(&route.link), route.config().max_size(1));
+    drop(pair.primary.get().await.unwrap());
+    route.link.on_connect(testkit::Mode::Refuse);
+    until_a_replica_serves(&pair.reads().max_lag(Duration::from_secs(2)), 0).await;
+}
+
 async fn a_replica_that_stalls_serves_the_read_if_the_primary_is_down(route: &Route) {
     let pair = Pair::on(route).await;
     let db = pair.reads();

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
+use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
@@ -188,6 +189,19 @@ async fn callers_who_never_give_up_stay_in_order_however_their_work_varies() {
         });
     }
     tasks.join_all().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_batch_that_is_cancelled_costs_those_behind_it_nothing() {
+    let pool = pool(Limit::None);
+    let calls = |count| join_all((0..count).map(|_| call(pool.clone(), Limit::None, SECOND, WORK)));
+    let behind = async {
+        sleep(WORK).await;
+        calls(1000).await
+    };
+    let (cancelled, behind) = tokio::join!(timeout(WORK * 7 / 2, calls(60)), behind);
+    assert!(cancelled.is_err());
+    assert_eq!(behind, [End::Completed; 1000]);
 }
 
 #[tokio::test(start_paused = true)]

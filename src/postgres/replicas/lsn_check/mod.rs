@@ -1,27 +1,24 @@
 //! The check between a read's `BEGIN` and its snapshot: has this server come far enough?
 
+mod loan;
+mod on_primary;
+
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::FutureExt;
-use futures_util::future::{BoxFuture, OptionFuture};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use super::position::{Bounds, Position};
 use super::progress::{Progress, Reached, Timeline};
-use super::samples::{PATIENCE, Samples};
 use super::wanted::Wanted;
-use crate::pool::{Pool, SingleFlight};
+use crate::pool::Pool;
 use crate::postgres::backend::PgBackend;
 use crate::postgres::call::BeginCheck;
-use crate::postgres::connection::{Identity, Lineage, LoanCheck, Session};
+use crate::postgres::connection::{Identity, LoanCheck, Session};
 use crate::postgres::protocol::Answer;
 use crate::postgres::queries::{PROGRESS, STANDBY};
-use crate::verdict::{Action, reason};
-
-/// Anyone can make up a position from a later timeline, and each sets off a dial.
-const PAUSE_BETWEEN_SEARCHES: Duration = Duration::from_secs(1);
+use loan::Recheck;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum LsnStatus {
@@ -61,9 +58,6 @@ enum Server<B: PgBackend> {
     Primary { may_search: bool },
 }
 
-#[derive(Default)]
-struct SuccessorSearch(SingleFlight);
-
 impl<B: PgBackend> BeginCheck for LsnCheck<B> {
     fn question(&self, session: &Session) -> Option<Option<&'static str>> {
         self.status.send_replace(None);
@@ -84,11 +78,15 @@ impl<B: PgBackend> BeginCheck for LsnCheck<B> {
     }
 
     fn weigh(&self, session: &Session, answer: Answer) -> Result<(), &'static str> {
+        // A loan asks this by itself. And where nothing was asked, the answer is empty.
         let question = self.question.lock().unwrap_or(PROGRESS);
         let status = match answer.as_deref() {
             Ok(answer) if question == STANDBY => match self.may_serve(answer == "t", session) {
                 true => LsnStatus::Fit,
-                false => self.pass_over(LsnStatus::Writable, Duration::MAX, session),
+                false => {
+                    self.seek_better_replica(Duration::MAX, session);
+                    LsnStatus::Writable
+                }
             },
             Ok(answer) => match Progress::parse(answer) {
                 Some(progress) => self.status_of(progress, session),
@@ -124,36 +122,6 @@ impl<B: PgBackend> BeginCheck for LsnCheck<B> {
                 bounds: self.bounds,
                 replicas: self.replicas().cloned(),
             }) as _
-        })
-    }
-}
-
-/// Holds each of a borrower's transactions to the bounds, as they are when it begins.
-struct Recheck<B: PgBackend> {
-    primary: Pool<B>,
-    bounds: Bounds,
-    replicas: Option<Pool<B>>,
-}
-
-impl<B: PgBackend> LoanCheck for Recheck<B> {
-    fn weigh<'a>(
-        &'a self,
-        session: &'a Session,
-        answer: String,
-    ) -> BoxFuture<'a, Result<(), &'static str>> {
-        Box::pin(async move {
-            let (primary, bounds) = (&self.primary, self.bounds);
-            let check = match &self.replicas {
-                Some(replicas) => {
-                    let wanted = Wanted::of_replica(primary, bounds, PATIENCE).await;
-                    let wanted = wanted.ok_or("the replica's lag cannot be measured")?;
-                    Some(LsnCheck::for_replicas(
-                        primary, replicas, bounds, wanted, false,
-                    ))
-                }
-                None => LsnCheck::for_primary(primary, bounds, false),
-            };
-            check.map_or(Ok(()), |check| check.weigh(session, Ok(answer)))
         })
     }
 }
@@ -202,18 +170,6 @@ impl<B: PgBackend> LsnCheck<B> {
         let _ = (statuses.wait_for(|status| status.is_some_and(&wanted))).await;
     }
 
-    /// The search has a deadline.
-    pub(super) async fn search_ended(primary: &Pool<B>) {
-        let search = primary
-            .backend()
-            .postgres()
-            .extensions
-            .get::<SuccessorSearch>()
-            .0
-            .latest();
-        OptionFuture::from(search).await;
-    }
-
     fn replicas(&self) -> Option<&Pool<B>> {
         match &self.server {
             Server::Replica(replicas) => Some(replicas),
@@ -244,7 +200,12 @@ impl<B: PgBackend> LsnCheck<B> {
     /// A logical replica is writable too, but it is a cluster of its own.
     fn may_serve(&self, is_standby: bool, session: &Session) -> bool {
         is_standby || {
-            let clusters = Samples::of(&self.primary)
+            let clusters = self
+                .primary
+                .backend()
+                .postgres()
+                .watchdog()
+                .dialer
                 .cluster()
                 .zip(session.server().cluster);
             clusters.is_some_and(|(primarys, own)| primarys != own)
@@ -252,7 +213,7 @@ impl<B: PgBackend> LsnCheck<B> {
     }
 
     /// Has the replicas' pool look for a server that would have served this read.
-    fn pass_over(&self, status: LsnStatus, lag: Duration, session: &Session) -> LsnStatus {
+    fn seek_better_replica(&self, lag: Duration, session: &Session) {
         let (wanted, timeline) = (self.wanted, Timeline::of(self.primary.backend().postgres()));
         let will_do = move |server: &Identity, answer: Option<&str>| {
             let progress = answer.and_then(Progress::parse);
@@ -263,7 +224,6 @@ impl<B: PgBackend> LsnCheck<B> {
             let watchdog = replicas.backend().postgres().watchdog();
             watchdog.seek_better_replica(session, lag, will_do);
         }
-        status
     }
 
     fn status_of(&self, progress: Progress, session: &Session) -> LsnStatus {
@@ -284,53 +244,7 @@ impl<B: PgBackend> LsnCheck<B> {
             Some(lag) if self.wanted.is_past_default(reached) => (LsnStatus::FarBehind, lag),
             Some(lag) => (LsnStatus::Behind, lag),
         };
-        self.pass_over(status, lag, session)
-    }
-
-    fn status_of_primary(
-        &self,
-        progress: Progress,
-        may_search: bool,
-        session: &Session,
-    ) -> LsnStatus {
-        let Progress {
-            reached,
-            is_standby,
-        } = progress;
-        let (backend, own) = (self.primary.backend().postgres(), reached.lineage);
-        let dialer = &backend.watchdog().dialer;
-        if !is_standby {
-            Timeline::note(backend, reached);
-        } else if self.needs_primary {
-            // As after a refused write, the pool looks for a primary.
-            dialer.note_refused_write();
-            return LsnStatus::Behind;
-        }
-        let lacking = self.lag_of(reached).and(self.wanted.after);
-        match lacking.map(|position| position.lineage) {
-            None => LsnStatus::Fit,
-            // A failover is under way, and this one may yet catch up.
-            Some(wanted) if is_standby && wanted.cluster == own.cluster => LsnStatus::Behind,
-            Some(wanted) if !wanted.is_later_than(own) => LsnStatus::Missing,
-            Some(_) if dialer.has_met_later_than(own) => {
-                session.link().report(Action::Reset, reason::ROLE_CHANGE);
-                LsnStatus::Behind
-            }
-            Some(_) if may_search && self.search(own, session) => LsnStatus::Searching,
-            Some(_) => LsnStatus::Missing,
-        }
-    }
-
-    /// False if a search has only just ended, in vain.
-    fn search(&self, own: Lineage, session: &Session) -> bool {
-        let backend = self.primary.backend().postgres();
-        let run = backend.extensions.get::<SuccessorSearch>().0.start(|| {
-            let (watchdog, link) = (backend.watchdog().clone(), session.link().renewed());
-            async move {
-                watchdog.dialer.look_for_successor(own, &link).await;
-                PAUSE_BETWEEN_SEARCHES
-            }
-        });
-        run.now_or_never().is_none() || backend.watchdog().dialer.has_met_later_than(own)
+        self.seek_better_replica(lag, session);
+        status
     }
 }
