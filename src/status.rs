@@ -38,7 +38,7 @@ pub struct Status {
     pub connect_errors: u64,
     /// Callers who reached their deadline without a connection so far.
     pub acquire_timeouts: u64,
-    /// Callers who were turned away by `max_waiters` so far.
+    /// Callers who were turned away so far, by `max_waiters` or in overload.
     pub acquire_rejections: u64,
     /// Repeated statements and transactions so far.
     pub retries: u64,

@@ -16,7 +16,7 @@ pub(crate) struct Checkout {
     /// A call that has had a connection comes back to retry, and is never turned away.
     pub(super) is_retry: bool,
     /// A read that was meant for a replica.
-    pub(crate) is_fallback: bool,
+    pub(super) is_fallback: bool,
 }
 
 impl Checkout {

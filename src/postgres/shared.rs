@@ -13,7 +13,7 @@ use futures_util::FutureExt;
 use futures_util::future::{Either, try_join};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
-use tokio::time::{Instant, timeout};
+use tokio::time::Instant;
 
 use crate::error::{Error, Outcome};
 use crate::pool::{Checkout, Failure, Supply, patiently};
@@ -82,24 +82,13 @@ pub(crate) async fn attempt<T: Output>(
         return shared.read(&all, context, &checkout, sql, params).await;
     }
     let waiting = context.trace.waiting();
-    // A read that has left the replicas must not wait here for good, since they may come back.
-    let patience = if checkout.is_fallback {
-        LONGEST_WAIT
-    } else {
-        Duration::MAX
-    };
-    let found = pool.get_unless(
-        checkout,
-        pool.config().acquire_timeout,
-        timeout(patience, all.join()),
-    );
+    let found = pool.get_unless(checkout, pool.config().acquire_timeout, all.join());
     let shared = match found
         .await
         .map_err(|error| Failure::new(Verdict::failed(), error))?
     {
         Either::Left(own) => all.open(own),
-        Either::Right(Ok(shared)) => shared,
-        Either::Right(Err(_)) => return Ok(None),
+        Either::Right(shared) => shared,
     };
     drop(waiting);
     shared.read(&all, context, &checkout, sql, params).await

@@ -41,7 +41,7 @@ impl Membership {
             Label::new("endpoint", endpoint.clone()),
         ];
         let series = ALL.lock().entry((pool, endpoint)).or_default().clone();
-        let id = series.lock().add_pool(config);
+        let id = series.lock().add_pool();
         Self { series, labels, id }
     }
 
@@ -117,7 +117,7 @@ impl Membership {
             ),
             Count::AcquireRejection => (
                 "mendpool_acquire_rejections_total",
-                "Callers who were turned away by max_waiters.",
+                "Callers who were turned away, by max_waiters or in overload.",
                 None,
             ),
             Count::Retry(reason) => (
@@ -222,18 +222,20 @@ impl Membership {
 }
 
 impl Series {
-    fn add_pool(&mut self, config: &PoolConfig) -> u64 {
+    fn add_pool(&mut self) -> u64 {
         let resets = reason::RESETS.map(Count::Reset);
         let errors = DialFailure::ALL.map(|failure| Count::ConnectError(failure.label()));
-        let plain = [Count::Opened, Count::AcquireTimeout, Count::UnknownOutcome];
+        let plain = [
+            Count::Opened,
+            Count::AcquireTimeout,
+            Count::AcquireRejection,
+            Count::UnknownOutcome,
+        ];
         let retries = reason::RETRIES.map(Count::Retry);
         let settlings =
             [Outcome::Applied, Outcome::NotApplied, Outcome::Unknown].map(Count::settling);
         for count in [&resets[..], &errors, &retries, &settlings, &plain].concat() {
             self.totals.entry(count).or_default();
-        }
-        if config.max_waiters.is_some() {
-            self.totals.entry(Count::AcquireRejection).or_default();
         }
         self.joined += 1;
         let unused = Status {

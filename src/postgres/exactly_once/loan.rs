@@ -64,7 +64,9 @@ impl<B: PgBackend> Settler for ExactlyOnce<B> {
         Box::pin(async move {
             let table = &self.pool.backend().postgres().commit_table;
             let manner = self.manner(session.server().cluster);
-            let registered = timeout(self.limit, register(table, session, spent, &manner)).await;
+            // In mid-loan this is part of the borrower's work, which a scope's timeout does not limit.
+            let limit = self.limit.max(self.pool.config().acquire_timeout);
+            let registered = timeout(limit, register(table, session, spent, &manner)).await;
             registered.unwrap_or_else(|_| {
                 let message = format!("{CANNOT_REGISTER}: there was no answer in time");
                 Err(Error::new(ErrorKind::Statement, message))

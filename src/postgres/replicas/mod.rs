@@ -8,7 +8,9 @@ mod progress;
 mod reads;
 mod replica;
 mod samples;
+mod standing;
 mod wanted;
+mod way_back;
 
 pub use position::Position;
 pub(crate) use reads::Reads;

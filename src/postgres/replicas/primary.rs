@@ -1,19 +1,20 @@
 //! A read's attempts on the primary's pool, which may have missed a promotion.
 
-use std::pin::{Pin, pin};
+use std::pin::pin;
 
-use futures_util::future::Either::Left;
+use futures_util::future::Either::{Left, Right};
 
 use super::destination::{Destination, Reason};
 use super::lsn_check::{LsnCheck, LsnStatus};
 use super::position::Bounds;
+use super::way_back::WayBack;
 use crate::error::Error;
 use crate::pool::{Checkout, Failure, Pooled, Underway};
 use crate::postgres::backend::PgBackend;
 use crate::postgres::call::Context;
 use crate::verdict::Verdict;
 
-/// `None` if it was still waiting for a connection when `replica_is_back` resolved.
+/// `None` if the read is to go back to the replicas.
 pub(super) async fn run<B: PgBackend, T, E, A, S>(
     bounds: Bounds,
     context: Context<'_, B>,
@@ -21,7 +22,7 @@ pub(super) async fn run<B: PgBackend, T, E, A, S>(
     destination: &Destination,
     alone: A,
     shared: S,
-    mut replica_is_back: Pin<&mut impl Future<Output = ()>>,
+    way_back: &mut WayBack<'_, B>,
 ) -> Option<Result<T, E>>
 where
     A: AsyncFnOnce(&Context<'_, B>, &mut Pooled<B>) -> Result<T, Failure<E>> + Clone,
@@ -30,31 +31,40 @@ where
 {
     let mut may_search = true;
     loop {
-        let check = LsnCheck::for_primary(context.pool, bounds, may_search);
+        let is_watched = way_back.may_leave_attempt;
+        let check = LsnCheck::for_primary(context.pool, bounds, may_search, is_watched);
         let context = Context {
             check: check.as_ref().map(|check| check as _),
             ..context
         };
-        let checkout = underway.checkout();
-        let result = underway
-            .shortcut(pin!(shared.clone()(&context, checkout)))
-            .await;
-        let result = match result {
-            Some(result) => result,
-            None => {
-                let (alone, check) = (alone.clone(), check.as_ref());
-                let attempt = async move |connection: &mut Pooled<B>| {
-                    let result = alone(&context, connection).await;
-                    result.map_err(|failure| judge(check, failure))
-                };
-                let attempts = Box::pin(underway.retry(attempt, replica_is_back.as_mut()));
-                let Left(result) = attempts.await else {
-                    return None;
-                };
-                result
+        let (alone, shared, check, checkout) = (
+            alone.clone(),
+            shared.clone(),
+            check.as_ref(),
+            underway.checkout(),
+        );
+        let attempts = async {
+            if let Some(result) = underway.shortcut(pin!(shared(&context, checkout))).await {
+                return Some(result);
+            }
+            let attempt = async move |connection: &mut Pooled<B>| {
+                let result = alone(&context, connection).await;
+                result.map_err(|failure| judge(check, failure))
+            };
+            match Box::pin(underway.retry(attempt, pin!(way_back.instead_of_queueing()))).await {
+                Left(result) => Some(result),
+                Right(()) => None,
             }
         };
-        match check.as_ref().and_then(LsnCheck::status) {
+        let result = tokio::select! {
+            biased;
+            result = attempts => result?,
+            () = way_back.instead_of_silence(check) => {
+                way_back.may_leave_attempt = false;
+                return None;
+            }
+        };
+        match check.and_then(LsnCheck::status) {
             Some(LsnStatus::Searching) => drop(result),
             status => {
                 if status == Some(LsnStatus::Missing) {

@@ -1,12 +1,12 @@
 //! The order in which a read tries its servers.
 
-use std::future::pending;
 use std::pin::pin;
 
 use tokio::runtime::Handle;
 
 use super::destination::{Destination, Reason};
 use super::position::Bounds;
+use super::way_back::WayBack;
 use super::{primary, replica};
 use crate::error::Error;
 use crate::pool::{Call, Checkout, Failure, Pool, Pooled};
@@ -52,7 +52,13 @@ impl<B: PgBackend> Reads<B> {
                 context.pool,
                 self.bounds.after.map(|_| Reason::NoReplicas),
             );
-            let checkout = underway.checkout();
+            let checkout = underway.checkout().elsewhere();
+            let mut way_back = WayBack {
+                primary: context.pool,
+                replicas: None,
+                checkout,
+                may_leave_attempt: self.replicas.is_some(),
+            };
             loop {
                 if let Some(replicas) = &self.replicas {
                     let (alone, shared) = (alone.clone(), shared.clone());
@@ -69,21 +75,8 @@ impl<B: PgBackend> Reads<B> {
                         return result;
                     }
                     underway.fall_back();
+                    way_back.replicas = destination.reason().map(|reason| (replicas, reason));
                 }
-                let replica_is_back = pin!(async {
-                    match &self.replicas {
-                        Some(replicas) => {
-                            replica::until_worth_another_try(
-                                context.pool,
-                                replicas,
-                                checkout,
-                                &destination,
-                            )
-                            .await
-                        }
-                        None => pending().await,
-                    }
-                });
                 let on_primary = primary::run(
                     self.bounds,
                     context,
@@ -91,7 +84,7 @@ impl<B: PgBackend> Reads<B> {
                     &destination,
                     alone.clone(),
                     shared.clone(),
-                    replica_is_back,
+                    &mut way_back,
                 );
                 if let Some(result) = on_primary.await {
                     return result;

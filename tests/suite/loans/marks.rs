@@ -1,5 +1,7 @@
 //! Which of a borrower's commits are marked, and in which row.
 
+use std::time::Duration;
+
 use super::{assert_rolled_back, code, exactly_once};
 use crate::route::{Route, on_both_routes};
 use crate::settling::COMMIT;
@@ -10,6 +12,7 @@ on_both_routes![
     a_lone_read_writes_no_mark,
     a_function_that_only_notifies_is_settled,
     a_long_loan_takes_new_rows,
+    a_new_row_may_take_longer_than_the_scopes_timeout,
     a_new_row_does_not_depend_on_the_borrowers_session,
 ];
 
@@ -106,6 +109,27 @@ async fn a_long_loan_takes_new_rows(route: &Route) {
     let error = mendpool::Error::from(client.execute(&insert, &[&-1_i64]).await.unwrap_err());
     assert!(error.to_string().contains("create_commit_table"), "{error}");
     assert_eq!(route.numbers().await, Vec::from_iter(0..=260));
+}
+
+async fn a_new_row_may_take_longer_than_the_scopes_timeout(route: &Route) {
+    let timeout = Duration::from_secs(2);
+    let db = route.pool(1).scope().exactly_once().timeout(timeout);
+    let client = db.get().await.unwrap();
+    for n in 0..250_i64 {
+        client.execute(INSERT, &[&n]).await.unwrap();
+    }
+    let rival = route.cluster.client().await;
+    rival
+        .batch_execute("BEGIN; LOCK mendpool_commits")
+        .await
+        .unwrap();
+    let release = async {
+        tokio::time::sleep(timeout + timeout / 4).await;
+        rival.batch_execute("END").await.unwrap();
+    };
+    tokio::join!(client.execute(INSERT, &[&250_i64]), release)
+        .0
+        .unwrap();
 }
 
 async fn a_new_row_does_not_depend_on_the_borrowers_session(route: &Route) {

@@ -9,7 +9,7 @@ use tokio::time::sleep;
 
 use super::{Pair, as_app, read, until_a_replica_serves};
 use crate::route::{Route, on_both_routes};
-use crate::support::{INSERT, config, ends, pool, waiting_in};
+use crate::support::{INSERT, config, ends, pool, waiting_in, warm};
 
 on_both_routes![a_replica_that_stalls_serves_the_read_if_the_primary_is_down];
 
@@ -42,8 +42,8 @@ async fn a_replica_that_stalls_serves_the_read_if_the_primary_is_down(route: &Ro
     let pair = Pair::on(route).await;
     let db = pair.reads();
     until_a_replica_serves(&db, 0).await;
-    route.link.on_connect(testkit::Mode::Refuse);
-    route.link.cut();
+    // A pooler goes on lending connections.
+    warm(&pair.primary, 2).await;
     route.cluster.stop(Shutdown::Immediate).await;
     pair.standby.freeze();
     let thaw = async {

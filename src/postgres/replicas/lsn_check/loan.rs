@@ -33,7 +33,7 @@ impl<B: PgBackend> LoanCheck for Recheck<B> {
                         primary, replicas, bounds, wanted, false,
                     ))
                 }
-                None => LsnCheck::for_primary(primary, bounds, false),
+                None => LsnCheck::for_primary(primary, bounds, false, false),
             };
             check.map_or(Ok(()), |check| check.weigh(session, Ok(answer)))
         })

@@ -55,19 +55,26 @@ pub(super) struct LsnCheck<B: PgBackend> {
 
 enum Server<B: PgBackend> {
     Replica(Pool<B>),
-    Primary { may_search: bool },
+    Primary {
+        may_search: bool,
+        /// Someone wants to know when `BEGIN` is answered.
+        is_watched: bool,
+    },
 }
 
 impl<B: PgBackend> BeginCheck for LsnCheck<B> {
     fn question(&self, session: &Session) -> Option<Option<&'static str>> {
         self.status.send_replace(None);
-        let asks_progress = self.must_ask(session);
-        // A replica is always asked, since it may have been promoted. The reply shows that it is there.
-        let question = match asks_progress {
-            true => PROGRESS,
-            false => self.replicas().map(|_| STANDBY)?,
+        let question = match self.server {
+            _ if self.must_ask(session) => Some(PROGRESS),
+            // It may have been promoted. The reply also shows that it is there.
+            Server::Replica(_) => Some(STANDBY),
+            Server::Primary {
+                is_watched: true, ..
+            } => None,
+            Server::Primary { .. } => return None,
         };
-        let question = Some(question).filter(|question| !session.is_refused(question));
+        let question = question.filter(|question| !session.is_refused(question));
         *self.question.lock() = question;
         Some(question)
     }
@@ -127,12 +134,20 @@ impl<B: PgBackend> BeginCheck for LsnCheck<B> {
 }
 
 impl<B: PgBackend> LsnCheck<B> {
-    /// `None` if the read has no limits.
-    pub(super) fn for_primary(primary: &Pool<B>, bounds: Bounds, may_search: bool) -> Option<Self> {
-        (!bounds.is_none()).then(|| Self {
+    /// `None` if there is nothing to check.
+    pub(super) fn for_primary(
+        primary: &Pool<B>,
+        bounds: Bounds,
+        may_search: bool,
+        is_watched: bool,
+    ) -> Option<Self> {
+        (is_watched || !bounds.is_none()).then(|| Self {
             primary: primary.clone(),
             bounds,
-            server: Server::Primary { may_search },
+            server: Server::Primary {
+                may_search,
+                is_watched,
+            },
             wanted: Wanted::of_primary(bounds),
             question: Mutex::default(),
             needs_primary: bounds.max_lag.is_some(),
@@ -235,7 +250,7 @@ impl<B: PgBackend> LsnCheck<B> {
         if !session.server().shares_backend() {
             *session.extensions.get::<Reached>().0.lock() = Some(reached);
         }
-        if let Server::Primary { may_search } = self.server {
+        if let Server::Primary { may_search, .. } = self.server {
             return self.status_of_primary(progress, may_search, session);
         }
         let (status, lag) = match self.lag_of(reached) {
