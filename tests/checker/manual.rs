@@ -57,11 +57,10 @@ pub fn call_may_fail(seen: &Observation, error: &Error) -> bool {
         // The pool repeats whatever these have stopped, if it is sure to have had no effect.
         Some(_) => error.outcome() != Outcome::NotApplied,
     };
-    let has_timeout = call.has_term(|term| matches!(term, Term::TimeoutMillis(_)));
     let has_join = call.has_step(|step| matches!(step, Step::Join(_)));
     by_fault
         || has_join && error.to_string().contains("beside its closure")
-        || error.kind() == ErrorKind::TimedOut && has_timeout
+        || matches!(error.kind(), ErrorKind::TimedOut | ErrorKind::Busy) && may_time_out(call)
         || call.has_step(|step| may_be_refused(seen, code(error), step.sql()))
 }
 

@@ -5,7 +5,8 @@ use std::pin::pin;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use tokio::sync::Mutex;
+use futures_util::future::OptionFuture;
+use tokio::sync::{Mutex, MutexGuard};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::claim::Claim;
@@ -43,26 +44,7 @@ impl Waiters {
     /// It waits and fails as `get` does. The caller must stop when the pool closes.
     pub(super) async fn try_once(&self, pool: &PgPool, key: i64) -> Result<Option<Won>, Error> {
         let (began, limit) = (Instant::now(), pool.config().acquire_timeout);
-        // While the server answers those ahead, this one is only waiting for its turn.
-        let left = || {
-            limit.saturating_sub(
-                self.last_answer
-                    .lock()
-                    .map_or(began, |at| at.max(began))
-                    .elapsed(),
-            )
-        };
-        let mut turn = pin!(self.session.lock());
-        let mut session = loop {
-            match timeout(left(), &mut turn).await {
-                Ok(session) => break session,
-                Err(_) if !left().is_zero() => {}
-                Err(_) => {
-                    let message = format!("server unreachable after {limit:?}: still connecting");
-                    return Err(Error::new(ErrorKind::Unreachable, message));
-                }
-            }
-        };
+        let mut session = self.take_turn(began, limit).await?;
         let dedicated = match &session.dedicated {
             Some(dedicated) => dedicated.clone(),
             None => (session.dedicated)
@@ -71,18 +53,17 @@ impl Waiters {
         };
         // It is taken out, so that it closes if this is cancelled or fails. Even a refused request may
         // have taken the lock, which only closing is sure to undo.
-        let mut tried = None;
-        if let Some(claim) = session.claim.take() {
-            let (pool, again) = (&pool.config().name, claim.try_again(key, &dedicated).await);
-            tried = again
-                .inspect_err(|reason| {
-                    debug!(pool, key, reason, "waiting for a lock on a new connection")
-                })
-                .ok();
-        }
-        let claim = match tried {
-            Some(claim) => claim,
-            None => (dedicated.hold(left(), |held| Claim::make(held, key))).await?,
+        let tried = (session.claim.take()).map(|claim| claim.try_again(key, &dedicated));
+        let claim = match OptionFuture::from(tried).await {
+            Some(Ok(claim)) => claim,
+            unusable => {
+                if let Some(Err(reason)) = unusable {
+                    let pool = &pool.config().name;
+                    debug!(pool, key, reason, "waiting for a lock on a new connection");
+                }
+                let make = |held| Claim::make(held, key);
+                dedicated.hold(self.time_left(began, limit), make).await?
+            }
         };
         *self.last_answer.lock() = Some(Instant::now());
         if claim.is_won {
@@ -112,6 +93,29 @@ impl Waiters {
             }
             tries += 1;
         }
+    }
+
+    async fn take_turn(
+        &self,
+        began: Instant,
+        limit: Duration,
+    ) -> Result<MutexGuard<'_, Session>, Error> {
+        let mut turn = pin!(self.session.lock());
+        loop {
+            if let Ok(session) = timeout(self.time_left(began, limit), &mut turn).await {
+                return Ok(session);
+            }
+            if self.time_left(began, limit).is_zero() {
+                let message = format!("server unreachable after {limit:?}: still connecting");
+                return Err(Error::new(ErrorKind::Unreachable, message));
+            }
+        }
+    }
+
+    /// While the server answers those ahead, a caller is only waiting for its turn.
+    fn time_left(&self, began: Instant, limit: Duration) -> Duration {
+        let since = self.last_answer.lock().map_or(began, |at| at.max(began));
+        limit.saturating_sub(since.elapsed())
     }
 }
 
