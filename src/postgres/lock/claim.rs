@@ -26,7 +26,11 @@ pub(super) struct Claim {
 
 impl Claim {
     /// Tries for the lock once. The timeout comes first, since the link may go silent at any moment.
-    pub(super) async fn make(held: DedicatedSession, key: i64) -> Result<Self, Error> {
+    pub(super) async fn make(
+        held: DedicatedSession,
+        key: i64,
+        dedicated: &Dedicated<Postgres>,
+    ) -> Result<Self, Error> {
         let version = held.ask("SHOW server_version_num;").await?.parse(0);
         let rests_in_transaction = version < Some(FIRST_WITH_IDLE_SESSION_TIMEOUT);
         let millis = ON_THE_SERVER.as_millis();
@@ -40,31 +44,36 @@ impl Claim {
             false => format!("{tcp} SET idle_session_timeout = {millis};"),
         };
         held.ask(&start).await?;
-        let mut claim = Self {
+        let claim = Self {
             lease: Arc::new(Lease::new(held.session().link().clone())),
             held,
             rests_in_transaction,
             key,
             is_won: false,
         };
-        claim.is_won = claim.try_lock().await?;
-        Ok(claim)
+        claim.try_for(key, dedicated).await
     }
 
-    /// Tries for the lock `key` on a session that holds none. The error says why it cannot be used.
-    pub(super) async fn try_again(
+    /// Tries for the lock `key` on a session that holds none. After `Unreachable` another may do.
+    pub(super) async fn try_for(
         mut self,
         key: i64,
         dedicated: &Dedicated<Postgres>,
-    ) -> Result<Self, String> {
+    ) -> Result<Self, Error> {
         self.key = key;
         let link = self.held.session().link();
+        let lost = |reason| {
+            Error::new(
+                ErrorKind::Unreachable,
+                format!("the connection was lost ({reason})"),
+            )
+        };
         self.is_won = tokio::select! {
             biased;
-            reason = link.until_marked_for_close() => Err(reason.to_owned()),
+            reason = link.until_marked_for_close() => Err(lost(reason)),
             // A waiter starts again after any reset, or it could win on a server that the pool has left.
-            _ = dedicated.generation_after(link.generation) => Err("reset".to_owned()),
-            is_won = self.try_lock() => is_won.map_err(|error| error.to_string()),
+            _ = dedicated.generation_after(link.generation) => Err(lost("reset")),
+            is_won = self.try_lock() => is_won,
         }?;
         Ok(self)
     }

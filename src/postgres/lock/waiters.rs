@@ -53,15 +53,15 @@ impl Waiters {
         };
         // It is taken out, so that it closes if this is cancelled or fails. Even a refused request may
         // have taken the lock, which only closing is sure to undo.
-        let tried = (session.claim.take()).map(|claim| claim.try_again(key, &dedicated));
+        let tried = (session.claim.take()).map(|claim| claim.try_for(key, &dedicated));
         let claim = match OptionFuture::from(tried).await {
             Some(Ok(claim)) => claim,
             unusable => {
-                if let Some(Err(reason)) = unusable {
+                if let Some(Err(error)) = unusable {
                     let pool = &pool.config().name;
-                    debug!(pool, key, reason, "waiting for a lock on a new connection");
+                    debug!(pool, key, %error, "waiting for a lock on a new connection");
                 }
-                let make = |held| Claim::make(held, key);
+                let make = |held| Claim::make(held, key, &dedicated);
                 dedicated.hold(self.time_left(began, limit), make).await?
             }
         };

@@ -102,6 +102,8 @@ async fn move_to_another_cluster(holder_goes: impl AsyncFnOnce(AdvisoryLock)) {
     let address = Proxy::start(old.addr()).await;
     let pool = pool(&address.url(), config("lock_moved"));
     let lock = pool.advisory_lock(7).await.unwrap();
+    // The reset then comes between the waiter's login and its first try.
+    address.latency(Duration::from_millis(100));
     let (next, ()) = tokio::join!(ends(pool.advisory_lock(7)), async {
         eventually("it waits", || async { pool.status().dedicated == 2 }).await;
         address.point_to(new.addr());

@@ -108,7 +108,9 @@ async fn a_replica_that_has_crashed_is_asked_again(route: &Route) {
     eventually("it has crashed", || async { victim.is_closed() }).await;
     eventually("it is back, and behind", || async {
         assert_eq!(read(&db).await.0, 1);
-        read(&pair.reads()).await == (0, true)
+        // Not through a scope's `replicas`, which passes it over if all this takes 10 s.
+        let row = pair.replicas.query_one(READ, &[]).await;
+        row.is_ok_and(|row| row.get::<_, i64>(0) == 0)
     })
     .await;
     assert_eq!(read(&db).await, (1, false));
@@ -149,7 +151,8 @@ async fn a_read_that_the_replica_ends_is_repeated(route: &Route) {
 
 async fn only_the_replicas_own_errors_are_tried_on_the_primary(route: &Route) {
     let pair = Pair::on(route).await;
-    let db = pair.reads();
+    let db = pair.reads().max_lag(Duration::MAX);
+    until_a_replica_serves(&db, 0).await;
     let unlogged = "CREATE UNLOGGED TABLE scratch (); GRANT ALL ON scratch TO app";
     route.cluster.sql(unlogged).await;
     pair.catch_up().await;

@@ -98,7 +98,7 @@ async fn a_replica_that_was_split_off_is_not_believed(route: &Route) {
     for _ in 0..5 {
         assert_eq!(read(&db).await.0, 1);
     }
-    assert!(pair.counted("primary", "unavailable") > 0);
+    assert!(pair.counted("primary", "behind") > 0);
 }
 
 async fn a_standby_in_the_primarys_place_is_waited_for(route: &Route) {

@@ -253,11 +253,14 @@ impl<B: PgBackend> LsnCheck<B> {
         if let Server::Primary { may_search, .. } = self.server {
             return self.status_of_primary(progress, may_search, session);
         }
+        let may_serve = self.may_serve(is_standby, session);
         let (status, lag) = match self.lag_of(reached) {
-            _ if !self.may_serve(is_standby, session) => (LsnStatus::Writable, Duration::MAX),
-            None => return LsnStatus::Fit,
+            None if may_serve => return LsnStatus::Fit,
+            None => (LsnStatus::Writable, Duration::MAX),
             Some(lag) if self.wanted.is_past_default(reached) => (LsnStatus::FarBehind, lag),
-            Some(lag) => (LsnStatus::Behind, lag),
+            Some(lag) if may_serve => (LsnStatus::Behind, lag),
+            // It will never catch up.
+            Some(_) => (LsnStatus::Behind, Duration::MAX),
         };
         self.seek_better_replica(lag, session);
         status
