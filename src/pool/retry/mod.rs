@@ -203,14 +203,9 @@ impl<B: Backend> Underway<'_, B> {
             false => (failure.error, failure.own),
         };
         // If others were served meanwhile, nothing is slow or stuck: there are too many callers.
-        let is_overload = error.kind() == ErrorKind::Busy
-            && self
-                .pool
-                .shared()
-                .state
-                .lock()
-                .queue
-                .has_moved_since(self.started);
+        let state = &self.pool.shared().state;
+        let is_overload =
+            error.kind() == ErrorKind::Busy && state.lock().queue.has_moved_since(self.started);
         let (error, own) = match self.clock.timed_out(&error).filter(|_| !is_overload) {
             Some(timed_out) => (timed_out, None),
             None => (error, own),

@@ -100,15 +100,12 @@ impl Dialer {
     pub fn note_moved(&self, moved: &[Arc<Session>]) -> Duration {
         let replicas = &mut self.memory.lock().replicas;
         replicas.is_lopsided |= moved.iter().any(|session| session.server().standby);
-        replicas.in_vain = if moved.is_empty() {
-            replicas.in_vain + 1
-        } else {
-            0
-        };
-        match replicas.in_vain {
-            0 => LONGEST_PAUSE,
-            in_vain => backoff::doubling(SHORTEST_PAUSE, LONGEST_PAUSE, in_vain),
+        if !moved.is_empty() {
+            replicas.in_vain = 0;
+            return LONGEST_PAUSE;
         }
+        replicas.in_vain += 1;
+        backoff::doubling(SHORTEST_PAUSE, LONGEST_PAUSE, replicas.in_vain)
     }
 
     /// Takes back the servers whose time is up. True if the pool's connections should now be spread

@@ -52,7 +52,7 @@ impl<B: PgBackend> Reads<B> {
                 context.pool,
                 self.bounds.after.map(|_| Reason::NoReplicas),
             );
-            let checkout = underway.checkout().elsewhere();
+            let checkout = underway.checkout();
             let mut way_back = WayBack {
                 primary: context.pool,
                 replicas: None,

@@ -118,7 +118,6 @@ async fn an_overloaded_pool_completes_what_it_can_and_tells_the_rest_that_it_is_
             let completed = share_of_capacity(&ends);
             let unknown = count(&ends, End::Unknown) / ends.len() as f64;
             let figures = format!("{limit:?} at {load}: {completed:.3}, {unknown:.4} unknown");
-            println!("{figures}");
             assert!(completed > 0.9 && unknown < 0.01, "{figures}");
         }
     }

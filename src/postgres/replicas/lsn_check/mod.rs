@@ -214,17 +214,9 @@ impl<B: PgBackend> LsnCheck<B> {
 
     /// A logical replica is writable too, but it is a cluster of its own.
     fn may_serve(&self, is_standby: bool, session: &Session) -> bool {
-        is_standby || {
-            let clusters = self
-                .primary
-                .backend()
-                .postgres()
-                .watchdog()
-                .dialer
-                .cluster()
-                .zip(session.server().cluster);
-            clusters.is_some_and(|(primarys, own)| primarys != own)
-        }
+        let dialer = &self.primary.backend().postgres().watchdog().dialer;
+        let clusters = || dialer.cluster().zip(session.server().cluster);
+        is_standby || clusters().is_some_and(|(primarys, own)| primarys != own)
     }
 
     /// Has the replicas' pool look for a server that would have served this read.
