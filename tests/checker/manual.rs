@@ -39,10 +39,11 @@ fn may_be_hit(seen: &Observation, got: &Reply) -> bool {
 pub fn is_left_unrepeated(seen: &Observation, error: &Error) -> bool {
     let is_faults = matches!(code(error), Some("40001" | "58000"))
         || error.to_string().contains("connection closed");
-    // Another run would do that too.
-    let is_left_open = error.to_string().contains("left a transaction open")
-        && matches!(seen.expected.result, Some(Err(_)));
-    seen.fault.is_some() && is_faults && !is_left_open && !call_may_fail(seen, error)
+    // Of joined requests, the last that failed gives `run` its cause.
+    let has_other_cause = error.to_string().contains("left a transaction open")
+        || seen.call.way.is_run() && seen.call.has_step(|step| matches!(step, Step::Join(_)));
+    let would_fail_again = has_other_cause && matches!(seen.expected.result, Some(Err(_)));
+    seen.fault.is_some() && is_faults && !would_fail_again && !call_may_fail(seen, error)
 }
 
 pub fn call_may_fail(seen: &Observation, error: &Error) -> bool {
@@ -194,8 +195,9 @@ fn has_run_several(seen: &Observation) -> bool {
             && match step {
                 Step::Ignore(_) | Step::Join(_) => false,
                 Step::Atomic(_) => !reply.is_err(),
-                // With no word from the server, it has run.
-                _ => reply.code().is_none() || matches!(step, Step::Driver(Method::FirstRow, _)),
+                Step::Driver(Method::FirstRow, _) => true,
+                // With no word from the server it has run, and so has a write that raced a migration.
+                _ => matches!(reply.code(), None | Some("08007")),
             }
     })
 }

@@ -178,10 +178,17 @@ impl<'a> Trial<'a> {
         // A cancel lands later. And behind a pooler a connection can be lent again before the
         // reply to its last request has come, since it is not cleaned.
         let lingers = fault == Some(Fault::Cancel) || self.program.route != Route::Direct;
+        // A cut that no call was waiting on, as of a Close, may meet the next one.
+        let losses = || self.pools.primary.status().closed + self.pools.primary.status().resets;
+        let (is_cut, earlier_losses) = (
+            matches!(fault, Some(Fault::CutRequest | Fault::CutReply)),
+            losses(),
+        );
         let run = async |calls: &Vec<(&Call, i64)>| {
             let mut ended = Vec::new();
             for &(call, first) in calls {
-                let is_over = has_struck.get() && !lingers;
+                let is_unnoticed = is_cut && losses() == earlier_losses;
+                let is_over = has_struck.get() && !lingers && !is_unnoticed;
                 let transcript = self.pools.run(self.program, call, first).await;
                 ended.push((transcript, has_struck.get() && !is_over));
             }
