@@ -7,7 +7,7 @@ use crate::backend::DialFailure::{self, LoginRefused, TooManyConnections, Unreac
 use crate::postgres::protocol::REFUSED;
 
 /// The codes that poolers and proxies give for everything, in English only.
-const CATCH_ALL_CODES: [&str; 3] = ["08P01", "08004", "XX000"];
+const CATCH_ALL_CODES: [&str; 4] = ["08P01", "08004", "58000", "XX000"];
 
 /// Their texts, in lower case. All the words of a row must occur, and the first such row counts.
 #[rustfmt::skip]
@@ -38,6 +38,8 @@ const PROXY_TEXTS: &[(&[&str], DialFailure)] = &[
     (&["endpoint cannot be found"],         LoginRefused),
     // PgDog
     (&["only tls connections are allowed"], LoginRefused),
+    // PgCat
+    (&["no pool configured"],               LoginRefused),
     // Odyssey
     (&["ssl is required"],                  LoginRefused),
 ];

@@ -126,7 +126,7 @@ impl Borrower {
             self.may_look_up_after_commit |= may_write && request.parses.is_some();
             let then = Some(match access {
                 _ if !request.executes() || request.stores_nothing => Ending::Rollback,
-                _ if sql.is_lone_set => Ending::CommitRead,
+                _ if sql.only_sets => Ending::CommitRead,
                 // A batch may write before it turns read-only.
                 Access::ReadOnly => Access::Mixed.ending(terms, is_marked),
                 access => access.ending(terms, is_marked),

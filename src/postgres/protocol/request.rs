@@ -271,7 +271,7 @@ impl Request {
             Some(Failure::Undone) if idle => Some(RequestOutcome::RolledBack),
             Some(Failure::Undone) => Some(RequestOutcome::Uncommitted),
             Some(Failure::InDoubt) => Some(RequestOutcome::Unknown),
-            None if !self.executes() || self.sql.is_lone_set || reply.has_ended_transaction => None,
+            None if !self.executes() || self.sql.only_sets || reply.has_ended_transaction => None,
             None if idle => Some(RequestOutcome::Committed),
             None => Some(RequestOutcome::Uncommitted),
         }

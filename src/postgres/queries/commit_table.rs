@@ -83,7 +83,7 @@ impl CommitTable {
         let (mut preamble, cluster, retired) =
             (manner.preamble(), manner.cluster(), retired.join(","));
         if let Some(spent) = spent {
-            preamble += &format!(" SET LOCAL role = {};", escape_literal(&spent.role));
+            preamble += &set_local("role", &spent.role);
         }
         // Looking for old rows reads the whole table, so it is done once for each connection.
         let is_old = match is_renewal {
@@ -133,8 +133,7 @@ pub(crate) struct Manner<'a> {
 impl Manner<'_> {
     /// At a higher level, reading the table would make unrelated transactions conflict.
     fn preamble(&self) -> String {
-        let waiting = (self.synchronous_commit.map(escape_literal))
-            .map(|value| format!(" SET LOCAL synchronous_commit = {value};"));
+        let waiting = (self.synchronous_commit).map(|value| set_local("synchronous_commit", value));
         let waiting = waiting.unwrap_or_default();
         format!("SET TRANSACTION ISOLATION LEVEL READ COMMITTED;{waiting}")
     }
@@ -142,6 +141,12 @@ impl Manner<'_> {
     fn cluster(&self) -> &'static str {
         if self.asks_cluster { CLUSTER } else { "NULL" }
     }
+}
+
+/// PgDog refuses a `SET LOCAL` beside other statements. This returns no row.
+fn set_local(name: &str, value: &str) -> String {
+    let value = escape_literal(value);
+    format!(" SELECT WHERE pg_catalog.set_config('{name}', {value}, true) IS NULL;")
 }
 
 /// A connection's row.

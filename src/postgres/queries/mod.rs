@@ -101,8 +101,7 @@ END $$";
 /// pgpool-II ignores a comment that asks for the primary on a lone `SHOW`, but sends any
 /// two statements to the primary.
 pub(crate) const FILLER: &str = "SELECT 1 WHERE false;";
-/// Lasts to the end of its request. Some poolers refuse `SET` beside other statements, so it is
-/// sent only to a host that needs it.
+/// Lasts to the end of its request. It is sent only to a host that needs it.
 pub(crate) const READ_COMMITTED: &str = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED;";
 
 // The watchdog's.

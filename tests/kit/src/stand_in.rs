@@ -12,7 +12,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
 
-use crate::frames::{ends_request, error, take_frame};
+use crate::frames::{ends_request, error, query, take_frame};
 use crate::port::Port;
 use crate::proxy::handshake::read_startup;
 use crate::statement_cache::StatementCache;
@@ -30,11 +30,31 @@ pub enum Rules {
     /// Odyssey in transaction mode. It reports a lost server as ERROR 08006, and hangs up.
     /// It keeps unnamed statements, as PgCat can too.
     Odyssey,
+    /// PgDog in transaction mode. It refuses a simple Query that mixes `SET` with other commands.
+    PgDog,
     /// Supavisor in transaction mode. While idle, it answers a packet that starts with Sync, and
     /// drops the rest of that packet.
     Supavisor,
     /// Up to 2.9.9 it also releases the backend at the first idle reply, and loses later ones.
     OldSupavisor,
+}
+
+impl Rules {
+    fn answers_a_sync(self) -> bool {
+        !matches!(self, Self::Odyssey | Self::PgDog)
+    }
+}
+
+/// To PgDog, `RESET` is a `SET`, and `SET TRANSACTION` is not.
+fn mixes_set(frame: &[u8]) -> bool {
+    let text = String::from_utf8_lossy(&frame[5..]).to_uppercase();
+    let statements = text.split([';', '\0']).map(str::trim);
+    let are_sets: Vec<_> = (statements.filter(|sql| !sql.is_empty()))
+        .map(|sql| {
+            sql.starts_with("RESET ") || sql.starts_with("SET ") && !sql.contains("SET TRANSACTION")
+        })
+        .collect();
+    frame[0] == b'Q' && are_sets.contains(&true) && are_sets.contains(&false)
 }
 
 pub struct StandIn {
@@ -119,7 +139,7 @@ impl Shared {
                     let is_idle = backend.is_none();
                     if packet.is_empty() || requests.is_empty() && packet[0] == b'X' {
                         return Ok(());
-                    } else if is_idle && self.rules != Rules::Odyssey && packet.starts_with(SYNC) {
+                    } else if is_idle && self.rules.answers_a_sync() && packet.starts_with(SYNC) {
                         let is_lost = !matches!(packet[SYNC.len()..], [] | [b'X', ..]);
                         self.losses.fetch_add(is_lost.into(), SeqCst);
                         client.write_all(IDLE).await?;
@@ -135,6 +155,7 @@ impl Shared {
                         outstanding += usize::from(ends_request(&frame));
                         passed.extend(match self.rules {
                             Rules::Odyssey => server.statements.translate(frame),
+                            Rules::PgDog if mixes_set(&frame) => query("PgDog refuses this"),
                             _ => frame,
                         });
                     }
@@ -218,7 +239,7 @@ impl Shared {
 
     async fn report_lost_server(&self, mut client: TcpStream) -> io::Result<()> {
         let last_words = match self.rules {
-            Rules::Neon => Vec::new(),
+            Rules::Neon | Rules::PgDog => Vec::new(),
             Rules::Odyssey => error("ERROR", "08006", "remote server read/write error"),
             Rules::Supavisor | Rules::OldSupavisor => error("FATAL", "XX000", "DbHandler exited"),
         };

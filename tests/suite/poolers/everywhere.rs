@@ -346,6 +346,11 @@ async fn a_stand_in_for_odyssey() {
 }
 
 #[tokio::test]
+async fn a_stand_in_for_pgdog() {
+    stand_in_serves(Rules::PgDog, &[UNDECLARED, TRANSACTION]).await;
+}
+
+#[tokio::test]
 async fn a_stand_in_for_neon() {
     stand_in_serves(Rules::Neon, &[UNDECLARED, NONE, SESSION]).await;
 }

@@ -9,7 +9,7 @@ use testkit::{Cluster, Ledger, Mode, PgBouncer, PgPoolII, Proxy, Rules, StandIn,
 use tokio::task::JoinSet;
 
 use crate::support::{
-    cluster, config, drop_at, ends, pool, scrape, waiting_in, warm, within_polls,
+    INSERT, cluster, config, drop_at, ends, pool, scrape, waiting_in, warm, within_polls,
 };
 
 const SHORT: Duration = Duration::from_millis(300);
@@ -117,6 +117,33 @@ async fn an_idle_connection_that_the_pooler_ends_closes_alone() {
 }
 
 #[tokio::test]
+async fn pgdog_gets_no_query_that_mixes_set_with_other_commands() {
+    let cluster = cluster().await;
+    let pgdog = StandIn::start(cluster.addr(), Rules::PgDog).await;
+    let proxy = Proxy::start(pgdog.addr()).await;
+    let pool = pool(&proxy.url(), config("pgdog").max_size(1));
+    pool.create_commit_table().await.unwrap();
+    let db = pool.scope().set("synchronous_commit", "local");
+    for sql in [
+        "SET LOCAL app.a = 1; SET LOCAL app.b = 2",
+        "SET TRANSACTION READ WRITE",
+        "RESET app.a",
+    ] {
+        let first = db.transaction(async |tx| tx.batch_execute(sql).await);
+        first.await.expect(sql);
+    }
+
+    // The connection takes a new row in the commit table on the way, and the last write is settled.
+    let client = db.exactly_once().get().await.unwrap();
+    for n in 0..260_i64 {
+        client.execute(INSERT, &[&n]).await.unwrap();
+    }
+    proxy.drop_reply_to(b"COMMIT AND CHAIN");
+    client.execute(INSERT, &[&260_i64]).await.unwrap();
+    assert_eq!(cluster.numbers().await, Vec::from_iter(0..=260));
+}
+
+#[tokio::test]
 async fn a_refusal_that_waiting_will_not_mend_fails_at_once() {
     let proxy = Proxy::start(([127, 0, 0, 1], testkit::free_port()).into()).await;
     for (code, message) in [
@@ -136,6 +163,7 @@ async fn a_refusal_that_waiting_will_not_mend_fails_at_once() {
         ("XX000", "endpoint cannot be found"),
         ("08004", "only TLS connections are allowed"),
         ("08P01", "SSL is required"),
+        ("58000", "No pool configured for database: \"app\""),
     ] {
         proxy.on_connect(Mode::Reject { code, message });
         let pool = pool(&proxy.url(), config("proxy_refusal"));

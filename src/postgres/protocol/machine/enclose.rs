@@ -28,8 +28,8 @@ impl Machine {
             (request.prefix, request.check) =
                 self.loan.put_prefix(request.sql, &mut self.for_server);
         }
-        // A lone `SET` stores nothing, and some poolers refuse one beside other statements.
-        if begins && is_simple && !request.sql.is_lone_set {
+        // `SET` stores nothing, and PgDog refuses it beside other commands.
+        if begins && is_simple && !request.sql.only_sets {
             request.prefix = vec![Step::Guard, Step::Guard];
             put_frame(
                 &mut self.for_server,

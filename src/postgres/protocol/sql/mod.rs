@@ -108,7 +108,8 @@ pub(crate) struct Sql {
     pub(super) precedes_snapshot: bool,
     /// It starts with a statement that takes none, and that may lead up to a `LOCK`.
     pub(super) takes_no_snapshot: bool,
-    pub(super) is_lone_set: bool,
+    /// Each of its statements is a `SET` or a `RESET`.
+    pub(super) only_sets: bool,
     pub(super) turns_read_only: bool,
     /// It turns that on or off for the session's later transactions.
     pub(super) defaults_to_read_only: Option<bool>,
@@ -234,7 +235,7 @@ impl Sql {
                 && (["stdin", "stdout"].iter()).any(|end| rest.contains_phrase(&["from", end])),
             precedes_snapshot: sets_transaction || is(&["lock"]),
             takes_no_snapshot: is(&["set", "savepoint"]),
-            is_lone_set: is(&["set"]),
+            only_sets: is(&["set", "reset"]),
             turns_read_only,
             defaults_to_read_only: (is(&["set", "reset"])
                 && !rest.starts_with(&["local"])
@@ -272,7 +273,7 @@ impl Sql {
             copies_in: self.copies_in || next.copies_in,
             precedes_snapshot: self.precedes_snapshot
                 || self.takes_no_snapshot && next.precedes_snapshot,
-            is_lone_set: false,
+            only_sets: self.only_sets && next.only_sets,
             is_two_phase: false,
             turns_read_only: self.turns_read_only || next.turns_read_only,
             defaults_to_read_only: next.defaults_to_read_only.or(self.defaults_to_read_only),
