@@ -31,6 +31,12 @@ pub(crate) fn after_conflict(earlier: usize) -> Duration {
     .mul_f64(fastrand::f64())
 }
 
+/// The deadline of a login of the pool's own, after `earlier` tries. It is short at first, so that
+/// one that is lost in a failover does not hold up the next.
+pub(crate) fn login_limit(config: &PoolConfig, earlier: usize) -> Duration {
+    doubling(config.check_timeout, config.connect_timeout, earlier)
+}
+
 pub(crate) fn doubling(first: Duration, limit: Duration, times: usize) -> Duration {
     first.saturating_mul(1 << times.min(20)).min(limit)
 }

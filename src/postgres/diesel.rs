@@ -18,7 +18,7 @@ use crate::error::Error;
 use crate::pool::{Dial, Pool};
 use crate::postgres::backend::{CancelHandle, PgBackend, PgObserver, Postgres};
 use crate::postgres::connection::{Connection, Versions};
-use crate::postgres::error::is_refused_by_driver;
+use crate::postgres::error::{LOGGED_IN, is_refused_by_driver};
 use crate::postgres::protocol::ServerError;
 use crate::verdict::{Action, Verdict, reason};
 
@@ -130,8 +130,7 @@ impl PgBackend for Diesel {
 
 /// deadpool's client does not give up the driver's, except in exchange for another.
 async fn closed_client() -> Result<tokio_postgres::Client, tokio_postgres::Error> {
-    const LOGGED_IN_AND_READY: &[u8] = b"R\0\0\0\x08\0\0\0\0Z\0\0\0\x05I";
-    let server = tokio::io::join(LOGGED_IN_AND_READY, tokio::io::sink());
+    let server = tokio::io::join(LOGGED_IN, tokio::io::sink());
     let mut login = tokio_postgres::Config::new();
     Ok(login.user("nobody").connect_raw(server, NoTls).await?.0)
 }

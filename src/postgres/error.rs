@@ -10,6 +10,9 @@ use crate::postgres::protocol::{
     Decision, Facts, IN_DOUBT, Outcomes, Report, RequestOutcome, ServerError, WireError, Work,
     decide,
 };
+
+/// AuthenticationOk and ReadyForQuery, for a driver that is to talk to no server.
+pub(crate) const LOGGED_IN: &[u8] = b"R\0\0\0\x08\0\0\0\0Z\0\0\0\x05I";
 use crate::verdict::{Effect, Verdict};
 
 impl Error {
@@ -81,7 +84,6 @@ pub(crate) fn statement_error(cause: tokio_postgres::Error) -> Error {
 /// Apps downcast the source to the driver's error. Only the driver can make one, so it is given an
 /// empty result.
 pub(crate) async fn no_rows() -> Error {
-    const LOGGED_IN: &[u8] = b"R\0\0\0\x08\0\0\0\0Z\0\0\0\x05I";
     const NO_DATA: &[u8] = b"n\0\0\0\x04Z\0\0\0\x05I";
     let (stream, mut server) = tokio::io::duplex(256);
     let serve = async {

@@ -21,7 +21,7 @@ use crate::postgres::backend::PgConnection;
 use crate::postgres::call::{Attempt, Context, Output, Params, Runner};
 use crate::postgres::error::verdict_on_read;
 use crate::postgres::protocol::{Ending, Span, Sql};
-use crate::verdict::{Effect, Verdict};
+use crate::verdict::Effect;
 
 /// A connection takes new reads for one to two times this, so that they do not all end at once.
 /// Other callers get their turn when its reads have ended.
@@ -81,16 +81,11 @@ pub(crate) async fn attempt<T: Output>(
     if let Some(shared) = joined {
         return shared.read(&all, context, &checkout, sql, params).await;
     }
-    let waiting = context.trace.waiting();
-    let found = pool.get_unless(checkout, pool.config().acquire_timeout, all.join());
-    let shared = match found
-        .await
-        .map_err(|error| Failure::new(Verdict::failed(), error))?
-    {
+    let found = context.get_unless::<_, Error>(checkout, pool.config().acquire_timeout, all.join());
+    let shared = match found.await? {
         Either::Left(own) => all.open(own),
         Either::Right(shared) => shared,
     };
-    drop(waiting);
     shared.read(&all, context, &checkout, sql, params).await
 }
 

@@ -1,11 +1,15 @@
 //! What a call's attempts have in common.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use crate::pool::{Call, Limits, Pool, Trace};
+use futures_util::future::Either;
+
+use crate::pool::{Call, Checkout, Failure, Limits, Pool, Pooled, Trace};
 use crate::postgres::backend::{PgBackend, Postgres};
 use crate::postgres::connection::{LoanCheck, Session};
 use crate::postgres::protocol::{Answer, Terms};
+use crate::verdict::Verdict;
 
 pub(crate) struct Context<'a, B: PgBackend = Postgres> {
     pub pool: &'a Pool<B>,
@@ -59,5 +63,17 @@ impl<'a, B: PgBackend> Context<'a, B> {
     pub fn describe(&self, call: Call<'a>, sql: Option<&'a str>) -> Call<'a> {
         let call = call.on(self.pool.backend().postgres(), sql);
         call.unless(self.terms.settings.mistake())
+    }
+
+    /// For an attempt that finds its own connection, unless it is served `elsewhere` first.
+    pub async fn get_unless<T, E>(
+        &self,
+        checkout: Checkout,
+        limit: Duration,
+        elsewhere: impl Future<Output = T>,
+    ) -> Result<Either<Pooled<B>, T>, Failure<E>> {
+        let _waiting = self.trace.waiting();
+        let found = self.pool.get_unless(checkout, limit, elsewhere).await;
+        found.map_err(|error| Failure::new(Verdict::failed(), error))
     }
 }

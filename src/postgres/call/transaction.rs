@@ -9,6 +9,7 @@ use crate::postgres::backend::{PgConnection, PgObserver};
 use crate::postgres::connection::Session;
 use crate::postgres::error::{FINAL_OUTCOME, failed_own_step};
 use crate::postgres::protocol::{Span, Work};
+use crate::postgres::watchdog::abort_superseded;
 use crate::verdict::Effect;
 
 pub(crate) async fn transaction<T, E>(
@@ -48,10 +49,9 @@ pub(crate) async fn transaction<T, E>(
     if let Err(why) = allowed {
         return Err(fail_work(session, why, None).await);
     }
-    // What a replaced primary commits is lost. A pooler may have left it since the login.
-    let server = session.server();
-    if !server.shares_backend() && watchdog.dialer.is_superseded(server) {
-        session.abort("another server has been promoted");
+    // What a replaced primary commits is lost.
+    if watchdog.dialer.is_superseded(session.server()) {
+        abort_superseded(session);
     }
     let Err(cause) = tx.into_inner().commit().await else {
         return Ok(output);

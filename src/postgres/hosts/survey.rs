@@ -67,7 +67,7 @@ impl Asked {
             0 => config.check_timeout,
             _ => config.overdue_after(),
         };
-        let limit = backoff::doubling(config.check_timeout, config.connect_timeout, self.timeouts);
+        let limit = backoff::login_limit(config, self.timeouts);
         let visit = Visit {
             era: link.era,
             wait_until: now + wait.min(config.connect_timeout / 2),

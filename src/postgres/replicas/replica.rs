@@ -134,14 +134,8 @@ async fn run_alone<B: PgBackend, T, E>(
     checkout: Checkout,
     attempt: impl AsyncFnOnce(&Context<'_, B>, &mut Pooled<B>) -> Result<T, Failure<E>>,
 ) -> Result<T, Failure<E>> {
-    let waiting = context.trace.waiting();
-    let connection = (context
-        .pool
-        .get_unless(checkout, Duration::MAX, pending::<Infallible>()))
-    .await;
-    drop(waiting);
-    let Left(mut connection) =
-        connection.map_err(|error| Failure::new(Verdict::failed(), error))?;
+    let found = context.get_unless::<_, E>(checkout, Duration::MAX, pending::<Infallible>());
+    let Left(mut connection) = found.await?;
     context.trace.attempt_begins(connection.observer());
     connection.pg().session.begin_attempt(false);
     let output = attempt(context, &mut connection).await?;

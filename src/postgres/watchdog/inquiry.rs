@@ -26,12 +26,7 @@ impl WatchdogTask {
     /// Asks every host about the silent connections to `host`, and ends those that are dead.
     pub(super) async fn inquire(&mut self, host: usize) {
         let config = self.link.config.clone();
-        // Short at first, so that one dial lost in a failover does not hold up the next.
-        let limit = backoff::doubling(
-            config.check_timeout,
-            config.connect_timeout,
-            self.hosts[host].failures,
-        );
+        let limit = backoff::login_limit(&config, self.hosts[host].failures);
         let began = Instant::now();
         let answers_before = self.watchdog.dialer.answers(host);
         let answer = self.ask_every_host(host, limit).await;

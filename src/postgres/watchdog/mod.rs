@@ -125,7 +125,7 @@ impl Watchdog {
 }
 
 /// A pooler may have left the old primary since the login, so its connections are only replaced.
-fn abort_superseded(session: &Session) {
+pub(crate) fn abort_superseded(session: &Session) {
     if !session.server().shares_backend() {
         session.abort("another server has been promoted");
     }

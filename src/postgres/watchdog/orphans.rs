@@ -109,13 +109,9 @@ fn pursue(
     host: usize,
     orphans: Vec<Orphan>,
 ) -> impl Future<Output = ()> {
-    let (dialer, config) = (watchdog.dialer.clone(), link.config.clone());
+    let dialer = watchdog.dialer.clone();
     let tries = orphans.iter().map(|orphan| orphan.tries).max();
-    let limit = backoff::doubling(
-        config.check_timeout,
-        config.connect_timeout,
-        tries.unwrap_or(0),
-    );
+    let limit = backoff::login_limit(&link.config, tries.unwrap_or(0));
     // Those that are left go back on the list, even if this task's runtime ends.
     let mut orphans = guard(orphans, move |left| {
         watchdog.roster.lock().orphans.extend(left)

@@ -18,6 +18,14 @@ use crate::postgres::protocol::terms::{Ending, GUARD, Step};
 use crate::postgres::queries::commit_table::FENCED;
 
 impl Machine {
+    /// Notes an error that the pool has made up.
+    pub(super) fn failed_with(&mut self, frame: &[u8]) {
+        self.failed(WireError::Error {
+            error: ServerError::parse(&frame[HEADER..]),
+            rebinding: false,
+        });
+    }
+
     pub fn lost(&mut self) {
         let lost = WireError::Lost {
             outstanding: !self.sent.is_empty(),

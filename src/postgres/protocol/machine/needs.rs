@@ -5,11 +5,11 @@ use tokio::time::Instant;
 
 use super::state::Machine;
 use crate::postgres::protocol::borrower::Borrower;
-use crate::postgres::protocol::event::{Event, Need, WireError};
-use crate::postgres::protocol::frames::{HEADER, query};
+use crate::postgres::protocol::event::{Event, Need};
+use crate::postgres::protocol::frames::query;
 use crate::postgres::protocol::loan::Span;
 use crate::postgres::protocol::request::{Audience, Failure};
-use crate::postgres::protocol::server_error::{REFUSED, ServerError, made_up};
+use crate::postgres::protocol::server_error::{REFUSED, made_up};
 use crate::postgres::protocol::terms::{Check, Terms};
 use crate::postgres::queries::commit_table::Writer;
 
@@ -73,10 +73,7 @@ impl Machine {
             let error = made_up("ERROR", "40001", REFUSED, &message);
             self.outbox.fail(&error);
             self.request_failed(Failure::Undone, true);
-            self.failed(WireError::Error {
-                error: ServerError::parse(&error[HEADER..]),
-                rebinding: false,
-            });
+            self.failed_with(&error);
             if self.loan.is_in_transaction() {
                 self.fail_transaction();
             }

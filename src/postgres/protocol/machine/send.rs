@@ -9,14 +9,14 @@ use super::state::Machine;
 use super::validate::Due;
 use crate::postgres::protocol::admission::{Admission, Refusal};
 use crate::postgres::protocol::borrower::Progress;
-use crate::postgres::protocol::event::{Event, WireError};
+use crate::postgres::protocol::event::Event;
 use crate::postgres::protocol::frames::{
-    FLUSH, HEADER, SYNC, acknowledgement, frame, is_query, query, requests,
+    FLUSH, SYNC, acknowledgement, frame, is_query, query, requests,
 };
 use crate::postgres::protocol::loan::MARKER_TEXT;
 use crate::postgres::protocol::pooler::Pooler;
 use crate::postgres::protocol::request::{Audience, Gate, Kind, Request};
-use crate::postgres::protocol::server_error::{REFUSED, ServerError, made_up};
+use crate::postgres::protocol::server_error::{REFUSED, made_up};
 use crate::postgres::protocol::sql::keeps_session_state;
 
 /// How long a probe or a cleaning waits for the next request. Until then, locks are still held.
@@ -258,10 +258,7 @@ impl Machine {
     fn refuse(&mut self, Refusal { code, message }: Refusal) {
         let error = made_up("ERROR", code, REFUSED, message);
         self.answer(&error);
-        self.failed(WireError::Error {
-            error: ServerError::parse(&error[HEADER..]),
-            rebinding: false,
-        });
+        self.failed_with(&error);
         self.loan.refused();
         // A batch that has not been answered may have opened a transaction.
         let may_begin = |request: &Request| request.sql.begins;

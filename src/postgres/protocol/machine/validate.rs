@@ -12,14 +12,12 @@ use tokio::time::Instant;
 use super::state::Machine;
 use crate::postgres::protocol::borrower::Borrower;
 use crate::postgres::protocol::description::{Description, hash};
-use crate::postgres::protocol::event::{Event, WireError};
-use crate::postgres::protocol::frames::{
-    HEADER, SYNC, frames, put_frame, put_statement, query, requests,
-};
+use crate::postgres::protocol::event::Event;
+use crate::postgres::protocol::frames::{SYNC, frames, put_frame, put_statement, query, requests};
 use crate::postgres::protocol::request::{
     Audience, Edit, Failure, Gate, Kind, Request, Staleness, Validation,
 };
-use crate::postgres::protocol::server_error::{ServerError, ran_stale, stale};
+use crate::postgres::protocol::server_error::{ran_stale, stale};
 use crate::postgres::protocol::sql::{Control, Sql};
 use crate::postgres::protocol::statements::Position;
 use crate::postgres::protocol::terms::{Step, put_set_config};
@@ -329,10 +327,7 @@ impl Machine {
         if is_undone {
             self.request_failed(Failure::Undone, true);
         }
-        self.failed(WireError::Error {
-            error: ServerError::parse(&error[HEADER..]),
-            rebinding: false,
-        });
+        self.failed_with(&error);
         if is_pending {
             // Its later runs have relied on this validation.
             let later = self.sent.iter_mut().filter(|it| it.text_hash == text);
