@@ -10,7 +10,7 @@ use mendpool::{ErrorKind, PgPool, Pool, PoolConfig, Postgres};
 use testkit::{Cluster, Level, Logs, Mode, Proxy, eventually};
 
 use crate::recorder::every_page;
-use crate::support::{BoxError, CREATE_TABLE, Writers, config};
+use crate::support::{BoxError, CREATE_TABLE, Writers, config, count_numbers};
 
 const SECRET: &str = "hunter2-first";
 
@@ -102,7 +102,7 @@ async fn a_rotation_under_load_fails_no_call() {
     }
     let outcomes = writers.finish().await;
     assert!(outcomes.errors.is_empty(), "{:#?}", outcomes.errors);
-    let stored: i64 = cluster.value("SELECT count(*) FROM numbers").await;
+    let stored = count_numbers(&cluster).await;
     assert_eq!(stored as usize, outcomes.acknowledged.len());
 }
 

@@ -13,7 +13,8 @@ use testkit::{Cluster, Logs, Proxy, Shutdown, eventually};
 use tracing::Level;
 
 use crate::support::{
-    INSERT, Outcomes, Writers, backend_pid, cluster, config, pool, pool_without_cleaning, warm,
+    INSERT, Outcomes, Writers, backend_pid, cluster, config, pool, pool_without_cleaning, version,
+    warm,
 };
 
 async fn assert_heals(pool: &PgPool, writers: Writers) -> Outcomes {
@@ -159,9 +160,7 @@ async fn idle_connections_that_the_server_ends_cause_no_error() {
     assert_eq!(Writers::start(&pool).await.finish().await.errors.len(), 0);
 
     // PostgreSQL 13 lacks idle_session_timeout, but has a FATAL like it for open transactions.
-    let has_timeout = cluster
-        .value::<bool>("SELECT current_setting('server_version_num')::int >= 140000")
-        .await;
+    let has_timeout = version(&cluster).await >= 14;
     let resets = pool.status().resets;
     let all = futures_util::future::try_join_all((0..8).map(|_| pool.get()))
         .await

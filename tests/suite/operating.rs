@@ -10,7 +10,7 @@ use mendpool::{Error, ErrorKind, PgConnection, PgPool, Pool, Postgres};
 use testkit::{Cluster, Level, Logs, Mode, Proxy, eventually};
 
 use crate::sessions::{SLEEP, sleeps};
-use crate::support::{INSERT, Writers, cluster, config, pool, warm};
+use crate::support::{INSERT, Writers, cluster, config, count_numbers, pool, warm};
 
 const NEVER: Duration = Duration::from_secs(3600);
 const MOMENT: Duration = Duration::from_millis(50);
@@ -46,10 +46,7 @@ async fn close_wakes_waiters_and_lets_borrowers_finish() {
     eventually("close returns", || async { closing.is_finished() }).await;
     cluster.wait_for_backends(0).await;
     eventually("both said goodbye", || async { proxy.terminates() == 2 }).await;
-    assert_eq!(
-        cluster.value::<i64>("SELECT count(*) FROM numbers").await,
-        2
-    );
+    assert_eq!(count_numbers(&cluster).await, 2);
     pool.close().await;
 }
 
@@ -72,10 +69,7 @@ async fn at_its_deadline_close_cuts_the_borrowers_and_leaves_no_backend() {
     cluster.wait_for_backends(0).await;
     idle.batch_execute("SELECT 1").await.unwrap_err();
     in_transaction.batch_execute("COMMIT").await.unwrap_err();
-    assert_eq!(
-        cluster.value::<i64>("SELECT count(*) FROM numbers").await,
-        0
-    );
+    assert_eq!(count_numbers(&cluster).await, 0);
     assert!(
         logs.at(Level::WARN).concat().contains("borrowed=3"),
         "{:?}",

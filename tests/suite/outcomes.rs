@@ -7,15 +7,10 @@ use testkit::{Proxy, Shutdown, eventually};
 
 use crate::support::{
     INSERT, NEEDLE, cluster, config, count_numbers, ends, pool, pool_without_cleaning, scrape,
-    version, warm,
+    told, version, warm,
 };
 
 const LOST: (ErrorKind, Outcome) = (ErrorKind::OutcomeUnknown, Outcome::Unknown);
-
-fn told<T: std::fmt::Debug>(result: Result<T, Error>) -> (ErrorKind, Outcome) {
-    let error = result.unwrap_err();
-    (error.kind(), error.outcome())
-}
 
 async fn in_transaction(pool: &PgPool, n: i64) -> Result<u64, Error> {
     pool.transaction(async |tx| Ok(tx.execute(INSERT, &[&n]).await?))

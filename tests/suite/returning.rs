@@ -10,7 +10,9 @@ use testkit::{Cluster, Proxy, eventually};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-use crate::support::{INSERT, backend_pid, cluster, config, pool, pool_without_cleaning, warm};
+use crate::support::{
+    INSERT, backend_pid, cluster, config, count_numbers, pool, pool_without_cleaning, warm,
+};
 
 const LEAK: &str = "BEGIN; INSERT INTO numbers VALUES (-1)";
 
@@ -105,10 +107,7 @@ async fn a_begin_that_races_the_return_never_swallows_a_write() {
     }
     tasks.join_all().await;
     pool.close().await;
-    assert_eq!(
-        cluster.value::<i64>("SELECT count(*) FROM numbers").await,
-        600
-    );
+    assert_eq!(count_numbers(&cluster).await, 600);
     assert_eq!(cluster.value::<i64>("SELECT min(n) FROM numbers").await, 0);
 }
 

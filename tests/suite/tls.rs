@@ -8,7 +8,7 @@ use mendpool::{Error, ErrorKind, PgPool};
 use testkit::{Certificates, Cluster, eventually};
 
 use crate::connecting::{from_env, psql};
-use crate::support::{CREATE_TABLE, config, pool};
+use crate::support::{CREATE_TABLE, config, pool, version};
 
 const ENCRYPTED: &str = "SELECT ssl FROM pg_stat_ssl WHERE pid = pg_backend_pid()";
 const RULES: &str = "\
@@ -185,13 +185,11 @@ async fn channel_binding_and_protocol_versions_are_honoured() {
 #[tokio::test]
 async fn direct_negotiation_works_from_17_and_says_so_before() {
     let cluster = cluster(&Certificates::new()).await;
-    let version: i32 = cluster
-        .value("SELECT current_setting('server_version_num')::int")
-        .await;
+    let version = version(&cluster).await;
     let keys = "sslmode=require sslnegotiation=direct channel_binding=require";
     let logs = testkit::Logs::of("direct");
     let pool = pool(&string(cluster.port(), keys), config("direct").min_idle(1));
-    if version >= 170_000 {
+    if version >= 17 {
         assert_outcome(&pool, Tls, keys).await;
     } else {
         let says_so = || async { logs.all().concat().contains("needs PostgreSQL 17") };

@@ -9,7 +9,7 @@ use testkit::{Cluster, Shutdown, Withheld, eventually};
 
 use super::{COMMIT, insert};
 use crate::route::{Route, on_both_routes};
-use crate::support::{CREATE_TABLE, INSERT, ends, told};
+use crate::support::{CREATE_TABLE, INSERT, count_numbers, ends, told};
 
 on_both_routes![
     a_read_only_savepoint_leaves_the_commit_marked,
@@ -267,7 +267,7 @@ async fn assert_unknown_if_settled_on(route: &Route, other: &Cluster, prepare: i
     })
     .await;
     assert_eq!((told(result), runs), (UNKNOWN, 1));
-    assert_eq!(other.value::<i64>("SELECT count(*) FROM numbers").await, 0);
+    assert_eq!(count_numbers(other).await, 0);
 }
 
 #[tokio::test]
