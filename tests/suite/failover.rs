@@ -13,8 +13,8 @@ use testkit::{Cluster, Logs, Proxy, Shutdown, eventually};
 use tracing::Level;
 
 use crate::support::{
-    INSERT, Outcomes, Writers, backend_pid, cluster, config, pool, pool_without_cleaning, version,
-    warm,
+    INSERT, Outcomes, Writers, backend_pid, borrow, cluster, config, pool, pool_without_cleaning,
+    version, warm,
 };
 
 async fn assert_heals(pool: &PgPool, writers: Writers) -> Outcomes {
@@ -162,9 +162,7 @@ async fn idle_connections_that_the_server_ends_cause_no_error() {
     // PostgreSQL 13 lacks idle_session_timeout, but has a FATAL like it for open transactions.
     let has_timeout = version(&cluster).await >= 14;
     let resets = pool.status().resets;
-    let all = futures_util::future::try_join_all((0..8).map(|_| pool.get()))
-        .await
-        .unwrap();
+    let all = borrow(&pool, 8).await;
     for connection in &all {
         let sql = match has_timeout {
             true => "SET idle_session_timeout = 300",
@@ -272,8 +270,7 @@ async fn refused_writes_open_no_more_than_the_watchdogs_one_connection() {
     let cluster = cluster().await;
     let proxy = Proxy::start(cluster.addr()).await;
     let pool = pool(&proxy.url(), config("refused_writes"));
-    let all = futures_util::future::try_join_all((0..8).map(|_| pool.get()));
-    let all = all.await.unwrap();
+    let all = borrow(&pool, 8).await;
     for client in &all {
         client.batch_execute("BEGIN READ ONLY").await.unwrap();
         client.execute(INSERT, &[&1_i64]).await.unwrap_err();

@@ -7,7 +7,7 @@ use mendpool::PgConnection;
 use testkit::{Cluster, Proxy, eventually};
 use tokio::runtime::{Builder, Handle, Runtime};
 
-use crate::support::{backend_pid, config, pool, warm};
+use crate::support::{backend_pid, borrow, config, pool, warm};
 
 fn runtime() -> Runtime {
     Builder::new_current_thread().enable_all().build().unwrap()
@@ -24,8 +24,7 @@ async fn a_quiet_pool_says_goodbye_and_then_sends_no_byte() {
             .idle_timeout(short * 10)
             .reap_interval(short),
     );
-    let borrowed = futures_util::future::try_join_all((0..4).map(|_| pool.get())).await;
-    drop(borrowed.unwrap());
+    drop(borrow(&pool, 4).await);
     eventually("each sends Terminate", || async {
         proxy.terminates() == 4 && proxy.open() == 0
     })

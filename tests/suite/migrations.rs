@@ -6,7 +6,7 @@ use mendpool::tokio_postgres::{self, Row};
 use mendpool::{Error, PgConnection, PgPool};
 use testkit::{Cluster, Logs};
 
-use crate::support::{BoxError, cluster, config, pool};
+use crate::support::{BoxError, borrow, cluster, config, pool};
 
 const SCHEMA: &str = "DROP SCHEMA IF EXISTS app CASCADE; CREATE SCHEMA app; \
     CREATE TYPE app.mood AS ENUM ('calm'); \
@@ -32,13 +32,9 @@ async fn cached(client: &PgConnection, sql: &str) -> Result<Vec<Row>, tokio_post
     client.query(&client.prepare_cached(sql).await?, &[]).await
 }
 
-async fn borrow_all(pool: &PgPool) -> Vec<PgConnection> {
-    try_join_all((0..8).map(|_| pool.get())).await.unwrap()
-}
-
 async fn migrate_under(pool: &PgPool, cluster: &Cluster, migration: &str, sql: &str) {
     cluster.sql(SCHEMA).await;
-    for client in borrow_all(pool).await {
+    for client in borrow(pool, 8).await {
         client.statement_cache.clear();
         client.clear_type_cache();
         cached(&client, sql).await.unwrap();
@@ -53,7 +49,7 @@ async fn borrowers_see_one_error_between_them() {
     for (migration, sql) in CASES {
         migrate_under(&pool, &cluster, migration, sql).await;
         let mut errors = Vec::new();
-        for client in borrow_all(&pool).await {
+        for client in borrow(&pool, 8).await {
             errors.extend(cached(&client, sql).await.err());
         }
         assert!(errors.len() <= 1, "{migration}: {errors:#?}");
@@ -223,7 +219,7 @@ async fn ddl_on_any_of_the_pools_connections_clears_every_cache_once_it_commits(
                 "{SCHEMA}; CREATE TABLE app.names AS SELECT 'Ann'::text AS name"
             ))
             .await;
-        let all = borrow_all(&pool).await;
+        let all = borrow(&pool, 8).await;
         for client in &all {
             client.statement_cache.clear();
             assert_eq!(matches(client).await, 0);

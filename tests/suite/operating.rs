@@ -5,19 +5,15 @@ mod overload;
 use std::future::pending;
 use std::time::Duration;
 
-use futures_util::future::{join_all, try_join_all};
-use mendpool::{Error, ErrorKind, PgConnection, PgPool, Pool, Postgres};
+use futures_util::future::join_all;
+use mendpool::{Error, ErrorKind, PgPool, Pool, Postgres};
 use testkit::{Cluster, Level, Logs, Mode, Proxy, eventually};
 
 use crate::sessions::{SLEEP, sleeps};
-use crate::support::{INSERT, Writers, cluster, config, count_numbers, pool, warm};
+use crate::support::{INSERT, Writers, borrow, cluster, config, count_numbers, pool, warm};
 
 const NEVER: Duration = Duration::from_secs(3600);
 const MOMENT: Duration = Duration::from_millis(50);
-
-async fn borrow(pool: &PgPool, count: usize) -> Vec<PgConnection> {
-    try_join_all((0..count).map(|_| pool.get())).await.unwrap()
-}
 
 #[tokio::test]
 async fn close_wakes_waiters_and_lets_borrowers_finish() {

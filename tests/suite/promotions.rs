@@ -4,12 +4,11 @@ mod host_list;
 
 use std::time::Duration;
 
-use futures_util::future::try_join_all;
 use mendpool::{Error, ErrorKind, PgPool, PoolConfig};
 use testkit::{Cluster, PgBouncer, Proxy, eventually};
 use tokio::time::sleep;
 
-use crate::support::{INSERT, Writers, cluster, config, count_numbers, ends, pool, warm};
+use crate::support::{INSERT, Writers, borrow, cluster, config, count_numbers, ends, pool, warm};
 
 struct SplitBrain {
     old: Cluster,
@@ -56,7 +55,7 @@ async fn one_dial_to_the_later_timeline_resets_the_pool_and_bars_the_earlier() {
     let brain = SplitBrain::start(config("later_timeline"), 4).await;
     let pool = &brain.pool;
     // One more than it has, so that it dials.
-    drop(try_join_all((0..5).map(|_| pool.get())).await.unwrap());
+    drop(borrow(pool, 5).await);
     brain.old.wait_for_backends(0).await;
     assert_eq!((brain.is_on_new().await, pool.status().resets), (true, 1));
 

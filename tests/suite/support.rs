@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use futures_util::TryFutureExt;
+use futures_util::future::try_join_all;
 use mendpool::tokio_postgres::Client;
-use mendpool::{Error, ErrorKind, Outcome, PgPool, PoolConfig, Postgres};
+use mendpool::{Error, ErrorKind, Outcome, PgConnection, PgPool, PoolConfig, Postgres};
 pub use testkit::{CREATE_TABLE, within_polls};
 use testkit::{Cluster, Ledger, Pace, Told, eventually, told_by};
 
@@ -59,6 +60,11 @@ pub async fn on_standby(pool: &PgPool) -> bool {
 pub async fn has_locks(cluster: &Cluster, count: usize) -> bool {
     let sql = format!("SELECT count(*) = {count} FROM pg_locks WHERE locktype = 'advisory'");
     cluster.value(&sql).await
+}
+
+/// Asks for `count` connections at once.
+pub async fn borrow(pool: &PgPool, count: usize) -> Vec<PgConnection> {
+    try_join_all((0..count).map(|_| pool.get())).await.unwrap()
 }
 
 /// Leaves the pool with `count` idle connections.
