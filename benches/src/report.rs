@@ -1,5 +1,6 @@
 //! Medians, and Markdown.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 /// One figure, over all rounds.
@@ -35,6 +36,18 @@ impl Samples {
 
 pub fn millis(time: Duration) -> f64 {
     time.as_secs_f64() * 1e3
+}
+
+/// A line for each distinct message, which says how often `name` met it.
+pub fn count_errors<'a>(name: &str, messages: impl IntoIterator<Item = &'a String>) -> Vec<String> {
+    let mut counts = BTreeMap::new();
+    for message in messages {
+        *counts.entry(message).or_insert(0) += 1;
+    }
+    counts
+        .into_iter()
+        .map(|(message, count)| format!("{name}, {count} times: {message:?}"))
+        .collect()
 }
 
 /// Prints a table whose first column holds names, and the others figures.

@@ -7,7 +7,6 @@ mod scenarios;
 mod servers;
 mod stage;
 
-use std::collections::BTreeMap;
 use std::num::NonZeroU8;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
@@ -16,7 +15,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use bench::peer::Kind::{self, *};
-use bench::report::table;
+use bench::report::{count_errors, table};
 use clap::Parser;
 use tokio::sync::Semaphore;
 
@@ -133,12 +132,8 @@ Every write is a cached statement on a borrowed connection, and is not retried. 
 
 fn print_errors(outcomes: &[Outcome]) {
     for outcome in outcomes {
-        let mut counts = BTreeMap::new();
-        for error in outcome.errors() {
-            *counts.entry(error).or_insert(0) += 1;
-        }
-        for (error, count) in counts {
-            println!("- {}, {count} times: {error:?}", outcome.kind);
+        for line in count_errors(&outcome.kind.to_string(), outcome.errors()) {
+            println!("- {line}");
         }
     }
     println!();

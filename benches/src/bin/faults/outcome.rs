@@ -119,10 +119,8 @@ impl Outcome {
             .filter(|call| call.succeeded_at().is_some())
     }
 
-    pub fn errors(&self) -> impl Iterator<Item = &str> {
-        self.calls
-            .iter()
-            .filter_map(|call| call.error().map(String::as_str))
+    pub fn errors(&self) -> impl Iterator<Item = &String> {
+        self.calls.iter().filter_map(Call::error)
     }
 
     pub fn row(&self, timeline: &Timeline) -> Vec<String> {

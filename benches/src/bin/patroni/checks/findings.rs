@@ -1,8 +1,6 @@
 //! What one kind of check found, on all routes.
 
-use std::collections::BTreeMap;
-
-use bench::report::table;
+use bench::report::{count_errors, table};
 
 pub struct Findings {
     header: &'static [&'static str],
@@ -24,14 +22,7 @@ impl Findings {
 
     /// Adds a detail for each distinct message.
     pub fn note_errors<'a>(&mut self, name: &str, messages: impl IntoIterator<Item = &'a String>) {
-        let mut counts = BTreeMap::new();
-        for message in messages {
-            *counts.entry(message).or_insert(0) += 1;
-        }
-        for (message, count) in counts {
-            self.details
-                .push(format!("{name}, {count} times: {message:?}"));
-        }
+        self.details.extend(count_errors(name, messages));
     }
 
     pub fn print(&self, with_details: bool) {
