@@ -15,9 +15,8 @@ use tokio_postgres::{Config, NoTls};
 
 use super::{Peer, cached_bb8};
 
-/// For mendpool and the tuned peers. It is shorter than the longest faults.
-const ACQUIRE_TIMEOUT: Duration = Duration::from_secs(45);
 // The tuned peers get mendpool's default limits.
+pub const ACQUIRE_TIMEOUT: Duration = Duration::from_secs(75);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const CHECK_TIMEOUT: Duration = Duration::from_secs(2);
 const TCP_TIMEOUT: Duration = Duration::from_secs(15);
@@ -30,7 +29,7 @@ const HOOK: &str = "SET ROLE pg_read_all_stats; SET statement_timeout = '30s'";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Kind {
-    /// Default settings, but for `acquire_timeout`.
+    /// Default settings.
     Mendpool,
     /// With `clean_on_return` off.
     MendpoolUncleaned,
@@ -71,7 +70,6 @@ impl Kind {
 
     fn mendpool(self, url: &str, size: usize) -> Result<Peer> {
         let config = PoolConfig::default().name(self.to_string()).max_size(size);
-        let config = config.acquire_timeout(ACQUIRE_TIMEOUT);
         let mut postgres = Postgres::new(url)?.clean_on_return(self != Self::MendpoolUncleaned);
         if self == Self::MendpoolHooked {
             postgres = postgres

@@ -9,7 +9,7 @@ use sqlx::Executor;
 use tokio_postgres::Client;
 use tokio_postgres::types::Type;
 
-pub use kind::Kind;
+pub use kind::{ACQUIRE_TIMEOUT, Kind};
 
 /// The cheapest statement that [`Lease::value`] takes.
 pub const ECHO: &str = "SELECT $1::int8";

@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use bench::peer::Kind;
+use bench::peer::{ACQUIRE_TIMEOUT, Kind};
 use tokio::time::Instant;
 
 use crate::app::{App, Call};
 
 /// Longer than any of the pools' own timeouts.
-pub const HANG: Duration = Duration::from_secs(46);
+pub const HANG: Duration = Duration::from_secs(ACQUIRE_TIMEOUT.as_secs() + 1);
 /// How long writes must go on without an error to count as resumed.
 const STEADY: Duration = Duration::from_secs(1);
 

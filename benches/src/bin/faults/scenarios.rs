@@ -3,12 +3,13 @@
 use bench::peer::Kind;
 use testkit::{Mode, Shutdown};
 
+use crate::outcome::HANG;
 use crate::outcome::Promise::{self, *};
 use crate::stage::Need::{self, *};
 use crate::stage::Step::{self, *};
 
 /// Longer than a call may take before it counts as hung.
-const LONG: f64 = 50.0;
+const LONG: f64 = HANG.as_secs_f64() + 4.0;
 /// How long to watch a pool that fails quickly, and may never stop failing.
 const SHORT: f64 = 10.0;
 
@@ -136,12 +137,12 @@ pub fn all() -> Vec<Scenario> {
             &[Recovery(10.0)],
         ),
         scenario(
-            "frozen-server", "The server's processes are stopped for 50 s.", &[],
+            "frozen-server", &format!("The server's processes are stopped for {LONG} s."), &[],
             &[Writers, Fault, Freeze, Wait(LONG), Thaw, Mended, Watch(LONG)],
             &[],
         ),
         scenario(
-            "packet-loss", "Every packet is dropped for 50 s. No proxy is in the way.", &[Cable],
+            "packet-loss", &format!("Every packet is dropped for {LONG} s. No proxy is in the way."), &[Cable],
             &[Writers, Fault, DropPackets, Wait(LONG), RestorePackets, Mended, Watch(LONG)],
             &[FirstError(17.0)],
         ),

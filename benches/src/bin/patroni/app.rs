@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use bench::peer::{Kind, Peer};
+use bench::peer::{ACQUIRE_TIMEOUT, Kind, Peer};
 use testkit::{Call, Ledger, Pace, Told, Writers, numbers_where};
 use tokio::time::{Instant, timeout};
 use tokio_postgres::Client;
@@ -17,7 +17,7 @@ pub const CONNECTIONS: usize = 8;
 pub const WRITERS: u32 = 12;
 pub const PACE: Duration = Duration::from_millis(100);
 /// Longer than a pool's timeouts in a row: for a connection, for a silent server, and for retries.
-pub const HANG: Duration = Duration::from_secs(150);
+pub const HANG: Duration = Duration::from_secs(2 * ACQUIRE_TIMEOUT.as_secs() + 60);
 /// How long writes must go on without an error for an app to be well.
 pub const STEADY: Duration = Duration::from_secs(3);
 
