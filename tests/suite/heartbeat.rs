@@ -6,7 +6,7 @@ use mendpool::cdc::{Heartbeat, HeartbeatConfig};
 use mendpool::{ErrorKind, PgPool};
 use testkit::{Cluster, Level, Logs, PgBouncer, Proxy, Shutdown, eventually};
 
-use crate::support::{config, pool, scrape};
+use crate::support::{as_app, config, pool, scrape};
 
 const BEATS: &str = "mendpool_heartbeat_beats_total";
 const FAILURES: &str = "mendpool_heartbeat_failures_total";
@@ -45,7 +45,7 @@ async fn url_of_plain_role(cluster: &Cluster) -> String {
     cluster
         .sql("CREATE ROLE app LOGIN; REVOKE CREATE ON SCHEMA public FROM PUBLIC")
         .await;
-    cluster.url().replace("postgres@", "app@")
+    as_app(cluster.url())
 }
 
 fn only_warning(logs: &Logs) -> String {

@@ -13,7 +13,7 @@ use testkit::{Cluster, Proxy};
 use tokio::runtime::Runtime;
 
 use crate::route::{Route, on_both_routes};
-use crate::support::{cluster, config, pool};
+use crate::support::{as_app, cluster, config, pool};
 
 on_both_routes![
     a_scope_can_refuse_the_generic_plan,
@@ -69,7 +69,7 @@ async fn a_tenants_policy_matches_no_row_without_a_tenant(route: &Route) {
         CREATE POLICY own ON orders USING (tenant = nullif(current_setting('app.tenant', true), '')::int8); \
         CREATE ROLE app LOGIN; ALTER TABLE orders OWNER TO app";
     route.cluster.sql(schema).await;
-    let url = route.link.url().replace("postgres@", "app@");
+    let url = as_app(route.link.url());
     let nobody = pool(&url, route.config().max_size(1)).scope();
     let tenant = nobody.clone().set("app.tenant", 2);
     for (db, rows) in [(&nobody, 0), (&tenant, 1), (&nobody, 0)] {

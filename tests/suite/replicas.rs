@@ -14,7 +14,7 @@ use mendpool::postgres::{Position, Scope};
 use testkit::{Cluster, PgBouncer, Proxy, eventually};
 
 use crate::route::Route;
-use crate::support::{INSERT, config, ends, pool, scrape};
+use crate::support::{INSERT, as_app, config, ends, pool, scrape};
 
 /// How many numbers it sees, and whether it ran on a standby.
 const READ: &str = "SELECT count(*), pg_is_in_recovery() FROM numbers";
@@ -46,9 +46,9 @@ impl<'a> Pair<'a> {
         let link = Proxy::start(bouncer.as_ref().map_or(address.addr(), PgBouncer::addr)).await;
         Self {
             route,
-            primary: pool(&as_app(&route.link), route.config()),
+            primary: pool(&as_app(route.link.url()), route.config()),
             standby,
-            replicas: pool(&as_app(&link), config("replicas")),
+            replicas: pool(&as_app(link.url()), config("replicas")),
             link,
             address,
             _bouncer: bouncer,
@@ -70,10 +70,6 @@ impl<'a> Pair<'a> {
     fn counted(&self, server: &str, reason: &str) -> u32 {
         counted(self.route.name(), server, reason)
     }
-}
-
-fn as_app(link: &Proxy) -> String {
-    link.url().replace("postgres@", "app@")
 }
 
 async fn write(primary: &PgPool) -> Position {

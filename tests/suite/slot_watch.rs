@@ -9,7 +9,7 @@ use mendpool::{ErrorKind, PgPool};
 use metrics_exporter_prometheus::PrometheusBuilder;
 use testkit::{Cluster, Level, Logs, PgBouncer, Scrape, Shutdown, eventually};
 
-use crate::support::{config, pool, scrape};
+use crate::support::{as_app, config, pool, scrape};
 
 const TICK: Duration = Duration::from_millis(25);
 const CREATE_SLOT: &str = "SELECT pg_create_logical_replication_slot('cdc', 'pgoutput')";
@@ -128,7 +128,7 @@ async fn a_quiet_slot_falls_behind_without_the_heartbeat_and_advances_with_it() 
 async fn warns_once_at_each_step_down_and_a_lost_slot_looks_bad() {
     let cluster = cluster().await;
     cluster.sql("CREATE ROLE app LOGIN").await;
-    let url = cluster.url().replace("postgres@", "app@");
+    let url = as_app(cluster.url());
     let watched = Watched::start("slot_steps", &url, quick());
     let _all = watched.pool.get().await.unwrap();
     be_busy(&cluster, 12).await;
@@ -241,7 +241,7 @@ async fn a_named_slot_that_was_never_seen_is_gone_also_behind_pgbouncer() {
 async fn a_watch_that_cannot_read_or_has_stopped_does_not_look_healthy() {
     let cluster = cluster().await;
     cluster.sql("CREATE ROLE app LOGIN").await;
-    let url = cluster.url().replace("postgres@", "app@");
+    let url = as_app(cluster.url());
     let watched = Watched::start("slot_blind", &url, quick());
     watched.reads("healthy", 1.0).await;
     cluster

@@ -36,6 +36,11 @@ pub fn pool_without_cleaning(url: &str, config: PoolConfig) -> PgPool {
     PgPool::with_backend(postgres, config).unwrap()
 }
 
+/// The same URL, for the user `app`.
+pub fn as_app(url: String) -> String {
+    url.replace("postgres@", "app@")
+}
+
 /// A server with the table `numbers`.
 pub async fn cluster() -> Cluster {
     let cluster = Cluster::start().await;

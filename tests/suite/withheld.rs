@@ -7,7 +7,7 @@ use mendpool::{Error, PgPool, Pool, Postgres};
 use testkit::{Cluster, Mode, Proxy, Rules, Shutdown, StandIn};
 
 use crate::support::{
-    INSERT, cluster, config, count_numbers, drop_at, ends, pool, waiting_in, warm,
+    INSERT, as_app, cluster, config, count_numbers, drop_at, ends, pool, waiting_in, warm,
 };
 
 const WAL: &str = "FUNCTION pg_current_wal_lsn, pg_walfile_name";
@@ -28,10 +28,6 @@ async fn withholding(objects: &[&str]) -> Cluster {
             .await;
     }
     cluster
-}
-
-fn as_app(url: String) -> String {
-    url.replace("postgres@", "app@")
 }
 
 fn refusals(cluster: &Cluster) -> usize {

@@ -8,7 +8,7 @@ use testkit::{Cluster, Proxy, Withheld, eventually};
 
 use super::{SCHEMA, TENANT, seen_by_next};
 use crate::sessions::{hooked, single, text};
-use crate::support::{INSERT, cluster, config, ends, has_locks, pool};
+use crate::support::{INSERT, as_app, cluster, config, ends, has_locks, pool};
 
 const DIRTY: &str = "SELECT become('x')";
 
@@ -88,7 +88,7 @@ async fn nothing_runs_behind_a_cleaning_that_fails() {
         .await;
     let unlock = "EXECUTE ON FUNCTION pg_advisory_unlock_all";
     cluster.sql(&format!("REVOKE {unlock} FROM PUBLIC")).await;
-    let url = cluster.url().replace("postgres@", "app@");
+    let url = as_app(cluster.url());
     let pool = pool(&url, config("failed_cleaning").max_size(1));
     let write = "INSERT INTO numbers VALUES (1)";
     for is_simple in [true, false] {

@@ -14,7 +14,7 @@ use super::{insert, numbers, pool, pool_of_one};
 use crate::loans::TENANTS;
 use crate::route::{Route, on_both_routes};
 use crate::settling::COMMIT;
-use crate::support::{BoxError, NEEDLE, config, ends};
+use crate::support::{BoxError, NEEDLE, as_app, config, ends};
 
 diesel::table! {
     items (n) { tenant -> Integer, n -> Integer }
@@ -38,7 +38,7 @@ async fn tenants(connection: &mut AsyncPgConnection) -> Result<Vec<i32>, DieselE
 
 async fn each_tenant_sees_its_own_rows(route: &Route) {
     route.cluster.sql(TENANTS).await;
-    let url = route.link.url().replace("postgres@", "app@");
+    let url = as_app(route.link.url());
     let pool = pool(&url, route.config().max_size(2));
     let task = |n: i32| {
         let (pool, tenant) = (pool.clone(), n % 3 + 1);

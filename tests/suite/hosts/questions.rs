@@ -7,7 +7,9 @@ use mendpool::postgres::Executor;
 use testkit::{Cluster, Proxy, Shutdown};
 
 use super::url;
-use crate::support::{INSERT, cluster, config, count_numbers, drop_at, ends, pool, waiting_in};
+use crate::support::{
+    INSERT, as_app, cluster, config, count_numbers, drop_at, ends, pool, waiting_in,
+};
 
 const WITHHOLD_PID: &str = "REVOKE ALL ON FUNCTION pg_backend_pid FROM PUBLIC";
 const GRANT_PID: &str = "GRANT ALL ON FUNCTION pg_backend_pid TO PUBLIC";
@@ -52,7 +54,7 @@ async fn the_watchdog_can_ask_a_serializable_standby() {
     let (_primary, standby) = serializable().await;
     let proxy = Proxy::start(standby.addr()).await;
     let config = config("serializable_watch").check_after_silence(Duration::from_millis(300));
-    let pool = pool(&proxy.url().replace("postgres@", "app@"), config);
+    let pool = pool(&as_app(proxy.url()), config);
     let client = pool.get().await.unwrap();
     let begin = "BEGIN ISOLATION LEVEL REPEATABLE READ";
     client.batch_execute(begin).await.unwrap();
@@ -74,7 +76,7 @@ async fn a_refusal_is_not_held_against_another_server() {
     let address = Proxy::start(shy.addr()).await;
     let pools = [
         url(shy.port(), open.port(), "user=app dbname=postgres"),
-        address.url().replace("postgres@", "app@"),
+        as_app(address.url()),
     ]
     .map(|url| pool(&url, config("refusal_elsewhere")));
     for pool in &pools {
@@ -91,7 +93,7 @@ async fn a_refusal_is_not_held_against_another_server() {
 async fn a_reset_forgets_a_refusal() {
     let cluster = with_app().await;
     cluster.sql(WITHHOLD_PID).await;
-    let url = cluster.url().replace("postgres@", "app@");
+    let url = as_app(cluster.url());
     let pool = pool(&url, config("refusal_ends"));
     assert!(!gives_locks(&pool).await);
     cluster.sql(GRANT_PID).await;

@@ -8,7 +8,7 @@ use mendpool::tokio_postgres::Error;
 
 use super::TENANTS;
 use crate::route::{Route, on_both_routes};
-use crate::support::{ends, pool};
+use crate::support::{as_app, ends, pool};
 
 on_both_routes![
     thirty_tasks_on_two_connections_each_see_their_own_rows,
@@ -53,7 +53,7 @@ async fn look(db: &Scope, expected: Vec<i32>) -> Result<(), Error> {
 
 async fn thirty_tasks_on_two_connections_each_see_their_own_rows(route: &Route) {
     route.cluster.sql(TENANTS).await;
-    let url = route.link.url().replace("postgres@", "app@");
+    let url = as_app(route.link.url());
     let pool = pool(&url, route.config().max_size(2));
     let task = |n: i32| {
         let (nobody, tenant) = (pool.scope(), n % 3 + 1);

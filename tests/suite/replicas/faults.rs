@@ -7,9 +7,11 @@ use mendpool::tokio_postgres::error::SqlState;
 use mendpool::{Error, ErrorKind, Outcome};
 use testkit::{Level, Logs, Mode, Shutdown, eventually};
 
-use super::{Pair, READ, as_app, pause_replay, read, until_a_replica_serves};
+use super::{Pair, READ, pause_replay, read, until_a_replica_serves};
 use crate::route::{Route, on_both_routes};
-use crate::support::{backend_pid, config, pool, scrape, told, waiting_in, warm, within_polls};
+use crate::support::{
+    as_app, backend_pid, config, pool, scrape, told, waiting_in, warm, within_polls,
+};
 
 on_both_routes![
     a_replica_that_is_away_is_passed_over_until_it_returns,
@@ -29,7 +31,7 @@ async fn a_replica_that_is_away_is_passed_over_until_it_returns(route: &Route) {
     let mut pair = Pair::on(route).await;
     let name = format!("replicas_of_{}", route.name());
     let brisk = config(&name).connect_timeout(Duration::from_secs(3));
-    pair.replicas = pool(&as_app(&pair.link), brisk.max_size(2));
+    pair.replicas = pool(&as_app(pair.link.url()), brisk.max_size(2));
     let db = pair.reads().after(pair.write().await);
     let labels = [("pool", name.as_str())];
     let waits = || scrape(&name).sum("mendpool_acquire_seconds_count", &labels);
@@ -235,7 +237,10 @@ async fn a_read_that_max_waiters_turns_away_takes_no_replica_from_other_reads() 
     let route = Route::direct("replica_turns_away").await;
     let mut pair = Pair::on(&route).await;
     let (name, logs) = ("full_replicas", Logs::of("full_replicas"));
-    pair.replicas = pool(&as_app(&pair.link), config(name).max_size(1).max_waiters(0));
+    pair.replicas = pool(
+        &as_app(pair.link.url()),
+        config(name).max_size(1).max_waiters(0),
+    );
     let held = pair.replicas.get().await.unwrap();
     assert_eq!(read(&pair.reads()).await, (0, false));
     assert_eq!(logs.at(Level::INFO), [""; 0]);

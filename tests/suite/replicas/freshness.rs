@@ -10,9 +10,9 @@ use mendpool::tokio_postgres::IsolationLevel::{ReadCommitted, RepeatableRead, Se
 use testkit::eventually;
 use tokio::time::sleep;
 
-use super::{Pair, READ, as_app, pause_replay, read, through_text, until_a_replica_serves};
+use super::{Pair, READ, pause_replay, read, through_text, until_a_replica_serves};
 use crate::route::{Route, on_both_routes};
-use crate::support::{INSERT, config, ends, pool, waiting_in};
+use crate::support::{INSERT, as_app, config, ends, pool, waiting_in};
 
 on_both_routes![
     a_read_after_a_write_is_never_stale,
@@ -92,7 +92,7 @@ async fn a_commit_that_is_asynchronous_in_any_way_is_covered(route: &Route) {
         Some("select set_config('synchronous_commit', 'off', true)"),
     ];
     for (rows, way) in (1..).zip(ways) {
-        let primary = pool(&as_app(&route.link), route.config());
+        let primary = pool(&as_app(route.link.url()), route.config());
         let written = match way {
             None => {
                 let db = primary.scope().set("synchronous_commit", "off");
@@ -150,7 +150,7 @@ async fn a_replica_that_has_caught_up_serves_in_one_round_trip(route: &Route) {
         loop {
             // A new pool, since one that has found a replica behind waits for its checks, which
             // adds round trips.
-            pair.replicas = pool(&as_app(&pair.link), quiet.clone());
+            pair.replicas = pool(&as_app(pair.link.url()), quiet.clone());
             until_a_replica_serves(&pair.reads(), rows).await;
             pair.write().await;
             rows += 1;

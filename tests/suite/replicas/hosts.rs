@@ -8,9 +8,9 @@ use mendpool::postgres::Scope;
 use testkit::{Cluster, Level, Logs, Shutdown, eventually};
 
 use super::timelines::run_ahead;
-use super::{Pair, as_app, counted, pause_replay, read, until_a_replica_serves, write};
+use super::{Pair, counted, pause_replay, read, until_a_replica_serves, write};
 use crate::route::{Route, on_both_routes};
-use crate::support::{cluster, config, on_standby, pool, warm};
+use crate::support::{as_app, cluster, config, on_standby, pool, warm};
 
 on_both_routes![
     a_replica_that_has_stopped_is_passed_over_while_the_primary_is_up,
@@ -26,7 +26,7 @@ fn listing(servers: &[&Cluster], options: &str, name: &str) -> PgPool {
 async fn a_replica_that_has_stopped_is_passed_over_while_the_primary_is_up(route: &Route) {
     let (mut pair, name) = (Pair::on(route).await, format!("of_{}", route.name()));
     let logs = Logs::of(&name);
-    pair.replicas = pool(&as_app(&pair.link), config(&name));
+    pair.replicas = pool(&as_app(pair.link.url()), config(&name));
     let db = pair.reads();
     until_a_replica_serves(&db, 0).await;
     pause_replay(&pair.standby).await;

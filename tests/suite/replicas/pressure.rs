@@ -7,9 +7,9 @@ use testkit::{Shutdown, eventually};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
-use super::{Pair, as_app, read, until_a_replica_serves};
+use super::{Pair, read, until_a_replica_serves};
 use crate::route::{Route, on_both_routes};
-use crate::support::{INSERT, config, ends, pool, waiting_in, warm};
+use crate::support::{INSERT, as_app, config, ends, pool, waiting_in, warm};
 
 on_both_routes![a_replica_that_stalls_serves_the_read_if_the_primary_is_down];
 
@@ -17,7 +17,7 @@ on_both_routes![a_replica_that_stalls_serves_the_read_if_the_primary_is_down];
 async fn a_busy_primary_takes_no_read_from_a_healthy_replica() {
     let route = Route::direct("busy_primary").await;
     let mut pair = Pair::on(&route).await;
-    pair.primary = pool(&as_app(&route.link), route.config().max_size(1));
+    pair.primary = pool(&as_app(route.link.url()), route.config().max_size(1));
     let db = pair.reads().max_lag(Duration::from_secs(1));
     until_a_replica_serves(&db, 0).await;
     let _held = pair.primary.get().await.unwrap();
@@ -32,7 +32,7 @@ async fn a_busy_primary_takes_no_read_from_a_healthy_replica() {
 async fn the_lag_is_measured_though_the_server_has_no_room_for_another_connection() {
     let route = Route::direct("no_spare_slot").await;
     let mut pair = Pair::on(&route).await;
-    pair.primary = pool(&as_app(&route.link), route.config().max_size(1));
+    pair.primary = pool(&as_app(route.link.url()), route.config().max_size(1));
     drop(pair.primary.get().await.unwrap());
     route.link.on_connect(testkit::Mode::Refuse);
     until_a_replica_serves(&pair.reads().max_lag(Duration::from_secs(2)), 0).await;
@@ -58,10 +58,13 @@ async fn reads_that_fall_back_and_the_primarys_own_callers_do_not_starve_each_ot
     let route = Route::direct("spilling_reads").await;
     let mut pair = Pair::on(&route).await;
     pair.primary = pool(
-        &as_app(&route.link),
+        &as_app(route.link.url()),
         route.config().max_size(4).max_waiters(50),
     );
-    pair.replicas = pool(&as_app(&pair.link), config("full_standbys").max_size(1));
+    pair.replicas = pool(
+        &as_app(pair.link.url()),
+        config("full_standbys").max_size(1),
+    );
     let _full = pair.replicas.get().await.unwrap();
 
     let mut reads = JoinSet::new();

@@ -5,9 +5,9 @@ use std::time::Duration;
 use mendpool::{ErrorKind, Outcome};
 use testkit::{Cluster, Shutdown, eventually};
 
-use super::{Pair, READ, as_app, counted, pause_replay, read, until_a_replica_serves, write};
+use super::{Pair, READ, counted, pause_replay, read, until_a_replica_serves, write};
 use crate::route::{Route, on_both_routes};
-use crate::support::{cluster, config, pool, told};
+use crate::support::{as_app, cluster, config, pool, told};
 
 on_both_routes![
     a_replica_on_the_old_timeline_is_never_taken_for_the_new,
@@ -106,7 +106,7 @@ async fn a_standby_in_the_primarys_place_is_waited_for(route: &Route) {
     pause_replay(&pair.standby).await;
     let position = pair.write().await;
     route.cluster.stop(Shutdown::Fast).await;
-    let stranded = pool(&as_app(&pair.link), config("stranded"));
+    let stranded = pool(&as_app(pair.link.url()), config("stranded"));
     let db = stranded.scope().after(position);
     let result = (db.clone().max_attempts(3).query(READ, &[])).await;
     let error = result.as_ref().unwrap_err().to_string();
@@ -120,7 +120,7 @@ async fn a_standby_in_the_primarys_place_serves_no_read_with_a_limit_on_lag(rout
     let pair = Pair::on(route).await;
     pause_replay(&pair.standby).await;
     pair.write().await;
-    let stranded = pool(&as_app(&pair.link), config("stranded_lag"));
+    let stranded = pool(&as_app(pair.link.url()), config("stranded_lag"));
     let alone = stranded.scope().max_lag(Duration::ZERO);
     for db in [alone.clone().replicas(&pair.replicas), alone.clone()] {
         let result = db.max_attempts(3).query(READ, &[]).await;

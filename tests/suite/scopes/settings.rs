@@ -8,7 +8,7 @@ use mendpool::{Error, ErrorKind, Outcome, Pool};
 use testkit::{Ledger, PgBouncer, Told, told_by};
 
 use crate::route::{Route, on_both_routes};
-use crate::support::{INSERT, cluster, config, ends, pool};
+use crate::support::{INSERT, as_app, cluster, config, ends, pool};
 
 on_both_routes![
     any_value_stays_a_value_and_no_other_call_sees_it,
@@ -221,7 +221,7 @@ async fn each_tenant_sees_only_its_rows_through_timeouts_and_cuts(route: &Route)
         CREATE POLICY own ON numbers USING (tenant = current_setting('app.tenant', true)); \
         CREATE ROLE app LOGIN; GRANT ALL ON numbers, mendpool_commits TO app";
     route.cluster.sql(schema).await;
-    let url = route.link.url().replace("postgres@", "app@");
+    let url = as_app(route.link.url());
     let (pool, ledger) = (pool(&url, route.config().max_size(3)), Ledger::default());
     let tenant = async |seed: u64| {
         let (name, mut random) = (

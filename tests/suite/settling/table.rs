@@ -6,7 +6,7 @@ use mendpool::{ErrorKind, Outcome, Pool};
 
 use super::{COMMIT, insert};
 use crate::route::{Route, on_both_routes};
-use crate::support::{INSERT, ends, pool, pool_without_cleaning, within_polls};
+use crate::support::{INSERT, as_app, ends, pool, pool_without_cleaning, within_polls};
 
 on_both_routes![
     several_instances_may_create_it_at_once,
@@ -59,7 +59,7 @@ async fn a_missing_table_or_grant_names_its_cure_before_any_work(route: &Route) 
         .cluster
         .sql("CREATE ROLE app LOGIN; GRANT ALL ON numbers TO app")
         .await;
-    let url = route.link.url().replace("postgres@", "app@");
+    let url = as_app(route.link.url());
     let pool = pool(&url, route.config().max_size(1));
     let db = pool.scope().exactly_once();
     let assert_cure = async |cure| {
