@@ -14,7 +14,7 @@ const NEW: &str = "pgbouncer-1.24";
 /// A throwaway PgBouncer in front of all of a cluster's databases, in transaction mode.
 /// It is version 1.18, unless said otherwise.
 pub struct PgBouncer {
-    server: Server,
+    _server: Server,
     port: Port,
 }
 
@@ -43,16 +43,8 @@ impl PgBouncer {
         self.port.addr()
     }
 
-    pub fn port(&self) -> u16 {
-        self.port.number()
-    }
-
     pub fn url(&self) -> String {
         crate::cluster::url(self.addr())
-    }
-
-    pub fn log(&self) -> String {
-        self.server.log()
     }
 
     async fn launch(
@@ -93,6 +85,9 @@ impl PgBouncer {
             TcpStream::connect(port.addr()).await.is_ok()
         })
         .await;
-        Self { server, port }
+        Self {
+            _server: server,
+            port,
+        }
     }
 }
