@@ -36,6 +36,9 @@ struct Options {
     /// What the delayed link adds to a round trip.
     #[arg(long, default_value = "2ms", value_parser = humantime::parse_duration)]
     delay: Duration,
+    /// How many tasks call at once, in the rows of scopes.
+    #[arg(long, default_value = "64")]
+    tasks: NonZeroUsize,
     /// Installs the Prometheus recorder.
     #[arg(long)]
     prometheus: bool,

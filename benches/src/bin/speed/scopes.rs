@@ -12,7 +12,7 @@ use crate::calls::{CONNECTIONS, Link};
 use crate::load::turn;
 use crate::{Bench, notes, plain};
 
-const TASKS: usize = 64;
+const TENANTS: usize = 64;
 const SET_TENANT: &str = "SELECT set_config('app.tenant', $1, true)";
 const INSERT: &str = "INSERT INTO numbers VALUES ($1)";
 const WRITES_PER_TRANSACTION: usize = 3;
@@ -41,12 +41,13 @@ enum Pool {
 pub async fn compare(bench: &Bench<'_>, job: Job, link: Link) -> Result<()> {
     let relay = Proxy::start(bench.cluster.addr()).await;
     let (mut url, over) = link.through(&relay, bench.cluster.url(), bench.options.delay);
+    let tasks = bench.options.tasks.get();
     println!(
-        "{}, {TASKS} at a time on {CONNECTIONS} connections, {over}.\n",
+        "{}, {tasks} at a time on {CONNECTIONS} connections, {over}.\n",
         job.about()
     );
     if matches!(job, Job::GeneratedRead) {
-        url = notes::set_up(bench.cluster, TASKS, &url).await;
+        url = notes::set_up(bench.cluster, TENANTS, &url).await;
     }
     let build = |kind: Kind| kind.build(&plain(url.clone()), CONNECTIONS);
     let (Peer::Mendpool(ours), Peer::Mendpool(uncleaned), Peer::Deadpool(deadpool)) = (
@@ -73,8 +74,9 @@ pub async fn compare(bench: &Bench<'_>, job: Job, link: Link) -> Result<()> {
 
     let measure = async |pool: &Pool| {
         let pool = pool.clone();
-        turn(TASKS, bench.options.length, move |n| {
-            job.call(pool.clone(), n)
+        turn(tasks, bench.options.length, move |_| {
+            // A task that kept its tenant could also keep its plan.
+            job.call(pool.clone(), fastrand::i64(0..TENANTS as i64))
         })
         .await
     };
