@@ -6,14 +6,73 @@ use std::fmt;
 use crate::error::{BoxError, Error, ErrorKind, Source, describe};
 use crate::verdict::Verdict;
 
-/// A protocol that [`Pool`](crate::Pool) can pool: how to open a connection, how to exercise it,
-/// and what its errors mean.
+/// A protocol that [`Pool`](crate::Pool) can pool: how to open a connection, how to check it, and
+/// what its errors mean. The pool adds its queue, reaping, resets, retries and metrics. With
+/// `default-features = false` the crate builds without the PostgreSQL driver.
 ///
-/// The pool puts a deadline on every call, and may drop the future at any await. It never uses a
-/// connection again after dropping a future that held it.
+/// The pool puts a deadline on each of these methods, and may drop the future at any await. It
+/// never uses a connection again after dropping a future that held it.
 ///
-/// A backend that wraps one of this crate's is as safe as that one, if it forwards `connect`,
-/// `exercise` and `classify`.
+/// This backend is for a server that echoes each byte. The repository has others in `examples`, for
+/// MySQL, Kafka and Aurora's Data API.
+///
+/// ```no_run
+/// use std::{io, time::Duration};
+///
+/// use mendpool::{Action, Backend, ConnectError, Pool, PoolConfig, Verdict};
+/// use tokio::io::{AsyncReadExt, AsyncWriteExt};
+/// use tokio::{net::TcpStream, time::timeout};
+///
+/// struct Echo(String);
+///
+/// async fn echo(stream: &mut TcpStream, byte: u8) -> io::Result<u8> {
+///     let exchange = async {
+///         stream.write_u8(byte).await?;
+///         stream.read_u8().await
+///     };
+///     timeout(Duration::from_secs(5), exchange).await?
+/// }
+///
+/// impl Backend for Echo {
+///     type Connection = TcpStream;
+///     type Error = io::Error;
+///
+///     async fn connect(&self) -> Result<TcpStream, ConnectError> {
+///         Ok(TcpStream::connect(&self.0).await?)
+///     }
+///
+///     async fn exercise(&self, stream: &mut TcpStream) -> io::Result<()> {
+///         match echo(stream, 0).await? {
+///             0 => Ok(()),
+///             _ => Err(io::Error::other("read the reply to an earlier request")),
+///         }
+///     }
+///
+///     fn classify(&self, _: &io::Error) -> Verdict {
+///         Verdict::unknown("connection_lost").then(Action::Close)
+///     }
+/// }
+///
+/// async fn example(address: String) -> Result<u8, mendpool::Error> {
+///     let pool = Pool::with_backend(Echo(address), PoolConfig::default())?;
+///     pool.idempotent().run("echo", async |stream| echo(stream, 7).await).await
+/// }
+/// ```
+///
+/// The pool puts no deadline on your own requests, so use the driver's, or add one as `echo` does.
+/// Turn off the driver's own retries, or they may repeat a write before the pool sees the error.
+///
+/// # Wrapping `Postgres`
+///
+/// A backend that forwards `connect`, `exercise` and `classify` to `Postgres` is as safe as that.
+/// Its connection may be the client, or a type that holds it. Its `exercise` runs on every return,
+/// and cleaning keeps what its own `connect` sets.
+///
+/// The pool cannot watch a client if `connect` opens it in another task, or keeps several. Put
+/// their settings in `on_connect`, and leave `exercise_on_return` on: it then rolls back, cleans
+/// and cancels, all within one `check_timeout`. Such connections always count as borrowed, and
+/// `reset()` does not make `Postgres` forget promotions, so restart the app after a restore from a
+/// backup.
 pub trait Backend: Send + Sync + Sized + 'static {
     /// What a borrower gets.
     type Connection: Send + 'static;
@@ -23,8 +82,10 @@ pub trait Backend: Send + Sync + Sized + 'static {
     /// Opens a connection. Cancelling it gives up the attempt.
     fn connect(&self) -> impl Future<Output = Result<Self::Connection, ConnectError>> + Send;
 
-    /// Makes a cheap round trip, and fails unless the connection is fit for another borrower.
-    /// After it is cancelled the pool closes the connection.
+    /// Makes a cheap round trip within `check_timeout`, and fails unless the connection is fit for
+    /// another borrower. It runs on return, and at checkout after `check_after_idle`. A failure
+    /// closes the connection, and a timeout resets the pool. After it is cancelled the pool closes
+    /// the connection.
     fn exercise(
         &self,
         connection: &mut Self::Connection,

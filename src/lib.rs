@@ -18,7 +18,7 @@
 //! // The pool's own calls are repeated when that is provably safe.
 //! let rows = pool.query("SELECT name FROM users WHERE id = $1", &[&7_i64]).await?;
 //!
-//! // A scope adds terms. This one finds out what became of a write whose reply was lost.
+//! // A scope adds options. This one finds out what became of a write whose reply was lost.
 //! pool.create_commit_table().await?;
 //! pool.scope().exactly_once().execute("INSERT INTO visits DEFAULT VALUES", &[]).await?;
 //!
@@ -26,7 +26,8 @@
 //! # Ok(()) }
 //! ```
 //!
-//! Start at [`Pool`] and [`PoolConfig`]. To pool another protocol, implement [`Backend`].
+//! Start at [`Pool`] and [`PoolConfig`], or with the tutorial in the repository's `docs` folder. To
+//! pool another protocol, implement [`Backend`].
 //!
 //! | Feature | Default | |
 //! |---|---|---|
@@ -71,7 +72,7 @@ pub use metrics;
 #[cfg(feature = "postgres")]
 pub use {deadpool_postgres, tokio_postgres};
 
-/// Has `cargo test` compile the Rust blocks of the manual.
+/// Has `cargo test` compile the Rust blocks of the manual. `examples/tutorial` runs the tutorial's.
 #[cfg(all(doctest, feature = "diesel", feature = "prometheus", feature = "serde"))]
 mod manual {
     macro_rules! pages {
@@ -84,18 +85,8 @@ mod manual {
     pages! {
         Readme: "../README.md",
         Configuration: "../docs/configuration.md",
-        Connecting: "../docs/connecting.md",
-        Diesel: "../docs/diesel.md",
-        ExactlyOnce: "../docs/exactly-once.md",
-        FromDeadpool: "../docs/from-deadpool.md",
         Hosted: "../docs/hosted.md",
-        Listening: "../docs/listening.md",
-        Locks: "../docs/locks.md",
-        Recipes: "../docs/recipes.md",
         Replicas: "../docs/replicas.md",
         Retries: "../docs/retries.md",
-        Scopes: "../docs/scopes.md",
-        Sharing: "../docs/sharing.md",
-        Tracing: "../docs/tracing.md",
     }
 }

@@ -14,19 +14,27 @@ pub struct Status {
     pub waiting: usize,
     /// The limit on `size`.
     pub max_size: usize,
-    /// Open connections beyond `max_size`: those of listeners, advisory locks, the heartbeat and
-    /// the slot watch.
+    /// Open connections beyond `max_size`, such as those of listeners, advisory locks, the
+    /// heartbeat and the slot watch.
     pub dedicated: usize,
     /// The mean age of the open connections; zero when there are none.
     pub avg_age: Duration,
     /// The mean time since the idle connections were returned; zero when there are none.
     pub avg_idle: Duration,
-    /// False once the pool is closed, and while dials fail and no connection works.
+    /// False once the pool is closed, and while attempts to connect fail and no connection works.
     pub up: bool,
-    /// The time from the first to the latest of the dials that have failed while no connection
-    /// worked. Only a dial that succeeds brings it back to zero.
+    /// The time from the first to the latest of the attempts to connect that have failed while no
+    /// connection worked. Only one that succeeds brings it back to zero.
     pub outage: Duration,
     /// PostgreSQL: true while a pool that is used for writing has only read-only connections.
+    ///
+    /// Either it had a writable server, and has taken a read-only one after `writable_timeout`. Or
+    /// its connections were read-only from their login, and have refused writes for longer than
+    /// `writable_timeout` with no pause of 15 min. It is false again once the pool finds a writable
+    /// server, or an open one says that it has turned writable, which PostgreSQL 13 does not.
+    ///
+    /// It is never true for a pool that was given to `replicas`, or whose `target_session_attrs` is
+    /// `read-only`, `standby` or `prefer-standby`.
     pub read_only: bool,
     /// Connections opened so far.
     pub opened: u64,

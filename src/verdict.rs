@@ -16,7 +16,9 @@ pub enum Action {
 
 /// A backend's reading of an error: whether the request may be repeated, and the [`Action`].
 ///
-/// Each `reason` becomes a metric label, so use a few fixed words.
+/// Choose `not_run` only where the protocol promises it, since a wrong one repeats a write. Once an
+/// attempt was `unknown`, a call that fails ends in `OutcomeUnknown`. Each `reason` becomes a metric
+/// label, so use a few fixed words.
 ///
 /// ```
 /// use mendpool::{Action, Verdict};

@@ -17,7 +17,8 @@ const MIN_DURATION: Duration = Duration::from_millis(1);
 const MAX_NAME_BYTES: usize = 128;
 const MAX_BACKOFF_STEPS: usize = 1_000;
 
-/// The settings of a pool. They are checked when the pool is built.
+/// The settings of a pool. They are checked when the pool is built. Times run from 1 ms to 365
+/// days, and `check_after_idle`, `close_timeout` and `writable_timeout` may also be 0.
 ///
 /// ```
 /// use std::time::Duration;
@@ -146,8 +147,12 @@ impl PoolConfig {
         /// can pause.
         min_idle: usize,
         /// How many callers may wait, beyond the `max_size` who have a connection or a free slot.
-        /// Any more get [`Busy`](crate::ErrorKind::Busy) at once. The retries and the settling of
-        /// a call are never turned away. Default: no limit.
+        /// Any more get [`Busy`](crate::ErrorKind::Busy) at once. Default: no limit.
+        ///
+        /// With 0, a caller waits for a connection that is being opened or checked, and never for a
+        /// borrower. The queue also fills in a failover, so allow for the calls that arrive during
+        /// one. A call that has had a connection is never turned away from its retries, and a read
+        /// that a pool of replicas turns away goes to the primary.
         max_waiters: usize,
         /// How long after its return an unused connection is closed. Default: 60 s.
         idle_timeout: Duration,
@@ -162,7 +167,9 @@ impl PoolConfig {
         /// The deadline of one attempt to connect, from DNS to the end of the on-connect hook.
         /// Default: 10 s.
         connect_timeout: Duration,
-        /// Whether every returned connection makes a round trip. Default: on.
+        /// Whether a returned connection that needs no cleaning is probed with an empty round trip,
+        /// unless a request follows at once. A leaked transaction is rolled back either way.
+        /// Default: on.
         exercise_on_return: bool,
         /// How long a connection may be quiet before it is probed at checkout. Default: 1 s.
         check_after_idle: Duration,
@@ -175,7 +182,8 @@ impl PoolConfig {
         /// Default: off.
         warn_held_after: Duration,
         /// Logs a warning, naming the call site, when one of the pool's own calls has taken this
-        /// long, with its waiting and retries. Default: off.
+        /// long, with its waiting and retries. It comes as the call ends or is cancelled. Default:
+        /// off.
         warn_slow_after: Duration,
         /// How many bytes of a call's SQL go into its span and its slow-call warning. With 0,
         /// none do. Default: 2,048.
@@ -192,9 +200,13 @@ impl PoolConfig {
         /// PostgreSQL: how long a server may answer nothing at all, not even new connections,
         /// before the calls that wait on it are ended. Default: 30 s.
         silence_timeout: Duration,
-        /// PostgreSQL: how many statements a connection caches before its cache starts afresh.
-        /// It also does so past 1 KiB of SQL for each of them, or 256 KiB if that is more.
-        /// Default: 512.
+        /// PostgreSQL: how many statements a connection caches before its cache starts afresh,
+        /// which also closes them on the server. Default: 512.
+        ///
+        /// It also starts afresh past 1 KiB of SQL for each of them, or 256 KiB if that is more,
+        /// because a prepared statement can take 100 times its text in the server's memory. A
+        /// statement with parameters is dropped when it has not run for 30 to 60 s. The pool's own
+        /// calls cache a statement of 4 kB or more only when it comes again.
         statement_cache_size: usize,
     }
 

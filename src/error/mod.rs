@@ -15,13 +15,13 @@ pub(crate) type BoxError = Box<dyn StdError + Send + Sync>;
 /// Shared, because one failed dial is the cause for every caller who waited for it.
 pub(crate) type Source = Arc<dyn StdError + Send + Sync>;
 
-/// What went wrong, in the terms that decide what a caller does next.
+/// What went wrong, sorted by what a caller does next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// A setting or the connection string is invalid.
     Config,
-    /// Every connection stayed in use until the deadline, or `max_waiters` callers were waiting.
+    /// Every connection stayed in use for too long, or `max_waiters` callers were waiting.
     Busy,
     /// No connection could be opened before the deadline.
     Unreachable,

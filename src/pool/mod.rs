@@ -97,8 +97,8 @@ impl<B: Backend> Pool<B> {
 
     /// Borrows a connection, waiting in turn for up to `acquire_timeout`.
     ///
-    /// Cancelling it gives up the place in the queue and nothing else: a dial or a probe that it
-    /// set off goes on, for the next caller.
+    /// Cancelling it gives up the place in the queue and nothing else: a connection that is being
+    /// opened or checked for it goes to the next caller.
     ///
     /// # Errors
     /// [`Busy`](crate::ErrorKind::Busy) or [`Unreachable`](crate::ErrorKind::Unreachable) at the
@@ -124,7 +124,7 @@ impl<B: Backend> Pool<B> {
     /// `acquire_timeout`. It opens what is missing. Borrowed connections count.
     ///
     /// It borrows nothing and does not queue, so `max_waiters` does not apply. Cancelling it gives
-    /// up the wait and nothing else: a dial or a probe that it set off goes on.
+    /// up the wait and nothing else: connections are still opened and checked.
     ///
     /// ```no_run
     /// # async fn start(pool: mendpool::Pool<impl mendpool::Backend>) -> Result<(), mendpool::Error> {
@@ -144,13 +144,18 @@ impl<B: Backend> Pool<B> {
     }
 
     /// An answer for a readiness check, the same as [`Status::up`]. It sends nothing, so it does
-    /// not wake a paused database; a pool that has not needed a connection lately is ready.
+    /// not wake a paused database. For the same reason a pool that has not connected yet is ready,
+    /// and so is one whose last failed attempt is about 10 s old. To check the connection string at
+    /// start-up, call [`wait_until_ready`](Self::wait_until_ready).
     pub fn is_ready(&self) -> bool {
         self.shared().state.lock().is_up(Instant::now())
     }
 
-    /// Replaces every connection: idle ones now, borrowed ones when they are returned. On
-    /// PostgreSQL it also forgets the promotions that the pool has seen.
+    /// Replaces every connection: idle ones now, and borrowed ones when they are returned. A
+    /// listener or a lock keeps its own, unless new ones reach another server.
+    ///
+    /// On PostgreSQL the pool also forgets the promotions and refusals that it has seen, and asks
+    /// every host again. Call it after a restore from a backup.
     pub fn reset(&self) {
         self.shared().era.fetch_add(1, Relaxed);
         self.shared()
@@ -169,9 +174,12 @@ impl<B: Backend> Pool<B> {
         Ok(())
     }
 
-    /// Closes the pool, for every clone. Waiters fail at once, and borrowers get `close_timeout`
-    /// to finish. On PostgreSQL, their statements are then cancelled and their connections cut.
-    /// A commit that waits for a synchronous standby is left to wait, and its outcome is unknown.
+    /// Closes the pool, for every clone. Waiters fail at once, and borrowers get `close_timeout` to
+    /// finish.
+    ///
+    /// On PostgreSQL their statements are then cancelled and their connections cut, which takes at
+    /// most twice `check_timeout`. A commit that waits for a synchronous standby is left to wait,
+    /// and its outcome is unknown. Listeners end, and advisory locks are freed last.
     ///
     /// If it is cancelled the pool stays closed, and borrowed connections close on return.
     pub async fn close(&self) {

@@ -14,7 +14,7 @@ use crate::verdict::Effect;
 impl<B: Backend> Pool<B> {
     /// Runs `request` on a connection, and again while [`Backend::classify`] says that it took no
     /// effect, for up to `acquire_timeout`. The verdict covers the whole closure, so it should
-    /// make one request. `method` labels the metrics and logs.
+    /// make one request, and none that can commit and then fail. `method` labels the metrics and logs.
     ///
     /// On PostgreSQL the verdict and the [`Outcome`](crate::Outcome) are those of the requests that
     /// the closure made, by the same rules as for `execute`. It fails if the closure leaves a

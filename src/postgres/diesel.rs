@@ -25,7 +25,7 @@ use crate::verdict::{Action, Verdict, reason};
 /// A pool of diesel-async's PostgreSQL connections.
 pub type DieselPool = Pool<Diesel>;
 
-/// The backend of a [`DieselPool`]. It needs the `diesel` feature.
+/// The backend of a [`DieselPool`], for diesel-async 0.10. It needs the `diesel` feature.
 ///
 /// ```no_run
 /// use diesel_async::RunQueryDsl;
@@ -37,6 +37,35 @@ pub type DieselPool = Pool<Diesel>;
 /// diesel::sql_query("DELETE FROM visits").execute(&mut pool.get().await?).await?;
 /// # Ok(()) }
 /// ```
+///
+/// The pool heals, cleans and reports as a `PgPool` does. It has `create_commit_table` and
+/// `position`, and its scopes have [`get`](super::Scope::get) and [`run`](super::Scope::run) with
+/// the same options. Under `exactly_once`, a write that was cut off and not stored is Diesel's
+/// `SerializationFailure`.
+///
+/// # Migrations
+///
+/// `AsyncMigrationHarness` takes the pool's handle. DDL on any of the pool's connections clears
+/// Diesel's cached statements on all of them. After DDL from elsewhere a borrower sees one error,
+/// and `run` sees none.
+///
+/// Diesel cannot be made to forget the id of a custom type. After such a type was dropped and made
+/// again, each connection that knew it fails once, and is closed. `pool.reset()` avoids that.
+///
+/// # What differs from a `PgPool`
+///
+/// - Listeners, locks and the heartbeat need a `PgPool`. Build one beside it: unused, it opens no
+///   connection.
+/// - Every transaction ends at the return, also that of `begin_test_transaction`.
+/// - Diesel looks up a custom type by its name, once for each connection. So scopes with different
+///   `search_path`s must share their custom types.
+/// - Diesel's statement cache is bounded only by its bytes of SQL. Clearing it also turns it back
+///   on, so `set_prepared_statement_cache_size` does not last.
+/// - Diesel sends `SET TIME ZONE 'UTC'` and `SET CLIENT_ENCODING` after the hook has run, and
+///   cleaning keeps them.
+/// - Take `cancel_handle()` or `cancel_token()` from the pool's handle, since that of a bare
+///   `AsyncPgConnection` has no address.
+/// - `notifications_stream()` yields nothing.
 #[derive(Debug)]
 pub struct Diesel(Postgres);
 

@@ -10,10 +10,10 @@ use crate::postgres::protocol::{
     Decision, Facts, IN_DOUBT, Outcomes, Report, RequestOutcome, ServerError, WireError, Work,
     decide,
 };
+use crate::verdict::{Effect, Verdict};
 
 /// AuthenticationOk and ReadyForQuery, for a driver that is to talk to no server.
 pub(crate) const LOGGED_IN: &[u8] = b"R\0\0\0\x08\0\0\0\0Z\0\0\0\x05I";
-use crate::verdict::{Effect, Verdict};
 
 impl Error {
     /// The server's error, with its DETAIL, if the driver's error is the cause of this one.
@@ -44,8 +44,17 @@ tokio::task_local! {
     pub(crate) static FINAL_OUTCOME: FinalOutcome;
 }
 
-/// Says only what the driver's error proves. A closed connection, a FATAL and a proxy's own error
-/// are [`ErrorKind::OutcomeUnknown`].
+/// Says only what the driver's error proves about the one request that failed.
+///
+/// | The driver's error | `kind()` | `outcome()` |
+/// |---|---|---|
+/// | a closed connection, a FATAL, a proxy's own error, 08007 or 40003 | `OutcomeUnknown` | `Unknown` |
+/// | the server's, from a request that may have committed a part, which the pool adds to its CONTEXT | `Statement` | `Unknown` |
+/// | the server's, from inside a function, trigger or procedure | `Statement` | `Unknown` |
+/// | any other of the server's, or parameters that cannot be sent | `Statement` | `NotApplied` |
+/// | anything else, such as the wrong number of rows | `Statement` | `Unknown` |
+///
+/// In one of the pool's closures it can say more: see [`Error::outcome`].
 impl From<tokio_postgres::Error> for Error {
     fn from(cause: tokio_postgres::Error) -> Self {
         let server = cause.as_db_error().map(ServerError::from_driver);

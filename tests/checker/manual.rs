@@ -147,7 +147,7 @@ pub fn step_may_be_unknown(seen: &Observation, error: &Error) -> bool {
         || seen.call.has_tight_timeout()
 }
 
-/// The table in docs/retries.md, and the lists in docs/scopes.md and docs/exactly-once.md.
+/// The table and the list in docs/retries.md, and the table of `Scope::timeout`.
 pub fn call_may_be_unknown(seen: &Observation, error: &Error) -> bool {
     let call = &seen.call;
     let may_have_sent_commit = !call.is_enclosed() || seen.got.has_finished_work;

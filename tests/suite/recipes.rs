@@ -1,4 +1,4 @@
-//! What docs/recipes.md says, where no other test shows it.
+//! Advice that the manual gives, where no other test shows it.
 
 use std::pin::pin;
 use std::time::Duration;

@@ -64,7 +64,3 @@ impl Brokers {
         Ok(pool)
     }
 }
-
-#[cfg(doctest)]
-#[doc = include_str!("../../../docs/backends.md")]
-struct Manual;

@@ -77,7 +77,7 @@ impl Service {
 
     fn order(&self, item: &str) -> JoinHandle<(u16, String)> {
         let (addr, path) = (self.addr, format!("/orders/{item}"));
-        tokio::spawn(async move { http_post(addr, &path).await })
+        tokio::spawn(async move { http_post(addr, &path, "").await })
     }
 }
 

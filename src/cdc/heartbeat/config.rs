@@ -62,7 +62,7 @@ impl HeartbeatConfig {
         /// The deadline of one round: connecting, writing and pruning. Default: 10 s.
         timeout: Duration,
         /// The table's name, taken literally: case counts, and a dot is part of the name.
-        /// Default: `mendpool_heartbeat`.
+        /// On PostgreSQL it has up to 63 bytes. Default: `mendpool_heartbeat`.
         table: impl Into<String>,
         /// The age at which the table's rows are deleted, whichever stream wrote them. Zero keeps
         /// them all. Default: 1 h.

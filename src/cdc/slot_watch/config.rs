@@ -53,12 +53,16 @@ impl SlotWatchConfig {
         interval: Duration,
         /// The deadline of one reading, with connecting. Default: 10 s.
         timeout: Duration,
-        /// How long a slot may be without a consumer. Default: 30 min.
+        /// How long a slot may be without a consumer. Before PostgreSQL 17 that counts from when the
+        /// watch first saw it inactive. Default: 30 min.
         warn_inactive_after: Duration,
     }
 
     /// Watches only these slots, up to 1,000, and reports them as gone even if it never saw them.
-    /// Default: none named, which watches every lasting slot of the server.
+    ///
+    /// By default it watches all but temporary and table-synchronisation slots. It then misses one
+    /// that vanished before it started, and one that you drop counts as gone until the app
+    /// restarts.
     pub fn slots(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
         // One past the limit, so that an endless iterator is refused instead of collected.
         let names = names.into_iter().take(MAX_SLOTS + 1);

@@ -15,8 +15,8 @@ pub use config::SlotWatchConfig;
 use watcher::Watcher;
 
 /// Reads the server's replication slots at each interval, publishes their gauges and warns of those
-/// in trouble, until it is dropped or its pool is closed or dropped. It needs no privilege, and
-/// keeps a serverless database awake.
+/// in trouble, until it is dropped or its pool is closed or dropped. It needs no privilege. Run one
+/// watch for each pool name and endpoint.
 ///
 /// ```no_run
 /// use mendpool::cdc::{SlotWatch, SlotWatchConfig};
@@ -25,6 +25,11 @@ use watcher::Watcher;
 /// let _watch = SlotWatch::start(&pool, SlotWatchConfig::default().slots(["debezium"]))?;
 /// # Ok(()) }
 /// ```
+///
+/// It warns once when a slot reaches 70% and 85% of `max_slot_wal_keep_size`, stays inactive, or is
+/// unreserved, lost or gone, and when it cannot read the slots. A percentage warning stands until
+/// the slot is 5 points below it. Without that setting, only the alert on retained bytes notices a
+/// consumer that falls behind.
 #[derive(Debug)]
 #[must_use = "the watch stops when this is dropped"]
 pub struct SlotWatch {

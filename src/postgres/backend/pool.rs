@@ -11,7 +11,8 @@ use crate::postgres::backend::{CancelHandle, PgObserver, Postgres};
 /// A pool of PostgreSQL connections.
 pub type PgPool = Pool<Postgres>;
 
-/// A borrowed PostgreSQL connection. It derefs to [`deadpool_postgres::Client`].
+/// A borrowed PostgreSQL connection. It derefs to [`deadpool_postgres::Client`], so pass
+/// `&connection` for a `&Client`, and `&*connection` for a `&impl GenericClient`.
 pub type PgConnection = Pooled<Postgres>;
 
 /// [`Postgres`], or Diesel's backend on top of it. The trait is sealed.
@@ -46,12 +47,22 @@ impl PgPool {
 }
 
 impl PgConnection {
-    /// A way to cancel this borrower's running statement from another task.
+    /// A way to cancel this borrower's running statement from another task. Take it before the
+    /// statement starts.
+    ///
+    /// ```no_run
+    /// # async fn example(client: mendpool::PgConnection, stop: tokio::sync::oneshot::Receiver<()>) {
+    /// let handle = client.cancel_handle();
+    /// tokio::spawn(async move { let _ = stop.await; handle.cancel().await });
+    /// let cancelled = client.batch_execute("SELECT pg_sleep(600)").await; // fails with 57014
+    /// # }
+    /// ```
     pub fn cancel_handle(&self) -> CancelHandle {
         CancelHandle::new(self.pg().clone())
     }
 
-    /// The same, under the driver's name. The driver's own token does not know the server's address.
+    /// The same, under the driver's name. A token from a `Transaction` or a bare `&Client` is the
+    /// driver's own, which does not know the server's address, and fails.
     pub fn cancel_token(&self) -> CancelHandle {
         self.cancel_handle()
     }

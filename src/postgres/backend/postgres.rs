@@ -68,8 +68,17 @@ impl Postgres {
         Self::with_settings(Settings::from_config(config)?)
     }
 
-    /// Uses this TLS connector instead of the built-in one. Verifying the server is then up to it,
-    /// and `~/.postgresql` is not read.
+    /// Uses this TLS connector instead of the built-in one, such as that of `postgres-native-tls`
+    /// or `postgres-openssl`, or `NoTls`. It needs only the `postgres` feature.
+    ///
+    /// `sslmode` still decides whether TLS is used. The connector alone decides what is verified
+    /// and which certificate is sent, and `~/.postgresql` is not read. For `sslnegotiation=direct`
+    /// it must offer the ALPN protocol `postgresql`.
+    ///
+    /// The pool cannot see what a connector verifies. So `verify-ca`, `verify-full`, `sslrootcert`,
+    /// `sslcert`, `sslkey` and any limit on versions, SNI or client certificates make every TCP
+    /// connection fail, with an error that names the setting. Configure the connector, and write
+    /// `sslmode=require`.
     pub fn tls<T>(mut self, connector: T) -> Self
     where
         T: MakeTlsConnect<Socket> + Clone + Send + Sync + 'static,
@@ -81,8 +90,9 @@ impl Postgres {
         self
     }
 
-    /// Asks `provider` for the password at each dial, within `connect_timeout`: for IAM tokens and
-    /// rotated secrets. If it fails, hangs or panics, the dial is tried again on the back-off.
+    /// Asks `provider` for the password at each login, for IAM tokens and rotated secrets. It must
+    /// answer within `connect_timeout`, so cache in it what is costly to fetch. Its error is logged
+    /// as it is, so keep secrets out of that.
     ///
     /// ```no_run
     /// # async fn fetch_token() -> std::io::Result<String> { Ok(String::new()) }
@@ -92,6 +102,13 @@ impl Postgres {
     ///     .credentials(|| async { Ok(Credentials::password(fetch_token().await?)) });
     /// # Ok::<(), mendpool::Error>(())
     /// ```
+    ///
+    /// - Open connections stay logged in when the secret is rotated. [`reset`](crate::Pool::reset)
+    ///   replaces them.
+    /// - If the server refuses the password, the pool asks once more. Then it serves from its open
+    ///   connections, or fails the waiters with `LoginRefused` if it has none.
+    /// - If the provider fails, hangs or panics, the pool warns once and keeps trying. Callers
+    ///   wait, and then get `Unreachable` with the cause.
     pub fn credentials<F>(mut self, provider: impl Fn() -> F + Send + Sync + 'static) -> Self
     where
         F: Future<Output = Result<Credentials, Box<dyn StdError + Send + Sync>>> + Send + 'static,
@@ -100,11 +117,26 @@ impl Postgres {
         self
     }
 
-    /// Runs `hook` on each new connection, within `connect_timeout`. The dial fails if it fails,
-    /// panics or leaves a transaction open, and a statement that it leaves running is cancelled.
+    /// Runs `hook` once on each new connection, before it is lent.
     ///
-    /// It runs once. After each [cleaning](Self::clean_on_return) the pool sends again those of its
-    /// statements that can set something, which takes in any query that calls a function.
+    /// The attempt to connect fails if the hook fails, panics, outlasts `connect_timeout` or leaves
+    /// a transaction open. It is tried again, but a mistake in the hook's SQL (class 42) fails the
+    /// waiters at once with `LoginRefused`. A statement that the hook leaves running is cancelled.
+    ///
+    /// The pool records the hook's SQL, and sends some of it again after each
+    /// [cleaning](Self::clean_on_return). That part must be safe to repeat, and a lock that it
+    /// takes is free for a moment each time.
+    ///
+    /// | The hook ran | Sent again |
+    /// |---|---|
+    /// | `SET`, `RESET`, `LISTEN`, `DO`, `CALL`, `EXECUTE`, `DECLARE`, or a query that may call a function | yes, with the same parameters |
+    /// | a statement that makes a temporary table, or changes one that it has made | the same |
+    /// | other writes, and DDL | no, but the role and the built-in user settings that they leave are restored |
+    /// | other queries, `PREPARE`, or a statement that failed | no |
+    ///
+    /// A hook cannot be replayed if, for example, it runs `COPY FROM` or `pg_try_advisory_lock`,
+    /// calls `set_config` in a write, sends over 1 MiB, or ignores an error inside a transaction.
+    /// The pool then warns with the cause, and closes each connection on return.
     pub fn on_connect<F>(mut self, hook: F) -> Self
     where
         F: Fn(&mut Client) -> BoxFuture<'_, Result<(), Box<dyn StdError + Send + Sync>>>,
@@ -114,10 +146,30 @@ impl Postgres {
         self
     }
 
-    /// Gives each borrower the session as the on-connect hook left it. The role, settings, advisory
-    /// locks, `LISTEN`s, cursors and temporary tables of the last one are cleared, in front of the
-    /// next request. Behind a pooler in transaction mode, where nothing can be
-    /// cleared, SQL that would leave such state is refused. Default: on.
+    /// Gives each borrower the session as the [hook](Self::on_connect) left it. Default: on.
+    ///
+    /// Cleaning clears the role, settings, advisory locks, `LISTEN`s, cursors and temporary tables,
+    /// also those that a function made. A custom setting that was once made then reads `''`, not
+    /// NULL. A connection whose borrower sent SQL's `PREPARE` or `DEALLOCATE` is closed.
+    ///
+    /// It keeps the driver's prepared statements, the settings of the connection string, the seed
+    /// of `random()` and a `PREPARE` inside a function. It also keeps what `currval` and `lastval`
+    /// return, since discarding that would waste cached numbers.
+    ///
+    /// It costs no round trip. It goes in front of the next borrower's first request, or leaves by
+    /// itself after about a millisecond. If it fails, the connection is closed and that request has
+    /// not run: the pool's own calls run it again, and a borrower gets 40001.
+    ///
+    /// Where failing is likely, the connection is cleaned before it is lent, within
+    /// `check_timeout`. That is so after a borrower has left a transaction open, or has set
+    /// `statement_timeout` or the session authorization, and always if the hook does more than
+    /// `SET`, `set_config` and `LISTEN`.
+    ///
+    /// Behind a pooler in transaction mode nothing can be cleaned, so SQL that would leave such
+    /// state is refused.
+    ///
+    /// With `false`, all that a borrower leaves reaches the next one, except an open transaction. A
+    /// connection whose borrower undid the hook with `DISCARD ALL` or `RESET ALL` is then closed.
     pub fn clean_on_return(mut self, clean: bool) -> Self {
         self.options_mut().clean_on_return = clean;
         self
@@ -143,8 +195,12 @@ impl Postgres {
         self
     }
 
-    /// Says that the pooler in transaction mode tracks prepared statements, as PgBouncer 1.21 and
-    /// later can, so that they may stay prepared on the server. Default: off.
+    /// Says that the pooler in transaction mode tracks prepared statements, so that they may keep
+    /// their names. That saves the server the parsing, and lets it reuse plans. Default: off.
+    ///
+    /// It needs PgBouncer 1.21 or later with `max_prepared_statements` above 0, which is the
+    /// default from 1.24. Such a statement ends in a comment, which keeps it apart from one with
+    /// other columns or another time zone. Under a scope's settings it has no name.
     pub fn pooler_supports_prepared_statements(mut self, supported: bool) -> Self {
         self.options_mut().pooler_prepares = supported;
         self

@@ -34,8 +34,9 @@ type Level = Arc<RwLock<()>>;
 /// Its methods take SQL text, and cache it. A statement that fails is [`Outcome::NotApplied`]. One
 /// that returns the wrong number of rows has run, so it is that only once it has been rolled back.
 ///
-/// It derefs to deadpool's [`Transaction`], for COPY, portals and streams. To run a
-/// [`Statement`] of your own, use `tx.client()`.
+/// It derefs to deadpool's [`Transaction`], for COPY, portals and streams. Pass `tx` for a
+/// `&Transaction`, and `&**tx` for a `&impl GenericClient`. To run a [`Statement`] of your own, use
+/// `tx.client()`.
 pub struct Tx<'a> {
     transaction: Transaction<'a>,
     session: &'a Session,
@@ -61,7 +62,8 @@ impl<'a> Tx<'a> {
     }
 
     /// Runs `work` in a savepoint: keeps what it did on `Ok`, and undoes just that on `Err`, after
-    /// which the transaction can go on.
+    /// which the transaction can go on. If it has undone a deadlock or a serialization failure, and
+    /// the transaction's closure then fails, that is still run again.
     ///
     /// Savepoints nest. Other savepoints and statements of this `Tx` wait until it has ended, and
     /// fail if that takes `acquire_timeout`. Calls on the underlying [`Transaction`] cannot wait,

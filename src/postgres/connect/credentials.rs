@@ -16,7 +16,7 @@ use crate::postgres::connect::settings::{Finding, Settings};
 pub(crate) type Provider =
     dyn Fn() -> BoxFuture<'static, Result<Credentials, BoxError>> + Send + Sync;
 
-/// What a provider gives for one dial. See [`Postgres::credentials`](crate::Postgres::credentials).
+/// What a provider gives for one login. See [`Postgres::credentials`](crate::Postgres::credentials).
 #[derive(Clone)]
 #[must_use]
 pub struct Credentials {

@@ -22,12 +22,41 @@ use inbox::Inbox;
 pub use inbox::ListenEvent;
 use subscriber::{Change, Channels, Subscriber, Verb};
 
-/// Receives the notifications of some channels. **Every one arrives, or a
-/// [`Gap`](ListenEvent::Gap) does.** See [`PgPool::listen`](crate::Pool::listen).
+/// Receives the notifications of some channels. **Every one arrives, or a [`Gap`](ListenEvent::Gap)
+/// does.** See [`PgPool::listen`](crate::Pool::listen). As a [`Stream`] it yields what
+/// [`recv`](Self::recv) returns, and ends after the error.
 ///
-/// It reads on while the app does not. Once 32 MiB are unread, a gap takes their place.
+/// It reads on while the app does not, so the server's queue does not fill. Each unread
+/// notification counts with its channel, its payload and 160 bytes.
 ///
-/// As a [`Stream`] it yields what [`recv`](Self::recv) returns, and ends after the error.
+/// | Cause of a gap | Noticed, with the default settings |
+/// |---|---|
+/// | The session ends in a restart, a crash or a termination | at once |
+/// | The server turns read-only | within 2 s |
+/// | The link goes silent | within 6 s if a new connection finds evidence, and else within 12 s |
+/// | A standby is promoted, and the old primary stays writable | within about 12 s |
+/// | The pool resets, and a new connection reaches another primary | at once |
+/// | The address is pointed at another cluster, and the old one stays writable | within 40 s |
+/// | The app has left 32 MiB unread | at once. The gap takes the place of all of it |
+///
+/// The listener then looks for the primary for as long as that takes, through refused logins too.
+/// It passes over standbys, whatever `target_session_attrs` says. It takes a read-only primary,
+/// unless the pool asks for a writable one or has met one. No event marks the start of an outage,
+/// so a cache serves what it has until the gap.
+///
+/// # Its connection
+///
+/// A listener has a connection of its own, beyond `max_size`, with the pool's credentials and hook.
+/// The same holds for an [`AdvisoryLock`](super::AdvisoryLock).
+///
+/// - It keeps a serverless database awake, with a request every 2 s and a login at each host every
+///   8 s.
+/// - It needs a session. Behind a pooler in transaction mode, build a second pool on the server's
+///   own address. In session mode, declare [`Pooler::Session`](super::Pooler::Session); the pooler
+///   must clean a backend between clients, as PgBouncer does by default.
+/// - It is not replaced at `max_age`. After a reset, and every 20 to 30 s, the pool logs in once
+///   more, and replaces it only if that reaches another server.
+/// - The handle counts as a clone of the pool, and so keeps it open.
 #[must_use = "it stops listening when it is dropped"]
 pub struct Listener {
     _task: AbortOnDropHandle<()>,
@@ -40,20 +69,24 @@ pub struct Listener {
 
 impl PgPool {
     /// Listens on these channels, from the moment that it returns until the listener is dropped or
-    /// the pool is closed. A name is taken as it is, with its case and without quotes.
+    /// the pool is closed. A name is taken as `pg_notify` takes it, so `"Jobs"` hears
+    /// `NOTIFY "Jobs"` and not `NOTIFY Jobs`.
     ///
-    /// The listener has a connection to the primary, beyond `max_size`, which keeps a serverless
-    /// database awake. It replaces that after any fault, however long it takes.
+    /// Listen first and load second, so that no change falls between the two. Load from the
+    /// primary, since a standby may be behind.
     ///
     /// ```no_run
     /// use mendpool::postgres::ListenEvent;
     ///
+    /// # async fn reload_all() {}
+    /// # async fn reload(_: &str) {}
     /// # async fn example(pool: mendpool::PgPool) -> Result<(), mendpool::Error> {
-    /// let mut listener = pool.listen(["jobs"]).await?;
+    /// let mut listener = pool.listen(["prices"]).await?;
+    /// reload_all().await;
     /// loop {
     ///     match listener.recv().await? {
-    ///         ListenEvent::Notification(job) => println!("run job {}", job.payload()),
-    ///         _ => println!("look for jobs in the table"),
+    ///         ListenEvent::Notification(change) => reload(change.payload()).await,
+    ///         _ => reload_all().await, // a Gap
     ///     }
     /// }
     /// # }
@@ -63,8 +96,8 @@ impl PgPool {
     ///
     /// # Errors
     /// [`Config`](ErrorKind::Config) behind a pooler in transaction mode, and unless each name has
-    /// 1 to 63 bytes; [`Statement`](ErrorKind::Statement) if the server refuses; and those of
-    /// [`get`](Self::get).
+    /// 1 to 63 bytes and no NUL; [`Statement`](ErrorKind::Statement) if the server refuses; and
+    /// those of [`get`](Self::get).
     pub async fn listen(
         &self,
         channels: impl IntoIterator<Item = impl AsRef<str>>,

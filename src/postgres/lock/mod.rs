@@ -17,11 +17,33 @@ use crate::postgres::backend::PgPool;
 use lease::Lease;
 use waiters::{Waiters, Won};
 
-/// A session-level advisory lock, held until it is dropped, released or [lost](Self::lost).
-/// See [`PgPool::advisory_lock`](crate::Pool::advisory_lock).
+/// A session-level advisory lock, held until it is dropped, released or [lost](Self::lost). See
+/// [`PgPool::advisory_lock`](crate::Pool::advisory_lock).
 ///
-/// **It elects a leader, and does not guard writes.** After a termination or a promotion, or when
-/// this process was frozen, another may hold it before this one has heard.
+/// The holder sends a request every 2 s, and gives up 12 s after sending the last one that was
+/// answered. The server frees the lock once the session has sent nothing for 20 s, and the holder's
+/// pool may free it a moment after `lost()`. So stop leading at once.
+///
+/// The server's limit is `idle_session_timeout`. PostgreSQL 13 has none, so there holders and
+/// waiters rest in an empty transaction, with no snapshot, under
+/// `idle_in_transaction_session_timeout`. The session also sets `tcp_keepalives_idle` and
+/// `tcp_user_timeout` to 20 s, so that the server's values cannot end it sooner.
+///
+/// # Two holders can overlap
+///
+/// **It elects a leader, and does not guard writes.** A statement that the former leader has sent
+/// may commit after `lost()`, and another may hold the lock before this one has heard.
+///
+/// | Event | The overlap lasts |
+/// |---|---|
+/// | The holder's backend is terminated, or a proxy closes the server's side | until the holder hears of it: at once, or within 12 s on a silent link |
+/// | A promotion or a restart, since locks are neither replicated nor stored | the same. If the old server stays writable, until the pool has logged in to the new one, which it tries every 10 to 12 s |
+/// | The holder's process is frozen for 20 s, or its task does not yield | until it next polls `lost()` |
+/// | The address is pointed at another cluster, and the old one stays writable | up to 40 s, or until the pool is reset |
+///
+/// To guard writes, call `pg_advisory_xact_lock` first in their transaction, at READ COMMITTED.
+/// That lock ends with the writes, and works behind any pooler. Both kinds share one space of keys,
+/// so give it another key than the leader's.
 #[must_use = "the lock is released when this is dropped"]
 pub struct AdvisoryLock {
     key: i64,
@@ -34,27 +56,33 @@ pub struct AdvisoryLock {
 
 impl PgPool {
     /// Waits until it holds the lock `key`, the one that `pg_advisory_lock(key)` takes. Once it has
-    /// reached the server it waits without a limit, through outages too, and in no order.
-    ///
-    /// Each holder has a connection to the writable server, beyond `max_size`, and the pool's waiters
-    /// share one. They keep a serverless database awake.
+    /// reached the server it waits without a limit, through outages too.
     ///
     /// ```no_run
     /// # async fn lead() {}
     /// # async fn example(pool: mendpool::PgPool) -> Result<(), mendpool::Error> {
-    /// let lock = pool.advisory_lock(7).await?;
-    /// tokio::select! {
-    ///     () = lock.lost() => println!("no longer the leader"),
-    ///     () = lead() => {}
+    /// loop {
+    ///     let lock = pool.advisory_lock(7).await?;
+    ///     tokio::select! {
+    ///         biased;
+    ///         () = lock.lost() => println!("no longer the leader"),
+    ///         () = lead() => return lock.release().await,
+    ///     }
     /// }
-    /// # Ok(()) }
+    /// # }
     /// ```
+    ///
+    /// Each holder has [a connection of its own](crate::postgres::Listener#its-connection) to the
+    /// writable server. The pool's waiters take turns on one more, so locks that are asked for
+    /// together are won one after another. They poll at least twice a second, and pools are served
+    /// in no order, since a backend that blocked would hold back vacuum.
     ///
     /// Cancelling it leaves nothing held.
     ///
     /// # Errors
     /// [`Config`](crate::ErrorKind::Config) behind a pooler in transaction mode;
-    /// [`Statement`](crate::ErrorKind::Statement) if the server refuses; and those of [`get`](Self::get).
+    /// [`Statement`](crate::ErrorKind::Statement) if the server refuses; and those of
+    /// [`get`](Self::get).
     pub async fn advisory_lock(&self, key: i64) -> Result<AdvisoryLock, Error> {
         let (pool, waiters) = (self.clone(), Waiters::of(self));
         self.contend(async move { Ok(pool.keep(waiters.win(&pool, key).await?)) })
@@ -95,7 +123,7 @@ impl AdvisoryLock {
     /// Resolves once the lock is no longer held, or may not be: its session has ended, its server
     /// has turned read-only or another has taken its place, the server has not answered for
     /// 12 s, or the pool is closed. The lock is never taken again, so from then on this resolves
-    /// at once.
+    /// at once. A reset of the pool leaves it held, unless new connections reach another server.
     ///
     /// When the pool is closed, the server frees the lock only after the pool's borrowers have
     /// ended, or on [`release`](Self::release).

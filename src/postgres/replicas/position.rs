@@ -12,8 +12,9 @@ const VERSION: &str = "1";
 /// A place in a cluster's history, from [`PgPool::position`](crate::PgPool::position). A read
 /// [`after`](crate::postgres::Scope::after) it sees all that was committed before.
 ///
-/// Its text is 44 digits, letters and dots, which need no escaping in a cookie, a header or a URL.
-/// Later releases read it too.
+/// Its text needs no escaping in a cookie, a header or a URL, and later releases read it too.
+/// Format 1 is `1.<cluster>.<timeline>.<LSN>`, with 16, 8 and 16 hexadecimal digits. The cluster is
+/// the system identifier. It is no secret and grants nothing, but it shows how much is written.
 ///
 /// ```
 /// use mendpool::postgres::Position;

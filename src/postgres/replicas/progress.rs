@@ -21,8 +21,18 @@ const WITHHELD: [&str; 3] = ["0A", "42", "55"];
 const PAGE_HEADER: u64 = 40;
 
 impl<B: PgBackend> Pool<B> {
-    /// The primary's place in its history. Take it after a commit, and a read
-    /// [`after`](crate::postgres::Scope::after) it sees that commit. It takes one round trip.
+    /// The primary's place in its history. Take it after a commit, from the pool that made it, and
+    /// a read [`after`](crate::postgres::Scope::after) it sees that commit. It takes one round
+    /// trip.
+    ///
+    /// It holds the flushed LSN. Where commits may be asynchronous it holds the insert LSN, which
+    /// the replicas of an idle primary can take seconds to reach. That is so while
+    /// `synchronous_commit` is `off` on the connection that asks, and for good once a scope, a
+    /// `SET` or a `SELECT set_config` on this pool has changed it.
+    ///
+    /// **The pool cannot see a function that turns it off,** nor a setting whose name is a
+    /// parameter. For those, use the scope's `set`. An asynchronous commit that it has not seen
+    /// counts from its flush, up to three times `wal_writer_delay` later.
     ///
     /// Cancelling it does no harm.
     ///

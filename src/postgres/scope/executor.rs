@@ -53,7 +53,7 @@ macro_rules! statements {
 }
 
 /// A [`PgPool`], a [`Scope`] or a [`Tx`], for a function that works with any of them. A pool acts
-/// as a scope with no terms. The trait is sealed.
+/// as a scope with no options. Its futures are `Send`. The trait is sealed.
 ///
 /// ```
 /// use mendpool::{Error, postgres::Executor};

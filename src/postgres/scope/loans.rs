@@ -10,7 +10,7 @@ use crate::postgres::call::{self, Context};
 use crate::postgres::exactly_once;
 
 impl<B: PgBackend> Scope<B> {
-    /// Borrows a connection on which this scope's terms hold, for whatever runs on it: lone
+    /// Borrows a connection on which this scope's options hold, for whatever runs on it: lone
     /// statements, pipelines, transactions, savepoints, portals, streams and COPY. Nothing on it is
     /// ever run again.
     ///
@@ -23,15 +23,41 @@ impl<B: PgBackend> Scope<B> {
     /// # Ok(()) }
     /// ```
     ///
-    /// Under [`exactly_once`](Self::exactly_once), a lone write or a `COMMIT` whose reply is lost
-    /// returns `Ok` if it was stored. Otherwise it fails with 40001, as does a statement that is cut
-    /// before any `COMMIT`. After either, the client is closed.
+    /// [`timeout`](Self::timeout) limits the wait for the connection and each look-up of a lost
+    /// commit, not the time for which it is kept. [`shared`](Self::shared) only makes it read-only,
+    /// and [`idempotent`](Self::idempotent) and [`max_attempts`](Self::max_attempts) do not apply.
     ///
-    /// [`timeout`](Self::timeout) limits the wait for the connection, and each settling.
-    /// [`shared`](Self::shared) only makes it read-only, and [`idempotent`](Self::idempotent) and
-    /// [`max_attempts`](Self::max_attempts) do not apply.
+    /// Cancelling it gives up the place in the queue, or returns the connection that was being set
+    /// up.
     ///
-    /// Cancelling it gives up the place in the queue, or returns the connection that was being set up.
+    /// # A lost connection, under [`exactly_once`](Self::exactly_once)
+    ///
+    /// | It is lost | The borrower gets |
+    /// |---|---|
+    /// | with the reply to a lone write or a `COMMIT` that was stored | `Ok`, with its rows |
+    /// | with one that was not stored, or before any `COMMIT` | 40001, which `?` makes `NotApplied` |
+    /// | and the outcome cannot be found | 08007, which `?` makes `Unknown` |
+    ///
+    /// The borrower can still roll back. Its later statements fail as closed, and nothing of them
+    /// is sent: borrow again, or let [`run`](Self::run) do that.
+    ///
+    /// Nothing is written to the commit table for a transaction that began as `READ ONLY` or has
+    /// failed. Nor is it for a lone, prepared query that takes no transaction id and calls only the
+    /// commonest functions, such as `count`. Any other statement has its rows held back until its
+    /// commit, up to 1 MiB.
+    ///
+    /// # What differs from the pool's own `get`
+    ///
+    /// | This | On a scope's connection |
+    /// |---|---|
+    /// | a statement outside a transaction | gets one of its own, so `VACUUM` fails and `LOCK` does not |
+    /// | a batch that begins or ends a transaction, or `AND CHAIN` | is refused with 0A000. Send `BEGIN` and `COMMIT` by themselves |
+    /// | two-phase commit | is refused under `exactly_once` and `read_only` |
+    /// | `BEGIN` with an isolation level | runs at the stricter of that and the scope's |
+    /// | a `SET` of one of the scope's settings | ends with its transaction |
+    /// | a setting that the server refuses | fails each request, and not `get()` |
+    /// | another `search_path` or role than the last borrower's | starts the statement cache afresh |
+    /// | a pipeline of lone statements, under `exactly_once` | runs one after the other |
     ///
     /// # Errors
     /// Those of [`Pool::get`](crate::Pool::get), [`TimedOut`](crate::ErrorKind::TimedOut), or
@@ -49,9 +75,10 @@ impl<B: PgBackend> Scope<B> {
         }
     }
 
-    /// Lends `work` a connection as [`get`](Self::get) does, and runs it again whenever it fails for
-    /// a passing cause with nothing committed: after a failover, a serialization failure, a deadlock
-    /// or a stale statement. So it should do nothing outside the database that must happen only once.
+    /// Lends `work` a connection as [`get`](Self::get) does, and runs it again after a failover, a
+    /// serialization failure, a deadlock or a stale statement, as long as nothing of it was
+    /// committed. So it should do nothing outside the database that must happen only once. Each run
+    /// gets a clone of the closure, and `timeout` and `max_attempts` cover all of them.
     ///
     /// ```no_run
     /// # use mendpool::{PgConnection, deadpool_postgres::Client, tokio_postgres};
@@ -62,13 +89,24 @@ impl<B: PgBackend> Scope<B> {
     /// # Ok(()) }
     /// ```
     ///
+    /// The last request that failed decides whether to run it again. It is not run again once a
+    /// COPY has begun. With [`idempotent`](Self::idempotent), a lost connection is also repeated
+    /// after a COPY or a commit.
+    ///
+    /// A transaction can count as a commit even if it has only read. A lone query counts if it
+    /// takes a transaction id, or is sent with `batch_execute` or `simple_query`. A function's
+    /// `NOTIFY` or write to a foreign table takes no id, so put such a call in a transaction.
+    ///
     /// If the future is dropped, the running statement is cancelled and an open transaction rolled
     /// back. What has been sent may still commit.
     ///
     /// # Errors
-    /// The closure's own error. Or an [`Error`] converted to its type: those of [`get`](Self::get),
-    /// or one that says why the work was not run again, such as that it had committed a part. It also
-    /// fails if the closure leaves a transaction open.
+    /// The closure's own error. If that is an [`Error`], its outcome speaks of the whole closure.
+    ///
+    /// Or an [`Error`] converted to its type: those of [`get`](Self::get), one from a step of the
+    /// pool's such as a setting, or one for a transaction that was left open. If the closure would
+    /// have been run again but had committed a part, the error says so, and its outcome is
+    /// `Unknown`.
     #[track_caller]
     pub fn run<T, E, F>(&self, work: F) -> impl Future<Output = Result<T, E>>
     where

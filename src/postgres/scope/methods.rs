@@ -44,7 +44,7 @@ macro_rules! statements {
         )*}
 
         impl Scope {$(
-            #[doc = concat!("Like [`PgPool::", stringify!($method), "`], also in what cancelling it does, on this scope's terms.")]
+            #[doc = concat!("Like [`PgPool::", stringify!($method), "`], also in what cancelling it does, with this scope's options.")]
             #[track_caller]
             pub fn $method<'a>(
                 &'a self,
@@ -94,7 +94,8 @@ impl PgPool {
     /// Each run gets a clone of the closure: to count or collect across runs, borrow an atomic or
     /// a mutex.
     ///
-    /// SQL that would end the transaction or begin another is refused: use [`Tx::savepoint`].
+    /// A closure that ignores a statement's error does not get `Ok`, and SQL that would end the
+    /// transaction or begin another is refused. For both, use [`Tx::savepoint`].
     ///
     /// Dropping the future rolls the transaction back, unless COMMIT was already sent.
     ///

@@ -15,7 +15,7 @@ use crate::postgres::replicas::{Position, Reads};
 const FLUSHING: [&str; 4] = ["on", "local", "remote_write", "remote_apply"];
 
 impl<B: PgBackend> Pool<B> {
-    /// A [`Scope`] with no terms yet.
+    /// A [`Scope`] with no options yet.
     pub fn scope(&self) -> Scope<B> {
         Scope {
             pool: self.clone(),
@@ -31,21 +31,37 @@ impl<B: PgBackend> Pool<B> {
     }
 }
 
-/// A pool plus the terms of its calls. It holds no connection, and is cheap to make per request.
-/// Like a clone of the pool, it keeps the pool open.
+/// A pool plus options for its calls, such as a tenant's settings or a timeout. It holds no
+/// connection, and is cheap to make for each request. Like a clone of the pool, it keeps the pool
+/// open.
 ///
 /// ```no_run
 /// # async fn example(pool: mendpool::PgPool, tenant: i64, item: &str) -> Result<(), mendpool::Error> {
 /// use std::time::Duration;
 ///
-/// let db = pool.scope().exactly_once().timeout(Duration::from_secs(40));
+/// let db = pool.scope().exactly_once().timeout(Duration::from_secs(60));
 /// let db = db.set("app.tenant", tenant);
 /// db.execute("INSERT INTO orders (item) VALUES ($1)", &[&item]).await?;
 /// # Ok(()) }
 /// ```
 ///
-/// Under [`exactly_once`](Self::exactly_once), [`set`](Self::set), [`read_only`](Self::read_only)
-/// or [`isolation_level`](Self::isolation_level), each statement runs in a transaction of its own.
+/// With [`exactly_once`](Self::exactly_once), [`set`](Self::set), [`read_only`](Self::read_only) or
+/// [`isolation_level`](Self::isolation_level), each statement gets a transaction of its own. Run
+/// `VACUUM`, `CREATE INDEX CONCURRENTLY` and procedures that commit without those options.
+///
+/// In such a statement, and in any [`transaction`](Self::transaction), SQL that begins or ends a
+/// transaction is refused with 0A000 before it is sent. A scope guards against mistakes. It is no
+/// sandbox for hostile SQL, which could `RESET` a setting.
+///
+/// | A call whose statements are cached | Round trips, also behind a pooler |
+/// |---|--:|
+/// | a statement or a batch, with any settings | 1 |
+/// | a write with parameters that has not run for a second, whose types are checked first | 2 |
+/// | a write, exactly once | 2 |
+/// | a transaction of n statements, with any options | n + 1 |
+/// | each savepoint | 2 more |
+/// | a transaction whose server is checked, as on a replica | 1 more |
+/// | on a borrowed connection | as without a scope, but 2 for a lone statement under `exactly_once` |
 #[must_use]
 pub struct Scope<B: PgBackend = Postgres> {
     pub(super) pool: Pool<B>,
@@ -85,23 +101,34 @@ impl<B: PgBackend> fmt::Debug for Scope<B> {
 }
 
 impl<B: PgBackend> Scope<B> {
-    /// When the reply to a commit is lost, finds out what happened, and then returns the result or
-    /// runs the work again. It needs the [commit table](Pool::create_commit_table).
+    /// When the reply to a commit is lost, looks up whether it was stored, and then returns the
+    /// result or runs the work again. It needs the [commit table](Pool::create_commit_table), in
+    /// which each commit also updates one small row.
     ///
-    /// The outcome stays unknown if time runs out first, or if the pool reaches a server that is no
-    /// heir of the one that ran the work. A statement takes two round trips, and a transaction no
-    /// more than without it. A statement with the wrong number of rows is rolled back.
+    /// The outcome stays unknown if time runs out first, or if the pool reaches a server that lacks
+    /// that row. A statement that returns the wrong number of rows is rolled back.
+    ///
+    /// Even a transaction that only reads then writes, and so does the scope's own `query`. Use
+    /// [`read_only`](Self::read_only) for reads, which needs none of this.
     pub fn exactly_once(mut self) -> Self {
         self.exactly_once = true;
         self
     }
 
-    /// Limits each call as a whole: waiting for a connection, attempts and settling. It takes the
-    /// place of `acquire_timeout`.
+    /// Limits each call as a whole: the wait for a connection, every attempt, and the look-up of a
+    /// lost commit. It takes the place of `acquire_timeout`. To ride out a failover, allow more
+    /// time than that takes, which is over half a minute with Patroni's defaults.
     ///
-    /// When it runs out, the work is dropped and its statement cancelled. The call fails with
-    /// [`TimedOut`](crate::ErrorKind::TimedOut), and [`outcome`](crate::Error::outcome) is `NotApplied` unless
-    /// something that commits had been sent.
+    /// When it runs out, the work is dropped and its statement cancelled, and the call fails with
+    /// [`TimedOut`](crate::ErrorKind::TimedOut). A call that gets no connection while others are
+    /// being served fails with [`Busy`](crate::ErrorKind::Busy) instead.
+    ///
+    /// | The time ran out | [`outcome`](crate::Error::outcome) |
+    /// |---|---|
+    /// | before any work, or between attempts that took no effect | `NotApplied` |
+    /// | in a transaction or an exactly-once statement, before `COMMIT` was sent | `NotApplied` |
+    /// | in a read-only call | `NotApplied` |
+    /// | in any other single statement, or after `COMMIT` was sent | `Unknown` |
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.limits.timeout = Some(timeout);
         self
@@ -117,10 +144,20 @@ impl<B: PgBackend> Scope<B> {
     /// Gives a server setting a value for this scope's calls only, as `SET LOCAL` would. That
     /// includes `role` and `search_path`, and holds behind a pooler.
     ///
-    /// Settings are made in the order given, and a name that comes again gets the later value. The
-    /// value is sent as a parameter, or as quoted text in front of `SET TRANSACTION` or `LOCK`. If the
-    /// server refuses it, the call fails and names the setting.
-    /// The role `none`, which means the login's own, fails with [`Config`](crate::ErrorKind::Config).
+    /// Settings are made in the order given, and a name that comes again gets the later value. If
+    /// the server refuses one, the call fails with its name and the server's reason, which may
+    /// quote the value.
+    ///
+    /// - Once a connection has seen a custom setting such as `app.tenant`, other calls read it as
+    ///   `''`, not as NULL. A policy should match no row for either.
+    /// - The role `none` would mean the login's own, so it fails with
+    ///   [`Config`](crate::ErrorKind::Config).
+    /// - A cached statement is parsed again when the settings differ from those of its last run.
+    ///   Each `search_path` and role has cached statements of its own, told apart by a comment at
+    ///   the end of their text. With many schemas, raise `statement_cache_size`.
+    /// - Values travel as parameters, but a parameter takes the transaction's snapshot. So they go
+    ///   as quoted text, which the server may log, if the work begins with `SET TRANSACTION` or
+    ///   `LOCK`. From `RepeatableRead` up, they also do if it begins with `SET` or a savepoint.
     pub fn set(mut self, name: impl Into<String>, value: impl ToString) -> Self {
         let (name, value) = (name.into(), value.to_string());
         if name.eq_ignore_ascii_case("synchronous_commit") && !FLUSHING.contains(&&*value) {
@@ -142,14 +179,20 @@ impl<B: PgBackend> Scope<B> {
         self
     }
 
-    /// Sets the isolation level of each call. Default: the server's.
+    /// Sets the isolation level of each call, and refuses a `SET TRANSACTION` below it. Default:
+    /// the server's.
     pub fn isolation_level(mut self, level: IsolationLevel) -> Self {
         self.terms.isolation_level = Some(level);
         self
     }
 
-    /// Runs each call in a `READ ONLY` transaction, and undoes whatever that did to the session. A
-    /// call whose reply is lost is repeated. `NOTIFY` and `READ WRITE` are refused.
+    /// Runs each call in a `READ ONLY` transaction, and repeats one whose reply is lost. `NOTIFY`,
+    /// `pg_notify` and `READ WRITE` are refused.
+    ///
+    /// The call ends in a rollback, so whatever else the server allows is undone without an error:
+    /// `set_config(…, false)`, a write to a temporary table, or a `NOTIFY` inside a function. At
+    /// `Serializable`, where a read holds only once it commits, it rolls back to a savepoint and
+    /// commits. On a borrowed connection all of that is committed, as it is without a scope.
     pub fn read_only(mut self) -> Self {
         self.terms.read_only = true;
         self
@@ -169,30 +212,44 @@ impl<B: PgBackend> Scope<B> {
 
     /// Reads only where all that was committed before `position` can be seen, and makes the scope
     /// [`read_only`](Self::read_only). Given twice, the later position holds.
-    ///
-    /// If even the primary lacks the position, and no promoted server can be found, it is made up
-    /// or was lost in a failover. The primary then serves the read.
     pub fn after(mut self, position: Position) -> Self {
         let after = &mut self.reads.bounds.after;
         *after = Some(after.unwrap_or(position).later_of(position));
         self.read_only()
     }
 
-    /// Reads only from a replica that has all that the primary had committed `lag` ago, and makes the
-    /// scope [`read_only`](Self::read_only).
+    /// Reads only from a replica that has all that the primary had committed `lag` ago, and makes
+    /// the scope [`read_only`](Self::read_only). Given twice, the second limit holds.
     ///
-    /// While such reads flow, the pool asks the primary for its position four times in each `lag`.
-    /// So they need the primary to be up.
+    /// While such reads flow, the pool asks the primary for its position four times in each `lag`,
+    /// and holds a replica to the oldest answer within `lag`. So one that is more than half of
+    /// `lag` behind may be passed over, and these reads wait for a primary that has been down for
+    /// `lag`.
     pub fn max_lag(mut self, lag: Duration) -> Self {
         self.reads.bounds.max_lag = Some(lag);
         self.read_only()
     }
 
-    /// Lets a query go out behind other shared ones when every connection is in use, instead of
-    /// waiting for one, and makes the scope [`read_only`](Self::read_only).
+    /// Pipelines a query behind other shared ones when every connection is in use, instead of
+    /// having it wait for one, and makes the scope [`read_only`](Self::read_only). Each query still
+    /// has its own transaction, snapshot, settings and result.
     ///
-    /// It is for short queries, since each waits for those ahead of it. Transactions share nothing,
-    /// nor does anything behind a pooler in transaction mode.
+    /// Use it for short queries, where the network takes longer than the server, which still runs a
+    /// connection's queries one at a time.
+    ///
+    /// - Only what begins with `SELECT`, `TABLE`, `VALUES`, `SHOW`, a bracket, or a `WITH` that
+    ///   names no write is shared. Transactions and `SERIALIZABLE` calls are not, nor is anything
+    ///   behind a pooler in transaction mode.
+    /// - A connection takes up to 16 reads at a time, and fewer if they are slow. After 20 to 40 ms
+    ///   it takes no more and goes back to the pool, so that other callers have their turn.
+    /// - A read that is held up runs again alone, with the place in the queue that it would have
+    ///   had. It first waits twice the usual time, and at least 40 ms. It then leaves when a
+    ///   connection is free, when no read ahead of it has ended for 0.1 to 0.8 s, or after a
+    ///   quarter of its timeout. The server may still run its first copy.
+    /// - A read is also repeated alone after a lost connection or a stale statement. One whose
+    ///   caller has gone is cancelled once its neighbours have left.
+    /// - The metrics of checkouts count a shared connection once, and `mendpool_call_seconds`
+    ///   counts each read.
     pub fn shared(mut self) -> Self {
         self.shared = true;
         self.read_only()

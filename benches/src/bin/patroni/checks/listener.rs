@@ -17,7 +17,7 @@ use crate::figures::seconds;
 use crate::route::{Network, Route};
 
 const NOTIFY: &str = "SELECT pg_notify($1, $2)";
-/// The longest that docs/listening.md gives a listener to notice any fault.
+/// The longest that the docs of `Listener` give it to notice any fault.
 const LONGEST_DRAIN: Duration = Duration::from_secs(40);
 
 pub const HEADER: [&str; 7] = [

@@ -15,7 +15,7 @@ use crate::figures::seconds;
 use crate::route::{Network, Route};
 
 const CONTENDERS: usize = 3;
-// What docs/locks.md allows. Even "at once" takes a moment on a busy machine.
+// What the docs of `AdvisoryLock` allow. Even "at once" takes a moment on a busy machine.
 const AT_ONCE: Duration = Duration::from_millis(250);
 const ON_A_SILENT_LINK: Duration = Duration::from_secs(12);
 
@@ -157,7 +157,7 @@ pub fn print_legend() {
         "Locks, on the same routes: {CONTENDERS} contenders with pools of their own stand for one advisory lock. Each holds it until `lost()`, and stands again.
 
 - Lost, Held again: from the fault until `lost()`, and until a contender next got the lock.
-- Allowed: the overlap in docs/locks.md. That is {ON_A_SILENT_LINK:?} on a silent link, and otherwise \"at once\", taken as {AT_ONCE:?}.
+- Allowed: the overlap that `AdvisoryLock` states. That is {ON_A_SILENT_LINK:?} on a silent link, and otherwise \"at once\", taken as {AT_ONCE:?}.
 "
     );
 }
