@@ -1,6 +1,7 @@
 //! Follows the tutorial, step by step, on real servers.
 
 use std::net::SocketAddr;
+use std::process::Stdio;
 
 use axum::http::StatusCode;
 use mendpool::{Error, ErrorKind, Outcome, PgPool, PoolConfig};
@@ -73,6 +74,7 @@ async fn the_service_stores_each_note_once_through_a_crash_and_a_promotion() {
     let _process = Command::new(env!("CARGO_BIN_EXE_tutorial"))
         .env_clear()
         .envs([("DATABASE_URL", url), ("LISTEN", service.to_string())])
+        .stdout(Stdio::null())
         .kill_on_drop(true)
         .spawn()
         .unwrap();
@@ -82,8 +84,9 @@ async fn the_service_stores_each_note_once_through_a_crash_and_a_promotion() {
 
     add("before").await;
     tokio::join!(primary.restart(Shutdown::Immediate), add("in the crash"));
-    // This note is committed, and its primary dies before it can say so.
-    address.hold_reply_to(b"COMMIT AND CHAIN");
+    // This note is committed, but the reply is lost, and then its primary dies.
+    address.drop_reply_to(b"COMMIT AND CHAIN");
+    address.point_to(standby.addr());
     let failover = async {
         let stored = "SELECT count(*) = 3 FROM notes";
         let copy = format!("postgres://postgres@{}/app", standby.addr());
@@ -93,16 +96,17 @@ async fn the_service_stores_each_note_once_through_a_crash_and_a_promotion() {
         })
         .await;
         primary.stop(Shutdown::Immediate).await;
-        address.point_to(standby.addr());
-        address.cut();
         standby.promote().await;
     };
     tokio::join!(failover, add("in the failover"));
 
     assert_eq!(list("ann").await.1, "before\nin the crash\nin the failover");
     assert_eq!(list("bob").await, (200, String::new()));
-    let metrics = Scrape::parse(&http_get(service, "/metrics").await.1);
-    let applied = [("pool", "notes"), ("result", "applied")];
-    assert!(metrics.sum("mendpool_settlings_total", &applied) >= 1.0);
-    assert!(metrics.sum("mendpool_resets_total", &[("pool", "notes")]) >= 1.0);
+    eventually("the metrics show it", || async {
+        let metrics = Scrape::parse(&http_get(service, "/metrics").await.1);
+        let applied = [("pool", "notes"), ("result", "applied")];
+        metrics.sum("mendpool_settlings_total", &applied) >= 1.0
+            && metrics.sum("mendpool_resets_total", &[("pool", "notes")]) >= 1.0
+    })
+    .await;
 }
