@@ -171,9 +171,10 @@ impl PoolConfig {
         /// unless a request follows at once. A leaked transaction is rolled back either way.
         /// Default: on.
         exercise_on_return: bool,
-        /// How long a connection may be quiet before it is probed at checkout. Default: 1 s.
+        /// How long a connection may be quiet before it is checked with an empty round trip at
+        /// checkout. Default: 1 s.
         check_after_idle: Duration,
-        /// The deadline of a probe, and of each step of tidying a returned connection.
+        /// The deadline of such a round trip, and of each step of tidying a returned connection.
         /// Default: 2 s.
         check_timeout: Duration,
         /// How long [`close`](crate::Pool::close) waits for borrowers. Default: 10 s.

@@ -61,7 +61,7 @@ pub type DieselPool = Pool<Diesel>;
 ///   `search_path`s must share their custom types.
 /// - Diesel's statement cache is bounded only by its bytes of SQL. Clearing it also turns it back
 ///   on, so `set_prepared_statement_cache_size` does not last.
-/// - Diesel sends `SET TIME ZONE 'UTC'` and `SET CLIENT_ENCODING` after the hook has run, and
+/// - Diesel sends `SET TIME ZONE 'UTC'` and `SET CLIENT_ENCODING` after `on_connect` has run, and
 ///   cleaning keeps them.
 /// - Take `cancel_handle()` or `cancel_token()` from the pool's handle, since that of a bare
 ///   `AsyncPgConnection` has no address.
@@ -81,7 +81,7 @@ pub struct DieselConnection {
 }
 
 impl Diesel {
-    /// Connects as `postgres` says, with its TLS, credentials and hook.
+    /// Connects as `postgres` says, with its TLS, credentials and `on_connect` hook.
     ///
     /// # Errors
     /// None at present.

@@ -62,8 +62,8 @@ impl<'a> Tx<'a> {
     }
 
     /// Runs `work` in a savepoint: keeps what it did on `Ok`, and undoes just that on `Err`, after
-    /// which the transaction can go on. If it has undone a deadlock or a serialization failure, and
-    /// the transaction's closure then fails, that is still run again.
+    /// which the transaction can go on. If it has undone a deadlock or a serialization failure and
+    /// the transaction's closure then fails, the whole transaction is run again.
     ///
     /// Savepoints nest. Other savepoints and statements of this `Tx` wait until it has ended, and
     /// fail if that takes `acquire_timeout`. Calls on the underlying [`Transaction`] cannot wait,

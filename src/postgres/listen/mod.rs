@@ -46,8 +46,8 @@ use subscriber::{Change, Channels, Subscriber, Verb};
 ///
 /// # Its connection
 ///
-/// A listener has a connection of its own, beyond `max_size`, with the pool's credentials and hook.
-/// The same holds for an [`AdvisoryLock`](super::AdvisoryLock).
+/// A listener has a connection of its own, beyond `max_size`, with the pool's credentials and
+/// `on_connect` hook. The same holds for an [`AdvisoryLock`](super::AdvisoryLock).
 ///
 /// - It keeps a serverless database awake, with a request every 2 s and a login at each host every
 ///   8 s.

@@ -164,12 +164,12 @@ impl Recording {
             return Err("one of its statements both writes and calls set_config");
         }
         self.has_left_out |= !needs_replay;
-        self.replay.is_risky |= needs_replay && !only_sets(sql);
+        self.replay.is_risky |= needs_replay && !is_safe_to_replay(sql);
         Ok(needs_replay)
     }
 }
 
-fn only_sets(sql: &Lexer<'_>) -> bool {
+fn is_safe_to_replay(sql: &Lexer<'_>) -> bool {
     let calls_nothing_else = |mut rest: Lexer<'_>| {
         while let Some(token) = rest.next() {
             let is_call = rest.starts_with(&["("]) && !token.spells(&["set_config"]);

@@ -48,6 +48,8 @@ impl<B: PgBackend> Scope<B> {
     ///
     /// # What differs from the pool's own `get`
     ///
+    /// These hold if the scope has `exactly_once`, `set`, `read_only` or `isolation_level`.
+    ///
     /// | This | On a scope's connection |
     /// |---|---|
     /// | a statement outside a transaction | gets one of its own, so `VACUUM` fails and `LOCK` does not |

@@ -212,6 +212,9 @@ impl<B: PgBackend> Scope<B> {
 
     /// Reads only where all that was committed before `position` can be seen, and makes the scope
     /// [`read_only`](Self::read_only). Given twice, the later position holds.
+    ///
+    /// If even the primary lacks the position, as when a failover has lost it, the primary serves
+    /// the read.
     pub fn after(mut self, position: Position) -> Self {
         let after = &mut self.reads.bounds.after;
         *after = Some(after.unwrap_or(position).later_of(position));

@@ -11,6 +11,7 @@ on_both_routes![
     a_transaction_that_cannot_be_marked_goes_as_without,
     a_lone_read_writes_no_mark,
     a_function_that_only_notifies_is_settled,
+    a_write_behind_an_escaped_quote_is_settled,
     a_long_loan_takes_new_rows,
     a_new_row_may_take_longer_than_the_scopes_timeout,
     a_new_row_does_not_depend_on_the_borrowers_session,
@@ -90,6 +91,27 @@ async fn a_function_that_only_notifies_is_settled(route: &Route) {
     route.link.drop_reply_to(b"COMMIT");
     ends(client.execute(&ring, &[])).await.unwrap();
     assert_eq!(route.settlings(), [1, 0, 0]);
+}
+
+/// With standard strings, each batch would be one statement that stores nothing.
+async fn a_write_behind_an_escaped_quote_is_settled(route: &Route) {
+    let db = route.pool(1).scope().exactly_once();
+    let legacy = "ALTER DATABASE postgres SET standard_conforming_strings = off";
+    route.cluster.sql(legacy).await;
+    route.cluster.terminate_backends().await;
+    for (n, first) in [
+        (1, r"SET LOCAL app.name = 'O\'Brien'"),
+        (
+            2,
+            r"SELECT FROM pg_catalog.pg_type WHERE typname = 'O\'Brien'",
+        ),
+    ] {
+        let batch = format!("{first}; INSERT INTO numbers VALUES ({n})");
+        let client = db.get().await.unwrap();
+        route.link.drop_reply_to(b"COMMIT");
+        client.batch_execute(&batch).await.expect(first);
+    }
+    assert_eq!(route.cluster.numbers().await, [1, 2]);
 }
 
 async fn a_long_loan_takes_new_rows(route: &Route) {

@@ -135,6 +135,8 @@ async fn pgdog_gets_no_query_that_mixes_set_with_other_commands() {
 
     // The connection takes a new row in the commit table on the way, and the last write is settled.
     let client = db.exactly_once().get().await.unwrap();
+    let sets = "SET LOCAL app.a = 1; RESET app.b";
+    client.batch_execute(sets).await.unwrap();
     for n in 0..260_i64 {
         client.execute(INSERT, &[&n]).await.unwrap();
     }

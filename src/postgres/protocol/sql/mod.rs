@@ -160,8 +160,13 @@ impl Sql {
                 is_ambiguous: !standard.begins,
                 ..standard.followed_by(legacy)
             },
+            // So does a write that one reading takes for a part of a string.
             false => Self {
                 statements,
+                only_sets: standard.only_sets && legacy.only_sets,
+                reads_catalog: standard.reads_catalog && legacy.reads_catalog,
+                looks_like_read: standard.looks_like_read && legacy.looks_like_read,
+                calls_function: standard.calls_function || legacy.calls_function,
                 ..standard
             },
         }
