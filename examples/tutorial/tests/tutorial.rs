@@ -20,10 +20,10 @@ async fn set_up(cluster: &Cluster, address: SocketAddr) -> String {
     format!("postgres://app:secret@{address}/app")
 }
 
-async fn run_sql(url: &str, blocks: &[&str]) -> PgPool {
+async fn run_sql(url: &str, blocks: &[&str]) {
     let pool = PgPool::new(url, PoolConfig::default()).unwrap();
     pool.scope().batch_execute(&blocks.concat()).await.unwrap();
-    pool
+    pool.close().await;
 }
 
 #[tokio::test]
@@ -35,7 +35,10 @@ async fn each_function_of_the_tutorial_does_what_it_says() {
     let both = ["from deadpool", "from mendpool"];
     assert_eq!(page::with_mendpool(&url).await.unwrap(), both);
 
-    let pool = run_sql(&url, &page::SQL[1..]).await;
+    run_sql(&url, &page::SQL[1..]).await;
+    let mut config = deadpool_postgres::Config::new();
+    config.url = Some(url.clone());
+    let pool = page::from_config(&config).unwrap();
     let [ann, first] = ["ann", "first"].map(|tenant| page::for_tenant(&pool, tenant));
     let id = page::three_ways(&ann).await.unwrap();
     assert_eq!(
@@ -68,7 +71,7 @@ async fn the_service_stores_each_note_once_through_a_crash_and_a_promotion() {
     let primary = Cluster::builder().with_templates().start().await;
     let address = Proxy::start(primary.addr()).await;
     let url = set_up(&primary, address.addr()).await;
-    run_sql(&url, page::SQL).await.close().await;
+    run_sql(&url, page::SQL).await;
     let standby = primary.sync_standby().await;
     let service = SocketAddr::from(([127, 0, 0, 1], free_port()));
     let _process = Command::new(env!("CARGO_BIN_EXE_tutorial"))
