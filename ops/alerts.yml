@@ -5,7 +5,7 @@
 groups:
   - name: mendpool
     rules:
-      # mendpool_up returns to 1 when nobody has called for 10 s. The outage stays until a dial succeeds.
+      # mendpool_up returns to 1 when nobody has called for 10 s. The outage stays until a login succeeds.
       # A closed pool is not up either, but has a max_size of 0.
       - alert: MendpoolDown
         expr: (mendpool_up == 0 or mendpool_outage_seconds > 120) and mendpool_max_size > 0

@@ -20,7 +20,7 @@ impl Backend for Postgres {
     type Error = tokio_postgres::Error;
     const IS_PROBED_BY_OBSERVER: bool = true;
 
-    /// Opens a connection: for the pool that is dialing, or else with the default timeouts.
+    /// Opens a connection: for the pool that asks, or else with the default timeouts.
     async fn connect(&self) -> Result<Client, ConnectError> {
         let (client, observer) = self.open().await?;
         Dial::current().observe_with(Arc::new(observer));
