@@ -11,7 +11,11 @@ pub fn step_may_differ(seen: &Observation, step: &Step, got: &Reply, expected: &
     // Joined steps run in no set order, and in a transaction the first error fails the rest.
     let is_aborted = [got.code(), expected.code()].contains(&Some("25P02"));
     let has_join = seen.call.has_step(|step| matches!(step, Step::Join(_)));
-    let has_refusal = seen.call.is_read_only() && seen.call.has_sql(Sql::needs_primary);
+    let is_stale = |(step, reply): &(Step, Reply)| {
+        reply.code() == Some("0A000") && may_be_refused(seen, reply.code(), step.sql())
+    };
+    let has_refusal = seen.call.is_read_only() && seen.call.has_sql(Sql::needs_primary)
+        || seen.got.replies.values().any(is_stale);
     // The bare driver takes the COMMIT of a failed transaction for a success.
     let is_failed_commit =
         got.code() == Some("25P02") && step.sql().iter().any(Sql::is_transaction_boundary);
