@@ -43,9 +43,9 @@ fn may_be_hit(seen: &Observation, got: &Reply) -> bool {
 pub fn is_left_unrepeated(seen: &Observation, error: &Error) -> bool {
     let is_faults = matches!(code(error), Some("40001" | "58000"))
         || error.to_string().contains("connection closed");
-    // Of joined requests, the last that failed gives `run` its cause.
+    // Of joined requests, the last that failed is the cause.
     let has_other_cause = error.to_string().contains("left a transaction open")
-        || seen.call.way.is_run() && seen.call.has_step(|step| matches!(step, Step::Join(_)));
+        || seen.call.has_step(|step| matches!(step, Step::Join(_)));
     let would_fail_again = has_other_cause && matches!(seen.expected.result, Some(Err(_)));
     seen.fault.is_some() && is_faults && !would_fail_again && !call_may_fail(seen, error)
 }
