@@ -89,9 +89,12 @@ fn compare_replies(seen: &Observation) -> Verdict<bool> {
     // The error of a lone statement may be that of its commit.
     let is_failure_of_call = seen.call.way == Way::Statement && result.is_err();
     for (n, (step, expected)) in seen.expected.replies.iter().filter(|_| !is_failure_of_call) {
-        // The call has ended before this step, so its result must explain why.
-        let Some((_, got)) = seen.got.replies.get(n) else {
-            break;
+        let got = match seen.got.replies.get(n) {
+            Some((_, got)) => got,
+            // The closure has ignored a transaction that failed before this step.
+            None if result.is_ok() => continue,
+            // The call has ended before this step, so its result must explain why.
+            None => break,
         };
         let is_same = got.matches(expected) && got.code() == expected.code();
         if !is_same && manual::step_may_differ(seen, step, got, expected) {
