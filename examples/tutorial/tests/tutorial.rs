@@ -86,7 +86,8 @@ async fn the_service_stores_each_note_once_through_a_crash_and_a_promotion() {
     let add = async |body| assert_eq!(http_post(service, "/notes/ann", body).await.0, 200);
 
     add("before").await;
-    tokio::join!(primary.restart(Shutdown::Immediate), add("in the crash"));
+    primary.stop(Shutdown::Immediate).await;
+    tokio::join!(primary.start_again(), add("in the crash"));
     // This note is committed, but the reply is lost, and then its primary dies.
     address.drop_reply_to(b"COMMIT AND CHAIN");
     address.point_to(standby.addr());
